@@ -1,0 +1,51 @@
+"""Recurrent networks on a CPU, with weights packed once and reused at every time step."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .backends import get_backend, info, set_backend
+from .layer import Gradients
+from .linear import Linear
+from .packed import PackedWeight
+from .recurrent import GRU, LSTM, RNN, Stream
+from .threads import get_num_threads, set_num_threads
+
+if TYPE_CHECKING:
+    from .storage import load, save
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Gradients",
+    "Linear",
+    "PackedWeight",
+    "Stream",
+    "get_backend",
+    "get_include",
+    "get_num_threads",
+    "info",
+    "load",
+    "save",
+    "set_backend",
+    "set_num_threads",
+]
+
+
+def get_include() -> str:
+    """The folder to give `cython -I`, so that `cimport mklpack.cython_api` is found."""
+    return str(Path(__file__).parent.parent)
+
+
+if not TYPE_CHECKING:  # a type checker would take any name as valid
+
+    def __getattr__(name: str) -> Any:
+        if name in ("load", "save"):
+            from . import storage
+
+            return getattr(storage, name)
+        if name == "__version__":
+            from importlib.metadata import version
+
+            return version("mklpack")
+        raise AttributeError(f"module 'mklpack' has no attribute {name!r}")

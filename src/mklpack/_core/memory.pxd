@@ -1,0 +1,31 @@
+cimport numpy as cnp
+
+from .kernels cimport Rows, Size, dense
+
+
+# See blocks.h.
+cdef void* block_new(size_t size, bint sparse) noexcept nogil
+cdef void block_free(void* block) noexcept nogil
+
+cdef cnp.ndarray new_array(int ndim, const cnp.npy_intp* shape, int type_number)
+
+
+cdef inline void* data_of(cnp.ndarray array) noexcept:
+    return NULL if array is None else cnp.PyArray_DATA(array)
+
+
+cdef inline Rows rows_of(cnp.ndarray matrix) noexcept:
+    """A two-axis array whose rows are contiguous. None has NULL data."""
+    if matrix is None:
+        return dense(NULL, 0)
+    cdef Size width = cnp.PyArray_DIM(matrix, 1) * cnp.PyArray_ITEMSIZE(matrix)
+    # NumPy leaves the stride of a single row arbitrary, and MKL checks it.
+    return dense(cnp.PyArray_DATA(matrix), cnp.PyArray_STRIDE(matrix, 0) if cnp.PyArray_DIM(matrix, 0) > 1 else width)
+
+
+cdef inline Rows plane_of(cnp.ndarray array, Size index) noexcept:
+    """array[index], for a contiguous array of three axes. None has NULL data."""
+    if array is None:
+        return dense(NULL, 0)
+    cdef Size stride = cnp.PyArray_DIM(array, 2) * cnp.PyArray_ITEMSIZE(array)
+    return dense(cnp.PyArray_BYTES(array) + index * cnp.PyArray_DIM(array, 1) * stride, stride)

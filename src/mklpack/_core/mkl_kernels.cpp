@@ -1,0 +1,197 @@
+// The mkl backend: packed products, plain ones for weight gradients, and VML.
+//
+// The _64 entry points do not depend on MKL_INTERFACE_LAYER. The core owns the threads, so each call is made with
+// MKL held to one thread.
+#include <mkl.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "float_mode.h"
+#include "narrowing.h"
+
+namespace {
+
+using namespace MKLPACK_ISA;
+
+class OneThread {
+    const int before_ = mkl_set_num_threads_local(1);
+
+public:
+    ~OneThread() { mkl_set_num_threads_local(before_); }
+};
+
+template <class T> struct Mkl;
+
+#define MKLPACK_BIND(T, t)                                                                                        \
+    template <> struct Mkl<T> {                                                                                   \
+        static constexpr auto size = cblas_##t##gemm_pack_get_size_64;                                            \
+        static constexpr auto pack = cblas_##t##gemm_pack_64;                                                     \
+        static constexpr auto compute = cblas_##t##gemm_compute_64;                                               \
+        static constexpr auto gemm = cblas_##t##gemm_64;                                                          \
+        /* In the order of MathFunction. */                                                                       \
+        static constexpr decltype(&vm##t##Exp_64) math[] = {vm##t##Exp_64,   vm##t##Expm1_64, vm##t##Tanh_64,     \
+                                                            vm##t##Log1p_64, vm##t##Sqrt_64,  vm##t##InvSqrt_64}; \
+    };
+MKLPACK_BIND(float, s)
+MKLPACK_BIND(double, d)
+
+// Packing asks for a row count. The buffer then serves any other, which a test holds MKL to.
+constexpr Size packed_rows = 64;
+// A packed buffer cannot be sliced, so threads share a weight by blocks; wide ones keep MKL efficient.
+constexpr Size block_columns = 512;
+
+template <class T> const T* data(const Rows& m) { return reinterpret_cast<const T*>(m.data); }
+template <class T> Size leading(const Rows& m) { return m.stride / Size(sizeof(T)); }
+
+// Fills c with the bias if there is one, and returns the beta that keeps what c should keep.
+template <class T>
+T start_from(const Product& p) {
+    if (p.accumulate || !p.bias) return T(p.accumulate != 0);
+    for (Size r = 0; r < p.rows; ++r) std::copy_n(static_cast<const T*>(p.bias), p.m, row_of<T>(p.c, r));
+    return 1;
+}
+
+template <class T>
+struct Floats {
+    static size_t bytes(Size k, Size m) {
+        const OneThread serial;
+        return Mkl<T>::size(CblasBMatrix, packed_rows, m, k);
+    }
+
+    static int pack(Rows b, int transposed, Size k, Size m, void* packed) {
+        const OneThread serial;
+        Mkl<T>::pack(CblasRowMajor, CblasBMatrix, transposed ? CblasTrans : CblasNoTrans, packed_rows, m, k, 1,
+                     data<T>(b), leading<T>(b), static_cast<T*>(packed));
+        return 0;
+    }
+
+    static void multiply(const Product* p) {
+        const OneThread serial;
+        Mkl<T>::compute(CblasRowMajor, CblasNoTrans, CblasPacked, p->rows, p->m, p->k, data<T>(p->a),
+                        leading<T>(p->a), static_cast<const T*>(p->packed), p->m, start_from<T>(*p),
+                        row_of<T>(p->c, 0), leading<T>(p->c));
+    }
+
+    static void outer(const Outer* o, void*) {
+        const OneThread serial;
+        Mkl<T>::gemm(CblasRowMajor, CblasTrans, CblasNoTrans, o->m, o->n, o->rows, 1, data<T>(o->a), leading<T>(o->a),
+                     data<T>(o->b), leading<T>(o->b), 0, row_of<T>(o->c, 0), leading<T>(o->c));
+    }
+
+    // VML sets the flush mode itself, so the thread's is passed on.
+    static void math(int function, const void* x, void* y, Size n) {
+        const OneThread serial;
+        const MKL_INT64 flush = float_mode() & flush_subnormals ? VML_FTZDAZ_ON : VML_FTZDAZ_OFF;
+        Mkl<T>::math[function](n, static_cast<const T*>(x), static_cast<T*>(y), VML_HA | VML_ERRMODE_IGNORE | flush);
+    }
+
+    static constexpr Format format{block_columns, bytes, pack, nullptr, nullptr, multiply, 1};
+};
+
+// Narrow weights come transposed, with each output's weights in one row.
+struct Bfloat16 {
+    static size_t bytes(Size k, Size m) {
+        const OneThread serial;
+        return cblas_gemm_bf16bf16f32_pack_get_size_64(CblasBMatrix, packed_rows, m, k);
+    }
+
+    static Size stride(Size k) { return round_up(2 * k, 64); }
+
+    static void narrow(Rows a, Size rows, Size k, Rows out) {
+        for (Size r = 0; r < rows; ++r) narrow_to_bfloat16(row_of<const float>(a, r), k, row_of<uint16_t>(out, r));
+    }
+
+    static int pack(Rows b, int, Size k, Size m, void* packed) {
+        const Rows narrowed{static_cast<char*>(std::malloc(size_t(m * stride(k)))), stride(k), nullptr};
+        if (!narrowed.data) return 1;
+        narrow(b, m, k, narrowed);
+        const OneThread serial;
+        cblas_gemm_bf16bf16f32_pack_64(CblasRowMajor, CblasBMatrix, CblasTrans, packed_rows, m, k,
+                                       data<MKL_BF16>(narrowed), leading<MKL_BF16>(narrowed),
+                                       static_cast<MKL_BF16*>(packed));
+        std::free(narrowed.data);
+        return 0;
+    }
+
+    static void multiply(const Product* p) {
+        const OneThread serial;
+        cblas_gemm_bf16bf16f32_compute_64(CblasRowMajor, CblasNoTrans, CblasPacked, p->rows, p->m, p->k, 1,
+                                          data<MKL_BF16>(p->a), leading<MKL_BF16>(p->a),
+                                          static_cast<const MKL_BF16*>(p->packed), p->m, start_from<float>(*p),
+                                          row_of<float>(p->c, 0), leading<float>(p->c));
+    }
+
+    static constexpr Format format{block_columns, bytes, pack, stride, narrow, multiply, 1};
+};
+
+// MKL multiplies unsigned rows by signed weights, and without VNNI it saturates a pair of products at 32767.
+// So each row goes in as two, its positive and its negative part, both within 127. A narrowed row is those two
+// halves, each ending with room for the scale; a packed block is the weights' scales, then MKL's buffer.
+struct Int8 {
+    static constexpr Size header = block_columns * sizeof(float);
+
+    static size_t bytes(Size k, Size m) {
+        const OneThread serial;
+        return header + cblas_gemm_s8u8s32_pack_get_size_64(CblasBMatrix, packed_rows, m, k);
+    }
+
+    static Size half(Size k) { return round_up(k + 4, 64); }
+    static Size stride(Size k) { return 2 * half(k); }
+
+    static void narrow(Rows a, Size rows, Size k, Rows out) {
+        for (Size r = 0; r < rows; ++r) {
+            int8_t *positive = row_of<int8_t>(out, r), *negative = positive + half(k);
+            const float scale = narrow_to_int8(row_of<const float>(a, r), k, positive);
+            memcpy(negative - 4, &scale, 4);
+            for (Size i = 0; i < k; ++i) {
+                negative[i] = int8_t(std::max(-positive[i], 0));
+                positive[i] = std::max<int8_t>(positive[i], 0);
+            }
+        }
+    }
+
+    static int pack(Rows b, int, Size k, Size m, void* packed) {
+        int8_t* narrowed = static_cast<int8_t*>(std::malloc(size_t(m * k)));
+        if (!narrowed) return 1;
+        for (Size j = 0; j < m; ++j)
+            static_cast<float*>(packed)[j] = narrow_to_int8(row_of<const float>(b, j), k, narrowed + j * k);
+        const OneThread serial;
+        cblas_gemm_s8u8s32_pack_64(CblasRowMajor, CblasBMatrix, CblasTrans, packed_rows, m, k, narrowed, k,
+                                   static_cast<char*>(packed) + header);
+        std::free(narrowed);
+        return 0;
+    }
+
+    static void multiply(const Product* p) {
+        constexpr Size height = 8;
+        const OneThread serial;
+        const float *scales = static_cast<const float*>(p->packed), *bias = static_cast<const float*>(p->bias);
+        const MKL_INT32 no_offset = 0;
+        MKL_INT32 sums[2 * height * block_columns];
+        for (Size first = 0; first < p->rows; first += height) {
+            const Size rows = lesser(height, p->rows - first);
+            cblas_gemm_s8u8s32_compute_64(CblasRowMajor, CblasNoTrans, CblasPacked, CblasFixOffset, 2 * rows, p->m,
+                                          p->k, 1, row_of<char>(p->a, first), half(p->k), 0,
+                                          static_cast<const char*>(p->packed) + header, p->m, 0, 0, sums, p->m,
+                                          &no_offset);
+            for (Size r = 0; r < rows; ++r) {
+                float scale, *c = row_of<float>(p->c, first + r);
+                memcpy(&scale, row_of<char>(p->a, first + r) + half(p->k) - 4, 4);
+                const MKL_INT32 *positive = sums + 2 * r * p->m, *negative = positive + p->m;
+                const float* add = p->accumulate ? c : bias;
+                for (Size j = 0; j < p->m; ++j)
+                    c[j] = float(positive[j] - negative[j]) * scales[j] * scale + (add ? add[j] : 0);
+            }
+        }
+    }
+
+    static constexpr Format format{block_columns, bytes, pack, stride, narrow, multiply, 1};
+};
+
+}  // namespace
+
+extern "C" const MklKernels mklpack_mkl_kernels = {
+    {&Floats<float>::format, &Floats<double>::format}, &Bfloat16::format, &Int8::format,
+    {Floats<float>::outer, Floats<double>::outer},     {Floats<float>::math, Floats<double>::math},
+};

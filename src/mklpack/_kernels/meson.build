@@ -1,0 +1,41 @@
+kernel_includes = include_directories('.')
+
+float_sources = files('activations.cpp', 'cells.cpp', 'norm.cpp', 'products.cpp', 'softmax.cpp', 'table.cpp')
+narrow_sources = files('narrow.cpp')
+all_sources = float_sources + narrow_sources
+
+# name: [vector bytes, sources, compiler flags]. dispatch.cpp lists the same builds.
+builds = {'generic': [16, all_sources, []]}
+dispatch_flags = []
+if x86
+  avx2 = ['-mavx2', '-mfma']
+  avx512 = avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']
+  # GCC 12 warns about its own AVX-512 headers (GCC bug 105593).
+  avx512 += meson.get_compiler('cpp').get_supported_arguments('-Wno-maybe-uninitialized', '-Wno-uninitialized')
+  vnni = avx512 + ['-mavx512vnni', '-DMKLPACK_VNNI']
+  builds += {
+    'avx2': [32, all_sources, avx2],
+    'avx512': [64, all_sources, avx512],
+    'avx512_vnni': [64, narrow_sources, vnni],
+    'avx512_bf16': [64, narrow_sources, vnni + ['-mavx512bf16', '-DMKLPACK_BF16']],
+  }
+  if get_option('emulate_avx512')
+    emulated = avx2 + ['-Wno-psabi', '-O1']
+    dispatch_flags += '-DMKLPACK_EMULATE_AVX512'
+    builds += {
+      'emulated': [64, all_sources, emulated],
+      'emulated_dot': [64, narrow_sources, emulated + ['-DMKLPACK_VNNI', '-DMKLPACK_BF16']],
+    }
+  endif
+endif
+
+kernel_libraries = [
+  static_library('dispatch', 'dispatch.cpp', cpp_args: dispatch_flags, gnu_symbol_visibility: 'hidden'),
+]
+foreach name, build : builds
+  kernel_libraries += static_library(
+    name, build[1],
+    cpp_args: ['-DMKLPACK_ISA=' + name, '-DMKLPACK_VECTOR_BYTES=@0@'.format(build[0])] + build[2],
+    gnu_symbol_visibility: 'hidden',
+  )
+endforeach

@@ -1,0 +1,190 @@
+// The register-tiled product on packed panels, for every precision.
+//
+// A packed block is a run of panels. A panel is one cache line wide (16 floats) and holds its lines in order of k,
+// so a tile reads each of its panels as one straight stream. A lane of a line holds Scheme::depth consecutive k.
+//
+// Each output is summed in order of k, in spans whose ends depend on k alone. So its bits are the same in any tile,
+// and whatever the rows around it.
+//
+// A Scheme supplies the arithmetic:
+//   Out, Sum        the output element and the accumulator vector
+//   depth, span     the k in one lane, and the lines summed before the accumulators are added to the output
+//   sums, rows      the accumulators and the rows that a tile has registers for
+//   header          bytes in front of each panel, such as scales
+//   left_bytes, left_header   bytes of a row for each line, and in front of the row
+//   left, right     load a row's values, and a vector of weights, for one line
+//   step, result    multiply-add them, and turn an accumulator into output
+#pragma once
+
+#include "vec.h"
+
+namespace MKLPACK_ISA {
+
+constexpr Size line_bytes = 64;
+constexpr int line_vectors = line_bytes / vector_bytes;
+template <class T> constexpr Size panel_columns = line_bytes / Size(sizeof(T));
+
+// An odd count of lines keeps the streams of neighbouring panels out of each other's cache sets.
+template <class Scheme>
+constexpr Size panel_bytes(Size k) {
+    return ((divide_up(k, Scheme::depth) + Scheme::header / line_bytes) | 1) * line_bytes;
+}
+
+template <class Scheme>
+size_t packed_bytes(Size k, Size m) {
+    return size_t(panel_bytes<Scheme>(k)) * size_t(divide_up(m, panel_columns<typename Scheme::Out>));
+}
+
+// What all tiles of one span share.
+struct Span {
+    Size first, lines;
+    Size a_stride, panel_stride, c_stride;
+    Size add_stride;  // 0 when adding a bias
+};
+
+// c = a times `panels` panels, plus add if there is one; only the first `columns` are stored.
+template <class Scheme, int rows, int panels>
+__attribute__((noinline)) void tile(const Span& span, const char* a, const char* b, char* c, const char* add,
+                                    Size columns) {
+    using T = typename Scheme::Out;
+    constexpr int width = panels * line_vectors;
+    const Size a_stride = span.a_stride, panel_stride = span.panel_stride;
+    typename Scheme::Sum sums[rows][width];
+    MKLPACK_UNROLL
+    for (int r = 0; r < rows; ++r) {
+        MKLPACK_UNROLL
+        for (int v = 0; v < width; ++v) sums[r][v] = typename Scheme::Sum{};
+        if constexpr (rows > 3) __builtin_prefetch(c + r * span.c_stride, 1);
+    }
+    const auto offset = [&](int v) MKLPACK_LAMBDA {
+        return v / line_vectors * panel_stride + v % line_vectors * vector_bytes;
+    };
+
+    const char* line = b + Scheme::header + span.first * line_bytes;
+    const char* values = a + span.first * Scheme::left_bytes;
+    _Pragma("GCC unroll 4")
+    for (Size left = span.lines; left > 0; --left, line += line_bytes, values += Scheme::left_bytes) {
+        if constexpr (rows > 1) {
+            MKLPACK_UNROLL
+            for (int p = 0; p < panels; ++p) __builtin_prefetch(line + p * panel_stride + 1024);
+        }
+        // Whichever operand needs fewer registers is held while the other passes through one.
+        if constexpr (rows < width) {
+            decltype(Scheme::left(values)) held[rows];
+            MKLPACK_UNROLL
+            for (int r = 0; r < rows; ++r) held[r] = Scheme::left(values + r * a_stride);
+            MKLPACK_UNROLL
+            for (int v = 0; v < width; ++v) {
+                const auto weights = Scheme::right(line + offset(v));
+                MKLPACK_UNROLL
+                for (int r = 0; r < rows; ++r) sums[r][v] = Scheme::step(sums[r][v], held[r], weights);
+            }
+        } else {
+            decltype(Scheme::right(line)) held[width];
+            MKLPACK_UNROLL
+            for (int v = 0; v < width; ++v) held[v] = Scheme::right(line + offset(v));
+            MKLPACK_UNROLL
+            for (int r = 0; r < rows; ++r) {
+                const auto value = Scheme::left(values + r * a_stride);
+                MKLPACK_UNROLL
+                for (int v = 0; v < width; ++v) sums[r][v] = Scheme::step(sums[r][v], value, held[v]);
+            }
+        }
+    }
+
+    const Size c_stride = span.c_stride, add_stride = span.add_stride;
+    const auto result = [&](int r, int v) MKLPACK_LAMBDA {
+        return Scheme::result(sums[r][v], a + r * a_stride, b + offset(v));
+    };
+    const auto each = [](auto body) MKLPACK_LAMBDA {
+        MKLPACK_UNROLL
+        for (int r = 0; r < rows; ++r) {
+            MKLPACK_UNROLL
+            for (int v = 0; v < width; ++v) body(r, v);
+        }
+    };
+    const auto out = [&](int r) MKLPACK_LAMBDA { return reinterpret_cast<T*>(c + r * c_stride); };
+    const auto in = [&](int r) MKLPACK_LAMBDA { return reinterpret_cast<const T*>(add + r * add_stride); };
+    if (columns < width * lanes<T>) {
+        alignas(64) T results[rows][width * lanes<T>];
+        each([&](int r, int v) MKLPACK_LAMBDA { store(results[r] + v * lanes<T>, result(r, v)); });
+        _Pragma("GCC unroll 1")
+        for (int r = 0; r < rows; ++r) {
+            for_vectors<T>(columns, [&](Size i, auto count) MKLPACK_LAMBDA {
+                const Vec<T> sum = load(results[r] + i);
+                store(out(r) + i, add ? sum + load(in(r) + i, count) : sum, count);
+            });
+        }
+    } else if (add) {
+        each([&](int r, int v) MKLPACK_LAMBDA {
+            store(out(r) + v * lanes<T>, result(r, v) + load(in(r) + v * lanes<T>));
+        });
+    } else {
+        each([&](int r, int v) MKLPACK_LAMBDA { store(out(r) + v * lanes<T>, result(r, v)); });
+    }
+}
+
+// The fewer the rows, the more panels a tile takes, to keep enough independent sums in flight.
+template <class Scheme>
+constexpr int panels_for(Size rows) {
+    int panels = 1;
+    while (2 * panels * line_vectors <= 8 && rows * 2 * panels * line_vectors <= Scheme::sums) panels *= 2;
+    return panels;
+}
+
+// Covers `columns` with tiles of one height, narrower ones at the end.
+template <class Scheme, int rows, int panels = panels_for<Scheme>(rows)>
+MKLPACK_INLINE void tile_row(const Span& span, const char* a, const char* b, char* c, const char* add, Size columns) {
+    constexpr Size each = panel_columns<typename Scheme::Out>;
+    for (; columns > (panels - 1) * each; columns -= panels * each) {
+        tile<Scheme, rows, panels>(span, a, b, c, add, columns);
+        b += panels * span.panel_stride;
+        c += panels * line_bytes;
+        if (add) add += panels * line_bytes;
+    }
+    if constexpr (panels > 1) tile_row<Scheme, rows, panels / 2>(span, a, b, c, add, columns);
+}
+
+template <class Scheme, int most = Scheme::rows, class... Arguments>
+MKLPACK_INLINE void tile_row_of(Size rows, const Arguments&... arguments) {
+    if (rows == most) tile_row<Scheme, most>(arguments...);
+    else if constexpr (most > 1) tile_row_of<Scheme, most - 1>(rows, arguments...);
+}
+
+template <class Scheme>
+void multiply(const Product* product) {
+    const Product p = *product;
+    using T = typename Scheme::Out;
+    // Rows are shared out evenly: 7 are 4 + 3, which are both fast, not 6 + 1.
+    const Size tiles = divide_up(p.rows, Scheme::rows), height = p.rows / tiles, taller = p.rows % tiles;
+    const Size group = panels_for<Scheme>(height), group_columns = group * panel_columns<T>;
+    const Size groups = divide_up(p.m, group_columns), lines = divide_up(p.k, Scheme::depth);
+    const Size span_lines = lines > Scheme::span ? divide_up(lines, divide_up(lines, Scheme::span)) : lines;
+
+    Span span{0, 0, p.a.stride, panel_bytes<Scheme>(p.k), p.c.stride, 0};
+    for (Size g = 0; g < groups; ++g) {
+        const Size panel = (p.backwards ? groups - 1 - g : g) * group;
+        const Size columns = lesser(group_columns, p.m - panel * panel_columns<T>);
+        const char* b = static_cast<const char*>(p.packed) + panel * span.panel_stride;
+        const char* bias = p.bias ? static_cast<const char*>(p.bias) + panel * line_bytes : nullptr;
+        span.first = 0;
+        do {
+            const bool onto_c = p.accumulate || span.first > 0;
+            span.lines = lesser(span_lines, lines - span.first);
+            span.add_stride = onto_c ? span.c_stride : 0;
+            for (Size t = 0, row = 0; t < tiles; ++t) {
+                const Size rows = height + (t < taller);
+                char* c = p.c.data + row * span.c_stride + panel * line_bytes;
+                tile_row_of<Scheme>(rows, span, p.a.data + row * span.a_stride + Scheme::left_header, b, c,
+                                    onto_c ? c : bias, columns);
+                row += rows;
+            }
+            span.first += span_lines;
+        } while (span.first < lines);
+    }
+}
+
+// Two of the widest tiles.
+template <class T> constexpr Size block_columns = (vector_bytes == 64 ? 16 : 8) * panel_columns<T>;
+
+}  // namespace MKLPACK_ISA

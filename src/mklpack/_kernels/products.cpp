@@ -1,0 +1,137 @@
+// Float32 and float64 products: packing, the arithmetic of their tiles, and the sums that make weight gradients.
+#include "panels.h"
+#include "parts.h"
+
+namespace MKLPACK_ISA {
+namespace {
+
+template <class T>
+struct Floats {
+    using Out = T;
+    using Sum = Vec<T>;
+    // Restarting the sum every 512 terms keeps the error of a long one near that of a short one.
+    static constexpr Size depth = 1, span = 512, header = 0, left_bytes = sizeof(T), left_header = 0;
+    static constexpr int sums = registers * 3 / 4, rows = lesser(6, sums / line_vectors);
+
+    static MKLPACK_INLINE Sum left(const char* p) { return splat(*reinterpret_cast<const T*>(p)); }
+    static MKLPACK_INLINE Sum right(const char* p) { return in_register(load(reinterpret_cast<const T*>(p))); }
+    static MKLPACK_INLINE Sum step(Sum sum, Sum a, Sum b) { return fma(a, b, sum); }
+    static MKLPACK_INLINE Sum result(Sum sum, const char*, const char*) { return sum; }
+};
+
+// Writes the transpose of up to lanes<T> rows of `length` elements: `length` vectors, zero beyond `rows`.
+template <class T>
+MKLPACK_INLINE void transpose_strip(const char* from, Size from_stride, Size rows, Size length, char* to,
+                                    Size to_stride) {
+    Vec<T> square[lanes<T>];
+    Size i = 0;
+    for (; rows == lanes<T> && i + lanes<T> <= length; i += lanes<T>) {
+        MKLPACK_UNROLL
+        for (Size r = 0; r < lanes<T>; ++r) square[r] = load(reinterpret_cast<const T*>(from + r * from_stride) + i);
+        transpose<T>(square);
+        MKLPACK_UNROLL
+        for (Size r = 0; r < lanes<T>; ++r) store(reinterpret_cast<T*>(to + (i + r) * to_stride), square[r]);
+    }
+    for (; i < length; i += lanes<T>) {
+        const Size count = lesser(lanes<T>, length - i);
+        for (Size r = 0; r < lanes<T>; ++r)
+            square[r] = r < rows ? load(reinterpret_cast<const T*>(from + r * from_stride) + i, count) : Vec<T>{};
+        transpose<T>(square);
+        for (Size r = 0; r < count; ++r) store(reinterpret_cast<T*>(to + (i + r) * to_stride), square[r]);
+    }
+}
+
+template <class T>
+int pack(Rows b, int transposed, Size k, Size m, void* packed) {
+    const Size stride = panel_bytes<Floats<T>>(k), padded = round_up(m, panel_columns<T>);
+    const auto place = [=](Size line, Size column) {
+        return static_cast<char*>(packed) + column / panel_columns<T> * stride + line * line_bytes +
+               column % panel_columns<T> * Size(sizeof(T));
+    };
+    if (transposed) {
+        for (Size column = 0; column < padded; column += lanes<T>) {
+            transpose_strip<T>(b.data + lesser(column, m - 1) * b.stride, b.stride, lesser(lanes<T>, m - column), k,
+                               place(0, column), line_bytes);
+        }
+        return 0;
+    }
+    for (Size line = 0; line < k; ++line) {
+        const T* row = row_of<const T>(b, line);
+        for_vectors<T>(m, [&](Size i, auto count) { store(reinterpret_cast<T*>(place(line, i)), load(row + i, count)); });
+        for (Size i = round_up(m, lanes<T>); i < padded; i += lanes<T>) store(reinterpret_cast<T*>(place(line, i)), Vec<T>{});
+    }
+    return 0;
+}
+
+}  // namespace
+
+template <class T>
+const Format* float_format() {
+    static constexpr Format format{block_columns<T>, packed_bytes<Floats<T>>, pack<T>, nullptr, nullptr,
+                                   multiply<Floats<T>>, 0};
+    return &format;
+}
+
+// A piece of b is packed to stay in L2 while strips of a, transposed, pass over it as an ordinary product.
+template <class T>
+void outer_product(const Outer* outer, void* scratch) {
+    const Outer o = *outer;
+    constexpr Size depth = 256, width = 16 * panel_columns<T>, height = 48, item = sizeof(T);
+    constexpr Size piece_bytes = 16 * panel_bytes<Floats<T>>(depth), strip_stride = depth * item + line_bytes;
+    static_assert(piece_bytes + height * strip_stride <= OUTER_SCRATCH_BYTES);
+    char* strip = static_cast<char*>(scratch) + piece_bytes;
+
+    const Size even_depth = divide_up(o.rows, divide_up(o.rows, depth));
+    const Size even_width = round_up(divide_up(o.n, divide_up(o.n, width)), panel_columns<T>);
+    for (Size row = 0; row < o.rows; row += even_depth) {
+        const Size k = lesser(even_depth, o.rows - row);
+        for (Size j = 0; j < o.n; j += even_width) {
+            const Size n = lesser(even_width, o.n - j);
+            pack<T>(Rows{o.b.data + row * o.b.stride + j * item, o.b.stride, nullptr}, 0, k, n, scratch);
+            for (Size i = 0; i < o.m; i += height) {
+                const Size m = lesser(height, o.m - i);
+                for (Size r = 0; r < k; r += lanes<T>) {
+                    transpose_strip<T>(o.a.data + (row + r) * o.a.stride + i * item, o.a.stride,
+                                       lesser(lanes<T>, k - r), m, strip + r * item, strip_stride);
+                }
+                const Product product{scratch, m, k, n, Rows{strip, strip_stride, nullptr},
+                                      Rows{o.c.data + i * o.c.stride + j * item, o.c.stride, nullptr},
+                                      nullptr, row > 0, 0};
+                multiply<Floats<T>>(&product);
+            }
+        }
+    }
+}
+
+// Short runs are summed as they are, and the runs in double.
+template <class T>
+void column_sums(Rows a, Size rows, Size m, void* sums) {
+    constexpr Size width = 1024, run = 32;
+    for (Size first = 0; first < m; first += width) {
+        const Size columns = lesser(width, m - first);
+        T* out = static_cast<T*>(sums) + first;
+        double totals[width];
+        alignas(64) T partial[width];
+        for (Size i = 0; i < columns; ++i) totals[i] = 0;
+        for (Size start = 0; start < rows; start += run) {
+            memset(partial, 0, size_t(round_up(columns, lanes<T>)) * sizeof(T));
+            for (Size r = start; r < lesser(start + run, rows); ++r) {
+                const T* row = row_of<const T>(a, r) + first;
+                for_vectors<T>(columns, [&](Size i, auto count) {
+                    store(partial + i, load(partial + i) + load(row + i, count));
+                });
+            }
+            for (Size i = 0; i < columns; ++i) totals[i] += partial[i];
+        }
+        for (Size i = 0; i < columns; ++i) out[i] = T(totals[i]);
+    }
+}
+
+template const Format* float_format<float>();
+template const Format* float_format<double>();
+template void outer_product<float>(const Outer*, void*);
+template void outer_product<double>(const Outer*, void*);
+template void column_sums<float>(Rows, Size, Size, void*);
+template void column_sums<double>(Rows, Size, Size, void*);
+
+}  // namespace MKLPACK_ISA

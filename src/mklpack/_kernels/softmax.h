@@ -1,0 +1,23 @@
+/* Softmax and its logarithm over the middle axis of a contiguous (outer, length, inner) array. */
+#ifndef MKLPACK_SOFTMAX_H
+#define MKLPACK_SOFTMAX_H
+
+#include "kernels.h"
+
+/* A line is the `length` values that are normalised together; line l starts at [l / inner, 0, l % inner]. */
+typedef struct {
+    ptrdiff_t length, inner;
+    int logarithm;
+    VectorMath math;
+    const void* x;
+    const void* dy; /* NULL going forward */
+    void* out;      /* y, or with dy the gradient of x; it may be x or dy */
+} Softmax;
+
+struct SoftmaxKernels {
+    size_t (*scratch_bytes)(const Softmax* softmax);
+    /* Lines [first, end). The scratch is aligned to 64 bytes. */
+    void (*run)(const Softmax* softmax, ptrdiff_t first, ptrdiff_t end, void* scratch);
+};
+
+#endif

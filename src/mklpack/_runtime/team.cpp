@@ -1,0 +1,214 @@
+#include "team.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+
+#include <atomic>
+#include <chrono>
+#include <mutex>
+#include <new>
+
+#include "float_mode.h"
+
+namespace {
+
+using namespace std::chrono_literals;
+
+// A waiting thread spins, then offers its core to others while it spins, then sleeps. The longer limit covers the
+// Python between two calls, and is short enough that busy neighbours lose little.
+constexpr auto spin_alone = 5us, spin_limit = 200us;
+constexpr auto poll_interval = 200ms;
+
+int64_t now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+void relax() {
+#ifdef __x86_64__
+    _mm_pause();
+#else
+    asm volatile("yield");
+#endif
+}
+
+// A place for one thread to wait until another has made a condition true.
+class Waiter {
+public:
+    // Returns false if the condition is still false after `patience` asleep.
+    template <class Condition>
+    bool wait(Condition ready, std::chrono::milliseconds patience) {
+        for (int64_t start = 0;;) {
+            for (int i = 0; i < 32; ++i, relax())
+                if (ready()) return true;
+            if (!start) start = now();
+            const std::chrono::nanoseconds waited(now() - start);
+            if (waited > spin_limit) break;
+            if (waited > spin_alone) sched_yield();
+        }
+        std::unique_lock lock(mutex_);
+        asleep_ = true;
+        timespec until;
+        clock_gettime(CLOCK_REALTIME, &until);
+        const int64_t nanoseconds = until.tv_nsec + std::chrono::nanoseconds(patience).count();
+        until = {time_t(until.tv_sec + nanoseconds / 1000000000), long(nanoseconds % 1000000000)};
+        // asleep_ is set again after each wake-up: one that came too late to find work has cleared it.
+        while (!ready() && pthread_cond_timedwait(&woken_, mutex_.native_handle(), &until) == 0) asleep_ = true;
+        asleep_ = false;
+        return ready();
+    }
+
+    void wake() {
+        if (!asleep_ || !asleep_.exchange(false)) return;
+        mutex_.lock();
+        mutex_.unlock();
+        pthread_cond_signal(&woken_);
+    }
+
+private:
+    std::atomic<bool> asleep_{false};
+    std::mutex mutex_;
+    pthread_cond_t woken_ = PTHREAD_COND_INITIALIZER;
+};
+
+// The tasks of a thread's share that nobody has started. The team's size rides along so that a worker left over
+// from a larger team cannot join a smaller one.
+struct Share {
+    uint64_t first : 24, end : 24, threads : 16;
+};
+
+struct Pool;
+
+struct alignas(128) Seat {
+    std::atomic<Share> share{Share{0, 0, 0}};
+    Pool* pool = nullptr;
+    alignas(64) Waiter waiter;
+};
+
+struct Pool {
+    // Read only by a thread that holds a task, so the batch cannot end, nor these change, meanwhile.
+    Team* team = nullptr;
+    Task task = nullptr;
+    void* context = nullptr;
+    uint64_t mode = 0;
+
+    alignas(128) std::atomic<ptrdiff_t> unfinished{0};
+    alignas(128) int threads = 1;
+    Seat seats[TEAM_MOST_THREADS];
+
+    // The owner takes from the front and others from the back. Returns the team's size, or 0 for no task.
+    int claim(int seat, int thread, ptrdiff_t& index) {
+        Share share = seats[seat].share.load();
+        while (share.first < share.end && thread < int(share.threads)) {
+            Share rest = share;
+            index = seat == thread ? rest.first++ : --rest.end;
+            if (seats[seat].share.compare_exchange_weak(share, rest)) return int(share.threads);
+        }
+        return 0;
+    }
+
+    void work(int thread, int size) {
+        for (int other = 0; other < size; ++other) {
+            ptrdiff_t index, done = 0;
+            while (const int current = claim((thread + other) % size, thread, index)) {
+                if (other == 0) size = current;
+                if (thread && float_mode() != mode) set_float_mode(mode);
+                Team member = mp_team_member(team, thread);
+                if (done == 0 || !mp_team_stopped(&member)) task(context, index, thread);
+                ++done;
+            }
+            if (done && unfinished.fetch_sub(done) == done && thread) seats[0].waiter.wake();
+        }
+    }
+
+    static void* serve(void* argument) {
+        Seat& seat = *static_cast<Seat*>(argument);
+        const int thread = int(&seat - seat.pool->seats);
+        const auto has_work = [&] {
+            const Share share = seat.share.load();
+            return share.first < share.end;
+        };
+        for (;;)
+            if (seat.waiter.wait(has_work, 1h)) seat.pool->work(thread, thread + 1);
+    }
+
+    // Returns how many threads there are to be had, the caller included.
+    int grow(int wanted) {
+        if (threads >= wanted) return wanted;
+        sigset_t all, before;  // signals belong to the program's own threads
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &before);
+        for (pthread_t id; threads < wanted; ++threads) {
+            seats[threads].pool = this;
+            if (pthread_create(&id, nullptr, serve, &seats[threads]) != 0) break;
+            pthread_detach(id);
+        }
+        pthread_sigmask(SIG_SETMASK, &before, nullptr);
+        return threads;
+    }
+};
+
+// Never destroyed: workers may outlive static destructors. Only the thread that set `taken` touches `pool`.
+Pool* pool = nullptr;
+std::atomic<bool> taken{false};
+
+// A forked child has none of the workers, so it starts a pool of its own.
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
+    pool = nullptr;
+    taken = false;
+});
+
+}  // namespace
+
+void mp_team_begin(Team* team, int threads, int flush, Poll poll) {
+    *team = Team{1, 0, team, poll, 0, float_mode()};
+    if (threads > 1 && !taken.exchange(true)) {
+        if (!pool) pool = new (std::nothrow) Pool;
+        if (pool) team->size = pool->grow(threads < TEAM_MOST_THREADS ? threads : TEAM_MOST_THREADS);
+        if (team->size == 1) taken = false;
+    }
+    if (flush) set_float_mode(team->callers_mode | flush_subnormals);
+}
+
+void mp_team_run(Team* team, Task task, void* context, ptrdiff_t count) {
+    if (team->size == 1 || count <= 1 || !pool) {
+        for (ptrdiff_t i = 0; i < count && !(i && mp_team_stopped(team)); ++i) task(context, i, 0);
+        return;
+    }
+    if (__atomic_load_n(&team->root->stopped, __ATOMIC_RELAXED)) return;
+    Pool& p = *pool;
+    const int size = int(count < team->size ? count : team->size);
+    p.team = team, p.task = task, p.context = context, p.mode = float_mode();
+    p.unfinished.store(count, std::memory_order_relaxed);
+    for (int t = size - 1; t >= 0; --t) {
+        p.seats[t].share = Share{uint64_t(count * t / size), uint64_t(count * (t + 1) / size), uint64_t(size)};
+        if (t) p.seats[t].waiter.wake();
+    }
+    p.work(0, size);
+    while (!p.seats[0].waiter.wait([&] { return p.unfinished == 0; }, poll_interval)) mp_team_stopped(team);
+}
+
+Team mp_team_member(Team* parent, int thread) {
+    return Team{1, 0, parent->root, thread == 0 ? parent->poll : nullptr, 0, 0};
+}
+
+int mp_team_stopped(Team* team) {
+    Team* root = team->root;
+    if (__atomic_load_n(&root->stopped, __ATOMIC_RELAXED)) return 1;
+    if (!team->poll) return 0;
+    const int64_t time = now();
+    if (time < root->next_poll) return 0;
+    int stop = 0;
+    if (root->next_poll) {
+        const uint64_t mode = float_mode();
+        set_float_mode(root->callers_mode);
+        stop = team->poll();
+        set_float_mode(mode);
+        __atomic_store_n(&root->stopped, stop, __ATOMIC_RELAXED);
+    }
+    root->next_poll = time + std::chrono::nanoseconds(poll_interval).count();
+    return stop;
+}
+
+void mp_team_end(Team* team) {
+    set_float_mode(team->callers_mode);
+    if (team->size > 1) taken = false;
+}

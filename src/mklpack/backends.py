@@ -1,0 +1,139 @@
+"""Chooses between MKL and the native kernels, and loads MKL when it is first wanted."""
+
+import functools
+import os
+import platform
+from types import ModuleType
+from typing import Any
+
+from . import checks
+from ._core import backend as core
+from .arrays import DType
+from .threads import get_num_threads
+
+_MKL_LIBRARY = "libmkl_rt.so.3"
+_CODES = {"native": core.NATIVE, "mkl": core.MKL}
+PRECISIONS = {"bfloat16": core.BFLOAT16, "int8": core.INT8}
+
+# From the least to the most demanding. The emulated builds exist only in a test build.
+_ISA_LEVELS = ("generic", "avx2", "avx512")
+
+_default = "auto"
+
+
+@functools.cache
+def _cpu() -> dict[str, str]:
+    """The first processor's entry in /proc/cpuinfo."""
+    fields = {}
+    try:
+        with open("/proc/cpuinfo") as lines:
+            for line in iter(lambda: lines.readline().strip(), ""):
+                key, _, value = line.partition(":")
+                fields[key.strip()] = value.strip()
+    except OSError:
+        pass
+    return fields
+
+
+@functools.cache
+def _mkl() -> ModuleType | str:
+    """The module that links MKL, or the reason that it cannot be had."""
+    import ctypes
+    from importlib import import_module, metadata, util
+
+    name = "mklpack._core.mkl"
+    if util.find_spec(name) is None:
+        return "this mklpack was built without MKL"
+    try:
+        # pip puts the library where the dynamic loader does not look. Once it is loaded, its name is enough.
+        for file in metadata.files("mkl") or ():
+            if file.name == _MKL_LIBRARY:
+                ctypes.CDLL(str(file.locate()))
+    except (metadata.PackageNotFoundError, OSError):
+        pass  # it may still be on the loader's path, as under conda
+    try:
+        module = import_module(name)
+    except ImportError as error:
+        return f"MKL's libraries could not be loaded ({error}); install the mkl package, without --target"
+    core.install_mkl(module.kernels)
+    return module
+
+
+def load_mkl() -> ModuleType:
+    """The module that links MKL. Raises RuntimeError with the reason if there is none."""
+    module = _mkl()
+    if isinstance(module, str):
+        raise RuntimeError(f"the mkl backend is not available: {module}")
+    return module
+
+
+@functools.cache
+def _automatic() -> tuple[str, str]:
+    """A fixed rule, never a timing, so that a machine always gives the same numbers."""
+    if _cpu().get("vendor_id") != "GenuineIntel":
+        return "native", "MKL is tuned for Intel processors, and this is not one"
+    module = _mkl()
+    return ("native", module) if isinstance(module, str) else ("mkl", "this is an Intel processor")
+
+
+def _checked(name: str, backend: Any) -> str:
+    backend = checks.choice(name, backend, ("auto", *_CODES))
+    if backend == "mkl":
+        load_mkl()
+    return str(backend)
+
+
+def set_backend(backend: str) -> None:
+    """Sets the default for new objects and for activations: "auto", "mkl" or "native"."""
+    global _default
+    _default = _checked("backend", backend)
+
+
+def get_backend() -> str:
+    """What the default resolves to: "mkl" or "native"."""
+    return _automatic()[0] if _default == "auto" else _default
+
+
+def resolve(backend: str | None) -> str:
+    """The backend that a `backend=` argument stands for."""
+    if backend is None:
+        return get_backend()
+    return _automatic()[0] if _checked("backend", backend) == "auto" else backend
+
+
+def surviving(backend: str) -> str | None:
+    """For unpickling: the same backend if this process has it, else the default."""
+    return None if backend == "mkl" and isinstance(_mkl(), str) else backend
+
+
+def engine(backend: str, dtype: DType, precision: str | None = None) -> core.Engine:
+    """The kernels for a resolved backend, on the current instruction set."""
+    return core.Engine(_CODES[backend], dtype.itemsize, PRECISIONS[precision] if precision else core.FULL)
+
+
+def info() -> dict[str, Any]:
+    """What mklpack runs on here. `mkl_version` is None where MKL is absent, and `mkl_error` then says why."""
+    module = _mkl()
+    reason = _automatic()[1] if _default == "auto" else "chosen by set_backend or MKLPACK_BACKEND"
+    return {
+        "cpu": _cpu().get("model name", platform.machine()),
+        "isa": core.get_instruction_set().partition("+")[0],
+        "backend": get_backend(),
+        "reason": reason,
+        "mkl_version": None if isinstance(module, str) else module.version(),
+        "mkl_error": module if isinstance(module, str) else None,
+        "threads": get_num_threads(),
+    }
+
+
+def _read_environment() -> None:
+    if cap := os.environ.get("MKLPACK_MAX_ISA"):
+        allowed = _ISA_LEVELS[: _ISA_LEVELS.index(checks.choice("MKLPACK_MAX_ISA", cap, _ISA_LEVELS)) + 1]
+        core.set_instruction_set(
+            next(isa for isa in core.instruction_sets() if isa.partition("+")[0] in allowed)
+        )
+    if backend := os.environ.get("MKLPACK_BACKEND"):
+        set_backend(_checked("MKLPACK_BACKEND", backend))
+
+
+_read_environment()

@@ -1,0 +1,46 @@
+"""The lifetime of an object that owns packed weights."""
+
+from typing import Any, Generic, TypeVar
+
+Held = TypeVar("Held")
+Self = TypeVar("Self", bound="Closeable[Any]")
+
+
+class Closeable(Generic[Held]):
+    """Holds one immutable set of weights at a time.
+
+    A call reads the reference once and computes on that, so replacing or dropping it never disturbs a running call,
+    and the memory goes when its last user does.
+    """
+
+    _weights: Held | None = None
+    _closed = False
+
+    def _current(self) -> Held:
+        weights = self._weights
+        if weights is None:
+            raise ValueError(f"this {type(self).__name__} is closed")
+        return weights
+
+    def _replace(self, weights: Held) -> None:
+        # No lock, which a fork could leave held: close sets its flag first, so a racing store is always undone.
+        self._current()
+        self._weights = weights
+        if self._closed:
+            self._weights = None
+
+    @property
+    def closed(self) -> bool:
+        return self._weights is None
+
+    def close(self) -> None:
+        """Lets go of the weights. Later use raises ValueError; closing again does nothing."""
+        self._closed = True
+        self._weights = None
+
+    def __enter__(self: Self) -> Self:
+        self._current()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,324 @@
+"""What every layer has: options, weights that change only by being repacked, tapes and gradients."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from . import backends, checks
+from ._core.backend import Engine
+from ._core.memory import empty
+from .arrays import Array, DType, as_real, check_out, check_shape, copy_of
+from .closing import Closeable
+
+Packing = TypeVar("Packing")
+Self = TypeVar("Self", bound="Layer[Any]")
+
+
+class Snapshot(Generic[Packing]):
+    """One whole set of weights, plain and packed. It never changes."""
+
+    __slots__ = "arrays", "engine", "packed"
+
+    def __init__(self, arrays: dict[str, Array], engine: Engine, packed: Packing) -> None:
+        self.arrays, self.engine, self.packed = arrays, engine, packed
+
+
+class Gradients(NamedTuple):
+    """What `backward` returns. A part is None where it was not asked for or does not apply."""
+
+    input: Any
+    state: Any
+    params: Any
+
+
+class Tape(Generic[Packing]):
+    """What one `forward` leaves for `backward`: the weights that it ran on, and its own copy of the data."""
+
+    def __init__(self, layer: Layer[Packing], weights: Snapshot[Packing]) -> None:
+        self._owner = layer._identity
+        self._weights = weights
+
+
+class Layer(Closeable[Snapshot[Packing]]):
+    """A subclass's constructor checks its options, and calls `_configure` and then `_start`.
+
+    The subclass supplies `_shapes`, `_initial` and `_pack`.
+    """
+
+    dtype: DType
+    backend: str
+    precision: str | None
+
+    _kind: ClassVar[
+        type[Layer[Any]]
+    ]  # the class whose constructor takes `options`, under any user's subclass
+    _options: Mapping[str, Any] = {}
+    _saved: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None  # set only while `_revive` runs
+    _rng: np.random.Generator | None = None
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if cls.__module__.startswith("mklpack."):
+            cls._kind = cls
+
+    # ---- For subclasses ----
+
+    def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """The name and shape of each array in the state dict."""
+        raise NotImplementedError
+
+    def _initial(self, rng: Any) -> dict[str, Array]:
+        """A new layer's arrays, given the constructor's `rng`."""
+        raise NotImplementedError
+
+    def _pack(self, arrays: dict[str, Array], engine: Engine) -> Packing:
+        raise NotImplementedError
+
+    def _convert(self, name: str, array: Array) -> Array:
+        """The layer's own copy of an array of the right shape."""
+        return copy_of(array, self.dtype)
+
+    def _arrays(self) -> dict[str, Array]:
+        """The current arrays themselves, not to be changed."""
+        return self._current().arrays
+
+    def _install(self, arrays: dict[str, Array]) -> None:
+        self._replace(self._snapshot(arrays))
+
+    def _configure(self, backend: str | None, dtype: Any, **options: Any) -> None:
+        dtype = checks.float_dtype(dtype)
+        vars(self).update(
+            copy.deepcopy(options), dtype=dtype, backend=backends.resolve(backend), precision=None
+        )
+        self._options = options | {"dtype": dtype.name}
+        self._identity = object()
+        self._editing = threading.Lock()
+
+    def _start(self, rng: Any = None) -> None:
+        if self._saved is None:
+            self._weights = self._snapshot(self._initial(rng))
+            return
+        config, arrays = self._saved
+        if config.get("precision") is not None:
+            vars(self)["precision"] = self._check_precision(config["precision"])
+        if config.get("rng") is not None:
+            self._rng = _generator_from(config["rng"])
+        self._weights = self._snapshot(self._checked("arrays", arrays))
+
+    def _uniform(self, rng: Any, bound: float) -> dict[str, Array]:
+        """Every array drawn evenly from -bound to bound. The draws do not depend on the dtype."""
+        source = checks.generator(rng)
+        arrays = {name: empty(shape, self.dtype) for name, shape in self._shapes()}
+        for array in arrays.values():
+            flat = array.reshape(-1)
+            for start in range(0, flat.size, 2**16):
+                part = flat[start : start + 2**16]
+                part[:] = source.uniform(-bound, bound, part.size)
+        self._rng = np.random.default_rng(source.integers(2**63, size=2))
+        return arrays
+
+    def _snapshot(self, arrays: dict[str, Array]) -> Snapshot[Packing]:
+        engine = backends.engine(self.backend, self.dtype, self.precision)
+        return Snapshot(arrays, engine, self._pack(arrays, engine))
+
+    def _check_precision(self, precision: Any) -> str:
+        raise ValueError(f"precision must be None for a {type(self).__name__}, got {precision!r}")
+
+    def _require_float(self, action: str) -> Snapshot[Packing]:
+        weights = self._current()
+        if self.precision:
+            raise ValueError(
+                f"{action} is not possible on a layer quantised to {self.precision}: "
+                "use the float layer, and quantise the float layer again afterwards"
+            )
+        return weights
+
+    def _check_backward(self, tape: Any, param_grad: bool, into: Any) -> None:
+        """Checks the arguments that every `backward` has."""
+        self._require_float("backward")
+        if not isinstance(tape, Tape):
+            raise TypeError(f"tape must be the one that forward returned, got {type(tape).__name__}")
+        if tape._owner is not self._identity:
+            raise ValueError("tape must come from this layer's forward, got another layer's")
+        if not checks.flag("param_grad", param_grad) and into is not None:
+            raise ValueError("accumulate_into needs param_grad=True")
+        if into is None:
+            return
+        if not isinstance(into, Mapping):
+            raise TypeError(f"accumulate_into must be an earlier g.params, got {type(into).__name__}")
+        shapes = self._trainable()
+        if set(into) != set(shapes):
+            raise ValueError(f"accumulate_into must have the keys {list(shapes)}, got {list(into)}")
+        for name, shape in shapes.items():
+            check_out(into[name], shape, self.dtype, f"accumulate_into[{name!r}]")
+
+    def _trainable(self) -> dict[str, tuple[int, ...]]:
+        return dict(self._shapes())
+
+    @staticmethod
+    def _gradients(dx: Array | None, dstate: Any, params: dict[str, Array] | None, into: Any) -> Gradients:
+        """Adds to `into` only now, when nothing can fail any more."""
+        if into is not None and params is not None:
+            with np.errstate(all="ignore"):
+                for name, gradient in params.items():
+                    np.add(into[name], gradient, out=into[name])
+            params = into
+        return Gradients(dx, dstate, params)
+
+    # ---- Options ----
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments, without `backend` and `rng`."""
+        return copy.deepcopy(dict(self._options))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._options or name in ("backend", "precision"):
+            raise AttributeError(f"{name} is fixed when a layer is made")
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        extra = {"backend": self.backend} | ({"precision": self.precision} if self.precision else {})
+        shown = ", ".join(f"{name}={value!r}" for name, value in {**self._options, **extra}.items())
+        return f"{type(self).__name__}({shown})"
+
+    # ---- Weights ----
+
+    def state_dict(self) -> dict[str, Array]:
+        """Read-only copies of the weights, with PyTorch's names, shapes and gate order."""
+        # Copies, because torch.from_numpy writes through a read-only flag.
+        arrays = {name: copy_of(array, array.dtype) for name, array in self._arrays().items()}
+        for array in arrays.values():
+            array.flags.writeable = False
+        return arrays
+
+    def load_state_dict(self, arrays: Mapping[str, Any], *, prefix: str = "", strict: bool = True) -> None:
+        """Takes the arrays or CPU tensors whose names start with `prefix`, all or nothing.
+
+        Without `strict`, missing names keep their values and unknown ones are ignored.
+        """
+        self._require_float("load_state_dict")
+        if not isinstance(arrays, Mapping):
+            raise TypeError(f"arrays must be a mapping from names to arrays, got {type(arrays).__name__}")
+        if not isinstance(prefix, str):
+            raise TypeError(f"prefix must be a string, got {prefix!r}")
+        if self._editing.locked():
+            raise RuntimeError("load_state_dict is not possible while an edit() of this layer is open")
+        given = {
+            key[len(prefix) :]: arrays[key]
+            for key in arrays
+            if isinstance(key, str) and key.startswith(prefix)
+        }
+        if not checks.flag("strict", strict):
+            given = {name: given.get(name, array) for name, array in self._arrays().items()}
+        self._install(self._checked("arrays", given, prefix))
+
+    @contextmanager
+    def edit(self) -> Iterator[MutableMapping[str, Array]]:
+        """Gives writable copies of the weights. They are repacked on exit, or discarded on an exception."""
+        self._require_float("edit")
+        if not self._editing.acquire(blocking=False):
+            raise RuntimeError("an edit() of this layer is already open")
+        try:
+            draft = {name: copy_of(array, array.dtype) for name, array in self._arrays().items()}
+            yield draft
+            self._install(self._checked("edit()", draft))
+        finally:
+            self._editing.release()
+
+    def _checked(self, argument: str, given: Mapping[str, Any], prefix: str = "") -> dict[str, Array]:
+        """The layer's own copies of exactly its arrays. Nothing is allocated until all have the right shape."""
+        found = {}
+        for name, shape in self._shapes():
+            if name not in given:
+                raise ValueError(f"{argument} lacks {prefix + name!r}, of shape {shape}")
+            label = f"{argument}: {prefix + name}"
+            found[name] = check_shape(label, as_real(label, _without_tensor(given[name])), shape)
+        if unknown := [f"{prefix}{name}" for name in given if name not in found]:
+            raise ValueError(f"{argument} has names that this layer lacks: {unknown}")
+        return {name: self._convert(name, array) for name, array in found.items()}
+
+    # ---- Copies and files ----
+
+    def _export(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """JSON values and plain arrays, from which `_restore` makes an equal layer."""
+        rng = self._rng.bit_generator.state if self._rng else None
+        return {"options": self.options, "precision": self.precision, "rng": rng}, self.state_dict()
+
+    @classmethod
+    def _restore(
+        cls: type[Self], config: Mapping[str, Any], arrays: Mapping[str, Any], backend: str | None = None
+    ) -> Self:
+        layer = cls.__new__(cls)
+        layer._revive(config, arrays, backend)
+        return layer
+
+    def _revive(self, config: Mapping[str, Any], arrays: Mapping[str, Any], backend: str | None) -> None:
+        self._saved = config, arrays
+        constructor: Any = self._kind.__init__
+        constructor(self, **config["options"], backend=backend)
+        del self._saved
+
+    def __getstate__(self) -> dict[str, Any]:
+        config, arrays = self._export()
+        ours = {*self._options, "backend", "precision"}
+        attributes = {
+            name: value for name, value in vars(self).items() if name not in ours and name[0] != "_"
+        }
+        return {"config": config, "arrays": arrays, "backend": self.backend, "attributes": attributes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._revive(state["config"], state["arrays"], backends.surviving(state["backend"]))
+        vars(self).update(state["attributes"])
+
+
+Narrow = TypeVar("Narrow", bound="Quantizable[Any]")
+
+
+class Quantizable(Layer[Packing]):
+    """A layer whose products can run on narrow weights."""
+
+    _MOST_INT8_INPUTS = 2**17  # 127 * 127 * 2**17 is just under 2**31
+
+    def quantize(self: Narrow, precision: str) -> Narrow:
+        """A new layer, for inference only, with "bfloat16" or "int8" weights. It takes and gives float32."""
+        arrays = self._require_float("quantize").arrays
+        config = {
+            "options": self.options | {"dtype": "float32"},
+            "precision": self._check_precision(precision),
+        }
+        return self._restore(config, arrays, self.backend)
+
+    def _check_precision(self, precision: Any) -> str:
+        precision = checks.choice("precision", precision, backends.PRECISIONS)
+        if self._saved and self.dtype != np.float32:
+            raise ValueError(f"dtype must be float32 with precision {precision}, got {self.dtype}")
+        for name, shape in self._shapes():
+            if precision == "int8" and len(shape) == 2 and shape[1] > self._MOST_INT8_INPUTS:
+                raise ValueError(
+                    f"precision int8 allows {self._MOST_INT8_INPUTS} inputs; {name} has {shape[1]}"
+                )
+        return str(precision)
+
+
+def _without_tensor(value: Any) -> Any:
+    """NumPy cannot read a PyTorch tensor that needs a gradient or is bfloat16."""
+    if hasattr(value, "detach") and hasattr(value, "is_floating_point"):
+        value = value.detach()
+        return value.float() if value.is_floating_point() and value.element_size() < 4 else value
+    return value
+
+
+def _generator_from(state: Any) -> np.random.Generator:
+    bits = np.random.PCG64(0)
+    try:
+        bits.state = state
+    except (TypeError, ValueError, KeyError, OverflowError) as error:
+        raise ValueError(f"rng must be the state of a PCG64 generator: {error!r}") from None
+    return np.random.Generator(bits)

@@ -1,0 +1,157 @@
+"""The fully connected layer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from . import activation_spec, checks
+from ._core import dense
+from ._core.backend import Engine
+from ._core.memory import empty
+from ._core.weight import Packed
+from .activation_spec import ActivationLike
+from .arrays import Array, as_real, check_shape, compute_into, contiguous, copy_of
+from .layer import Gradients, Quantizable, Snapshot, Tape
+
+
+class _Packing:
+    def __init__(self, weight: Array, engine: Engine) -> None:
+        self._weight, self._engine = weight, engine
+        self._backward: Packed | None = None
+        self.forward = Packed(engine, weight, True)
+
+    def backward(self) -> Packed:
+        """Packed on first use: inference never needs it."""
+        if self._backward is None:
+            self._backward = Packed(self._engine, self._weight, False)
+        return self._backward
+
+
+class LinearTape(Tape[_Packing]):
+    _x: Array  # (rows, in_features)
+    _z: Array | None  # before the activation
+    _shapes: tuple[tuple[int, ...], tuple[int, ...]]  # of x and y
+
+
+class Linear(Quantizable[_Packing]):
+    """y = activation(x @ weight.T + bias), over the last axis of x.
+
+    `weight` is (out_features, in_features). With `flatten`, all axes after the first together are the input.
+    """
+
+    in_features: int
+    out_features: int
+    bias: bool
+    activation: ActivationLike | None
+    flatten: bool
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        activation: ActivationLike | None = None,
+        flatten: bool = False,
+        dtype: DTypeLike = "float32",
+        backend: str | None = None,
+        rng: Any = None,
+    ) -> None:
+        parsed = None if activation is None else activation_spec.parse("activation", activation)
+        self._activation = parsed.code if parsed else None
+        self._configure(
+            backend,
+            dtype,
+            in_features=checks.integer("in_features", in_features),
+            out_features=checks.integer("out_features", out_features),
+            bias=checks.flag("bias", bias),
+            activation=parsed.option if parsed else None,
+            flatten=checks.flag("flatten", flatten),
+        )
+        self._start(rng)
+
+    def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        yield "weight", (self.out_features, self.in_features)
+        if self.bias:
+            yield "bias", (self.out_features,)
+
+    def _initial(self, rng: Any) -> dict[str, Array]:
+        size = 2 * self.in_features * self.out_features * self.dtype.itemsize
+        checks.fits_memory(f"in_features={self.in_features} by out_features={self.out_features}", size)
+        return self._uniform(rng, self.in_features**-0.5)
+
+    def _pack(self, arrays: dict[str, Array], engine: Engine) -> _Packing:
+        return _Packing(arrays["weight"], engine)
+
+    def _output_shape(self, x: Array) -> tuple[int, ...]:
+        if not self.flatten:
+            if x.shape[-1:] != (self.in_features,):
+                raise ValueError(f"x must have shape (..., {self.in_features}), got {x.shape}")
+            return *x.shape[:-1], self.out_features
+        if x.ndim < 2 or math.prod(x.shape[1:]) != self.in_features:
+            raise ValueError(
+                f"x must have shape (N, ...) with {self.in_features} values after N, got {x.shape}"
+            )
+        return len(x), self.out_features
+
+    def _run(self, weights: Snapshot[_Packing], x: Array, y: Array, z: Array | None = None) -> None:
+        y = y.reshape(len(x), self.out_features)
+        dense.matmul(
+            weights.packed.forward,
+            x,
+            y if z is None else z,
+            bias=weights.arrays.get("bias"),
+            activation=self._activation,
+            activated=None if z is None else y,
+        )
+
+    def __call__(self, x: ArrayLike, out: Array | None = None) -> Array:
+        """(..., in_features) to (..., out_features)."""
+        weights = self._current()
+        x = as_real("x", x)
+        shape = self._output_shape(x)
+        rows = contiguous(x, self.dtype).reshape(-1, self.in_features)
+        return compute_into(out, shape, self.dtype, (rows,), lambda y: self._run(weights, rows, y))
+
+    def forward(self, x: ArrayLike) -> tuple[Array, LinearTape]:
+        """The output, and the tape for `backward`."""
+        tape = LinearTape(self, self._require_float("forward"))
+        x = as_real("x", x)
+        y = empty(self._output_shape(x), self.dtype)
+        tape._shapes = x.shape, y.shape
+        tape._x = copy_of(x, self.dtype).reshape(-1, self.in_features)
+        tape._z = empty((len(tape._x), self.out_features), self.dtype) if self._activation else None
+        self._run(tape._weights, tape._x, y, tape._z)
+        return y, tape
+
+    def backward(
+        self,
+        tape: LinearTape,
+        dy: ArrayLike,
+        *,
+        input_grad: bool = True,
+        param_grad: bool = True,
+        accumulate_into: Mapping[str, Array] | None = None,
+    ) -> Gradients:
+        """The gradients of x and the parameters, given that of the output."""
+        self._check_backward(tape, param_grad, accumulate_into)
+        weights, (x_shape, y_shape) = tape._weights, tape._shapes
+        dz = contiguous(check_shape("dy", as_real("dy", dy), y_shape), self.dtype).reshape(
+            -1, self.out_features
+        )
+        if tape._z is not None and self._activation:
+            dz = dense.chain(weights.engine, self._activation, tape._z, dz)
+        dx = params = None
+        if checks.flag("input_grad", input_grad):
+            dx = empty(x_shape, self.dtype)
+            dense.matmul(weights.packed.backward(), dz, dx.reshape(tape._x.shape))
+        if param_grad:
+            params = {name: empty(shape, self.dtype) for name, shape in self._shapes()}
+            dense.outer(weights.engine, dz, tape._x, params["weight"])
+            if self.bias:
+                dense.column_sums(weights.engine, dz, params["bias"])
+        return self._gradients(dx, None, params, accumulate_into)

@@ -1,0 +1,93 @@
+"""A matrix packed once for many products."""
+
+import math
+from typing import Any, NamedTuple
+
+from numpy.typing import ArrayLike
+
+from . import backends, checks
+from ._core import dense
+from ._core.weight import Packed
+from .arrays import Array, DType, as_real, check_shape, compute_into, contiguous, copy_of, natural_dtype
+from .closing import Closeable
+
+
+class _Matrix(NamedTuple):
+    plain: Array  # packed bytes cannot travel, so pickling needs this
+    packed: Packed
+
+
+class PackedWeight(Closeable[_Matrix]):
+    """The right-hand side of `a @ b`, laid out for the processor.
+
+    `b` is (K, M), or (M, K) with `transpose`. It is copied. float64 stays float64; any other real type is float32.
+    """
+
+    __array_ufunc__ = None  # makes NumPy leave `a @ w` to __rmatmul__
+
+    def __init__(self, b: ArrayLike, *, transpose: bool = False, backend: str | None = None) -> None:
+        b = as_real("b", b)
+        if b.ndim != 2:
+            raise ValueError(f"b must have two axes, got shape {b.shape}")
+        self._transpose = checks.flag("transpose", transpose)
+        self._backend = backends.resolve(backend)
+        self._dtype = natural_dtype(b)
+        self._shape: tuple[int, int] = b.T.shape if transpose else b.shape
+        self._weights = self._pack(b)
+
+    def _pack(self, b: Array) -> _Matrix:
+        checks.fits_memory("b", 2 * b.size * self._dtype.itemsize)
+        plain = copy_of(b, self._dtype)
+        return _Matrix(plain, Packed(backends.engine(self._backend, self._dtype), plain, self._transpose))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(K, M), with or without `transpose`."""
+        return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def backend(self) -> str:
+        return self._backend
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the packed buffer. MKL asks for megabytes that it never touches, and they count here."""
+        return self._current().packed.nbytes
+
+    def matmul(self, a: ArrayLike, *, out: Array | None = None, accumulate: bool = False) -> Array:
+        """(..., K) to (..., M). With `accumulate`, the product is added to `out`."""
+        packed = self._current().packed
+        k, m = self._shape
+        a = as_real("a", a)
+        if a.shape[-1:] != (k,):
+            raise ValueError(f"a must have shape (..., {k}), got {a.shape}")
+        if checks.flag("accumulate", accumulate) and out is None:
+            raise ValueError("accumulate needs out, the array to add to")
+        rows = math.prod(a.shape[:-1])
+        left = contiguous(a, self._dtype).reshape(rows, k)
+
+        def compute(target: Array) -> None:
+            dense.matmul(packed, left, target.reshape(rows, m), accumulate=accumulate)
+
+        return compute_into(out, (*a.shape[:-1], m), self._dtype, (left,), compute, reads_out=accumulate)
+
+    def __rmatmul__(self, a: ArrayLike) -> Array:
+        return self.matmul(a)
+
+    def repack(self, b: ArrayLike) -> None:
+        """Replaces the matrix with another of the same shape, laid out as the first was."""
+        self._replace(self._pack(check_shape("b", as_real("b", b), self._current().plain.shape)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"b": self._current().plain.copy(), "transpose": self._transpose, "backend": self._backend}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        backend = backends.surviving(state["backend"])
+        PackedWeight.__init__(self, state["b"], transpose=state["transpose"], backend=backend)
+
+    def __repr__(self) -> str:
+        return f"PackedWeight(shape={self._shape}, dtype={self._dtype}, backend={self._backend!r})"

@@ -1,0 +1,6 @@
+"""The recurrent layers."""
+
+from .layers import GRU, LSTM, RNN
+from .stream import Stream
+
+__all__ = ["GRU", "LSTM", "RNN", "Stream"]

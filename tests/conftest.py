@@ -1,0 +1,58 @@
+"""Fixtures that run a test on each backend, instruction set and thread count."""
+
+import os
+from typing import NamedTuple
+
+import pytest
+
+import mklpack as mp
+from mklpack._core import backend as core
+
+# The peers report their use over the network unless told not to.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+
+
+class Engine(NamedTuple):
+    backend: str
+    isa: str
+
+
+def native_engines():
+    """Builds of one width differ only in their narrow products; `every_build` has the others."""
+    best = {}
+    for name in core.instruction_sets():
+        best.setdefault(name.partition("+")[0], name)
+    if "avx512" in best:
+        best.pop("emulated", None)
+    return [Engine("native", name) for name in best.values()]
+
+
+MKL = [Engine("mkl", core.instruction_sets()[0])] if mp.info()["mkl_version"] else []
+
+
+def engine_fixture(name, engines):
+    @pytest.fixture(name=name, params=engines, ids=lambda e: "mkl" if e.backend == "mkl" else e.isa)
+    def fixture(request):
+        backend, isa = mp.get_backend(), core.get_instruction_set()
+        mp.set_backend(request.param.backend)
+        core.set_instruction_set(request.param.isa)
+        yield request.param
+        mp.set_backend(backend)
+        core.set_instruction_set(isa)
+
+    return fixture
+
+
+engine = engine_fixture("engine", native_engines() + MKL)
+native = engine_fixture("native", native_engines())
+every_build = engine_fixture(
+    "every_build", [Engine("native", name) for name in core.instruction_sets()] + MKL
+)
+
+
+@pytest.fixture(params=[1, 2, 3], ids="threads={}".format)
+def threads(request):
+    before = mp.get_num_threads()
+    mp.set_num_threads(request.param)
+    yield request.param
+    mp.set_num_threads(before)
