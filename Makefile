@@ -5,7 +5,7 @@ SOURCES := pyproject.toml meson.build meson.options tools/find_mkl.py \
 # Installed for their files alone, so without what they depend on.
 DATA := examples/requirements-data.txt
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint sanitize clean
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py
@@ -18,6 +18,13 @@ lint: .venv-test/ready
 	.venv-test/bin/ruff format --check
 	.venv-test/bin/cython-lint $$(git ls-files '*.pyx' '*.pxd')
 	.venv-test/bin/mypy
+
+# Python itself is not instrumented, so the run-time library is preloaded, with libstdc++ for PyTorch's exceptions.
+# Python frees little at exit, which would pass for leaks; benchmarks/stress.py looks for real ones.
+sanitize: .venv-sanitize/ready
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
+	.venv-sanitize/bin/python -m pytest -n 2 --dist worksteal -q --capture=sys $(TESTS)
 
 clean:
 	rm -rf .venv .venv-* build dist
@@ -35,4 +42,13 @@ clean:
 	.venv-test/bin/python -m pip install -q '.[test,lint]' \
 		-Csetup-args=-Demulate_avx512=true -Csetup-args=-Dcpp_args=-Werror
 	.venv-test/bin/python -m pip install -q --no-deps -r $(DATA)
+	touch $@
+
+.venv-sanitize/ready: $(SOURCES) $(DATA)
+	$(PYTHON) -m venv .venv-sanitize
+	.venv-sanitize/bin/python -m pip install -q 'pip>=23.1'
+	.venv-sanitize/bin/python -m pip install -q '.[test]' -Csetup-args=-Demulate_avx512=true \
+		-Csetup-args=-Db_sanitize=address,undefined -Csetup-args=-Db_lundef=false \
+		-Csetup-args=-Doptimization=1 -Csetup-args=-Dcpp_args=-g1 -Csetup-args=-Dc_args=-g1
+	.venv-sanitize/bin/python -m pip install -q --no-deps -r $(DATA)
 	touch $@
