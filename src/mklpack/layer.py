@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import threading
+import os
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -88,17 +88,20 @@ class Layer(Closeable[Snapshot[Packing]]):
         """The current arrays themselves, not to be changed."""
         return self._current().arrays
 
-    def _install(self, arrays: dict[str, Array]) -> None:
+    def _install(self, arrays: dict[str, Array], before: Mapping[str, Array]) -> None:
+        """Swaps in new arrays. `before` has the earlier values of those that the caller may have left alone."""
         self._replace(self._snapshot(arrays))
 
     def _configure(self, backend: str | None, dtype: Any, **options: Any) -> None:
+        self._require_new()
         dtype = checks.float_dtype(dtype)
         vars(self).update(
             copy.deepcopy(options), dtype=dtype, backend=backends.resolve(backend), precision=None
         )
         self._options = options | {"dtype": dtype.name}
         self._identity = object()
-        self._editing = threading.Lock()
+        # The open edit, by process: a lock would stay held in a child forked during another thread's edit.
+        self._edits: dict[int, object] = {}
 
     def _start(self, rng: Any = None) -> None:
         if self._saved is None:
@@ -208,29 +211,35 @@ class Layer(Closeable[Snapshot[Packing]]):
             raise TypeError(f"arrays must be a mapping from names to arrays, got {type(arrays).__name__}")
         if not isinstance(prefix, str):
             raise TypeError(f"prefix must be a string, got {prefix!r}")
-        if self._editing.locked():
+        if os.getpid() in self._edits:
             raise RuntimeError("load_state_dict is not possible while an edit() of this layer is open")
         given = {
             key[len(prefix) :]: arrays[key]
             for key in arrays
             if isinstance(key, str) and key.startswith(prefix)
         }
+        kept = {}
         if not checks.flag("strict", strict):
-            given = {name: given.get(name, array) for name, array in self._arrays().items()}
-        self._install(self._checked("arrays", given, prefix))
+            current = self._arrays()
+            kept = {name: array for name, array in current.items() if name not in given}
+            given = {name: given.get(name, array) for name, array in current.items()}
+        self._install(self._checked("arrays", given, prefix), kept)
 
     @contextmanager
     def edit(self) -> Iterator[MutableMapping[str, Array]]:
         """Gives writable copies of the weights. They are repacked on exit, or discarded on an exception."""
         self._require_float("edit")
-        if not self._editing.acquire(blocking=False):
-            raise RuntimeError("an edit() of this layer is already open")
+        process, mine = os.getpid(), object()
         try:
-            draft = {name: copy_of(array, array.dtype) for name, array in self._arrays().items()}
+            if self._edits.setdefault(process, mine) is not mine:
+                raise RuntimeError("an edit() of this layer is already open")
+            before = self._arrays()
+            draft = {name: copy_of(array, array.dtype) for name, array in before.items()}
             yield draft
-            self._install(self._checked("edit()", draft))
+            self._install(self._checked("edit()", draft), before)
         finally:
-            self._editing.release()
+            if self._edits.get(process) is mine:
+                del self._edits[process]
 
     def _checked(self, argument: str, given: Mapping[str, Any], prefix: str = "") -> dict[str, Array]:
         """The layer's own copies of exactly its arrays. Nothing is allocated until all have the right shape."""
@@ -260,6 +269,7 @@ class Layer(Closeable[Snapshot[Packing]]):
         return layer
 
     def _revive(self, config: Mapping[str, Any], arrays: Mapping[str, Any], backend: str | None) -> None:
+        self._require_new()
         self._saved = config, arrays
         constructor: Any = self._kind.__init__
         constructor(self, **config["options"], backend=backend)

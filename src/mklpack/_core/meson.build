@@ -13,7 +13,9 @@ core = declare_dependency(
 modules = {
   'backend': {'link_whole': kernel_libraries},
   'dense': {},
+  'elementwise': {},
   'memory': {'sources': files('../_runtime/blocks.cpp')},
+  'norm': {},
   'recurrence': {},
   'schedule': {},
   'stepper': {},

@@ -1,0 +1,6 @@
+from ..arrays import Array
+
+def try_activation(
+    on_mkl: bool, code: tuple[int, float, float], x: object, dy: object, out: object
+) -> Array | None: ...
+def try_softmax(on_mkl: bool, code: tuple[bool, int], x: object, dy: object, out: object) -> Array | None: ...

@@ -1,0 +1,175 @@
+"""Runs the activations over whole arrays, on as many threads as the work is worth.
+
+The Python functions take anything, and return None unless the arrays are fit for the kernels as they are. The usual
+call thus pays for no checks in Python.
+"""
+
+cimport numpy as cnp
+
+from .backend cimport FULL, MKL, NATIVE, activation_of, find_backend
+from .kernels cimport ACT_ABS, ACT_HARD_SIGMOID, ACT_LEAKY_RELU, ACT_RELU, VectorMath, divide_up, round_up
+from .memory cimport block_free, block_new, data_of, new_array
+from .team cimport Team, team_begin, team_end, team_run
+
+cnp.import_array()
+
+
+cdef extern from "softmax.h" nogil:
+    ctypedef struct Softmax:
+        Size length, inner
+        bint logarithm
+        VectorMath math
+        const void* x
+        const void* dy
+        void* out
+
+    ctypedef struct Softmaxes "struct SoftmaxKernels":
+        size_t (*scratch_bytes)(const Softmax*) noexcept nogil
+        void (*run)(const Softmax*, Size, Size, void*) noexcept nogil
+
+cdef enum:
+    TASK_ELEMENTS = 32768
+    HOLD_GIL_ELEMENTS = 16384  # a few microseconds of work, to which releasing the GIL would add noticeably
+
+
+cdef struct Mapping:
+    const Backend* backend
+    const Activation* f
+    const char* x
+    const char* dy
+    char* out
+    Size count
+
+
+cdef void map_part(void* context, Size index, int _thread) noexcept nogil:
+    cdef const Mapping* job = <Mapping*>context
+    cdef Size count = min(<Size>TASK_ELEMENTS, job.count - index * TASK_ELEMENTS)
+    cdef Size at = index * TASK_ELEMENTS * job.backend.kernels.itemsize
+    if job.dy:
+        job.backend.kernels.activations.backward(
+            job.f, job.backend.math, job.x + at, NULL, job.dy + at, job.out + at, count)
+    else:
+        job.backend.kernels.activations.forward(job.f, job.backend.math, job.x + at, job.out + at, count)
+
+
+cdef void activate(const Backend* backend, const Activation* f, const void* x, const void* dy, void* out,
+                   Size count) noexcept nogil:
+    cdef Mapping job = Mapping(backend, f, <const char*>x, <const char*>dy, <char*>out, count)
+    cdef double cost = 5 if f.kind in (ACT_RELU, ACT_ABS, ACT_LEAKY_RELU, ACT_HARD_SIGMOID) else 16
+    cdef Team team
+    if count <= TASK_ELEMENTS:
+        map_part(&job, 0, 0)
+        return
+    team_begin(&team, cost * count, 0)
+    team_run(&team, map_part, &job, divide_up(count, TASK_ELEMENTS))
+    team_end(&team)
+
+
+cdef struct Lines:
+    const Softmaxes* kernels
+    Softmax softmax
+    Size count, per_task
+    char* scratch
+    size_t scratch_bytes
+
+
+cdef void normalize_lines(void* context, Size index, int thread) noexcept nogil:
+    cdef const Lines* job = <Lines*>context
+    cdef Size first = index * job.per_task
+    job.kernels.run(&job.softmax, first, min(first + job.per_task, job.count), job.scratch + thread * job.scratch_bytes)
+
+
+cdef int softmax(const Backend* backend, bint logarithm, const void* x, const void* dy, void* out,
+                 Size outer, Size length, Size inner) noexcept nogil:
+    cdef Lines job
+    cdef Team team
+    cdef Size tasks
+    if outer == 0 or length == 0 or inner == 0:
+        return 0
+    job.kernels = <const Softmaxes*>backend.kernels.softmax
+    job.softmax = Softmax(length, inner, logarithm, backend.math, x, dy, out)
+    job.count, job.scratch_bytes = outer * inner, job.kernels.scratch_bytes(&job.softmax)
+    # Strided lines share cache lines with their neighbours, so they go to a task 16 at a time.
+    job.per_task = round_up(divide_up(TASK_ELEMENTS, length), 1 if inner == 1 else 16)
+    tasks = divide_up(job.count, job.per_task)
+    team_begin(&team, 24.0 * job.count * length, 0)
+    job.scratch = <char*>block_new(min(team.size, tasks) * job.scratch_bytes, False)
+    if job.scratch:
+        team_run(&team, normalize_lines, &job, tasks)
+    team_end(&team)
+    block_free(job.scratch)
+    return job.scratch == NULL
+
+
+cdef inline bint is_like(object value, cnp.ndarray x) noexcept:
+    """Whether it is a plain array of x's type and shape, contiguous, aligned and in this machine's byte order."""
+    return (cnp.PyArray_CheckExact(value) and cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>value)
+            and cnp.PyArray_TYPE(<cnp.ndarray>value) == cnp.PyArray_TYPE(x)
+            and cnp.PyArray_SAMESHAPE(<cnp.ndarray>value, x))
+
+
+cdef inline bint is_shifted(cnp.ndarray a, cnp.ndarray b) noexcept:
+    """Whether two contiguous arrays of one size overlap without coinciding."""
+    cdef Size distance = <Size>cnp.PyArray_DATA(a) - <Size>cnp.PyArray_DATA(b)
+    return 0 < max(distance, -distance) < cnp.PyArray_NBYTES(a)
+
+
+cdef cnp.ndarray target_for(object value, object dy, object out):
+    """The array to write to, or None if any argument needs converting or is wrong."""
+    if not cnp.PyArray_CheckExact(value):
+        return None
+    cdef cnp.ndarray x = <cnp.ndarray>value
+    if cnp.PyArray_TYPE(x) not in (cnp.NPY_FLOAT, cnp.NPY_DOUBLE) or not cnp.PyArray_ISCARRAY_RO(x):
+        return None
+    if dy is not None and not is_like(dy, x):
+        return None
+    if out is None:
+        return new_array(cnp.PyArray_NDIM(x), cnp.PyArray_DIMS(x), cnp.PyArray_TYPE(x))
+    if not is_like(out, x) or not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>out) or is_shifted(<cnp.ndarray>out, x):
+        return None
+    return None if dy is not None and is_shifted(<cnp.ndarray>out, <cnp.ndarray>dy) else <cnp.ndarray>out
+
+
+def try_activation(bint on_mkl, tuple code, x, dy, out):
+    """f(x), or with a dy the gradient of x. code is (kind, alpha, beta)."""
+    cdef Activation f = activation_of(code)
+    cdef cnp.ndarray target = target_for(x, dy, out)
+    if target is None:
+        return None
+    cdef Backend backend = find_backend(MKL if on_mkl else NATIVE, cnp.PyArray_ITEMSIZE(target), FULL)
+    cdef Size count = cnp.PyArray_SIZE(target)
+    cdef void* source = data_of(<cnp.ndarray>x)
+    cdef void* gradient = data_of(<cnp.ndarray>dy)
+    cdef void* result = data_of(target)
+    if count <= HOLD_GIL_ELEMENTS:
+        activate(&backend, &f, source, gradient, result, count)
+    else:
+        with nogil:
+            activate(&backend, &f, source, gradient, result, count)
+    return target
+
+
+def try_softmax(bint on_mkl, tuple code, x, dy, out):
+    """The same for code = (logarithm, axis). An axis that x lacks also gives None."""
+    cdef bint logarithm
+    cdef int axis, other, failed
+    logarithm, axis = code
+    cdef cnp.ndarray target = target_for(x, dy, out)
+    if target is None or not -target.ndim <= axis < target.ndim:
+        return None
+    if axis < 0:
+        axis += target.ndim
+    cdef Size outer = 1, length = target.shape[axis], inner = 1
+    for other in range(axis):
+        outer *= target.shape[other]
+    for other in range(axis + 1, target.ndim):
+        inner *= target.shape[other]
+    cdef Backend backend = find_backend(MKL if on_mkl else NATIVE, cnp.PyArray_ITEMSIZE(target), FULL)
+    cdef void* source = data_of(<cnp.ndarray>x)
+    cdef void* gradient = data_of(<cnp.ndarray>dy)
+    cdef void* result = data_of(target)
+    with nogil:
+        failed = softmax(&backend, logarithm, source, gradient, result, outer, length, inner)
+    if failed:
+        raise MemoryError("no memory for softmax's scratch space")
+    return target

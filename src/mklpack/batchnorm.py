@@ -1,0 +1,201 @@
+"""Batch normalisation, and folding it into the Linear before it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from . import activation_spec, checks
+from ._core.backend import Engine
+from ._core.memory import empty
+from ._core.norm import Pass, Running
+from .activation_spec import ActivationLike
+from .arrays import FLOAT64, Array, as_real, check_shape, compute_into, contiguous
+from .layer import Gradients, Layer, Snapshot, Tape
+from .linear import Linear
+
+_RUNNING = "running_mean", "running_var", "num_batches_tracked"
+_MOST_AXES = 5
+
+
+class BatchNormTape(Tape[Running]):
+    _x: Array
+    _pass: Pass
+
+    @property
+    def mean(self) -> Array:
+        """The mean that x was normalised by: (num_features,), float64."""
+        return self._pass.statistic(0)
+
+    @property
+    def var(self) -> Array:
+        """The variance that x was normalised by, without eps. A batch's is the biased one."""
+        return self._pass.statistic(1)
+
+
+class BatchNorm(Layer[Running]):
+    """y = activation((x - mean) / sqrt(var + eps) * weight + bias), for each channel along `axis`.
+
+    x has 2 to 5 axes. `forward` moves each running statistic `momentum` of the way to the batch's; with None they are
+    the plain average of all batches. With `fix_gamma`, `weight` acts as 1 and its gradient is zero.
+    """
+
+    num_features: int
+    eps: float
+    momentum: float | None
+    affine: bool
+    axis: int
+    activation: ActivationLike | None
+    fix_gamma: bool
+    unbiased_running_var: bool
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        *,
+        axis: int = 1,
+        activation: ActivationLike | None = None,
+        fix_gamma: bool = False,
+        unbiased_running_var: bool = True,
+        dtype: DTypeLike = "float32",
+        backend: str | None = None,
+    ) -> None:
+        parsed = activation_spec.parse("activation", "identity" if activation is None else activation)
+        self._activation = parsed.code
+        self._configure(
+            backend,
+            dtype,
+            num_features=checks.integer("num_features", num_features),
+            eps=checks.real("eps", eps, 0),
+            momentum=None if momentum is None else checks.real("momentum", momentum, 0, 1),
+            affine=checks.flag("affine", affine),
+            axis=checks.integer("axis", axis, -_MOST_AXES, _MOST_AXES - 1),
+            activation=None if activation is None else parsed.option,
+            fix_gamma=checks.flag("fix_gamma", fix_gamma),
+            unbiased_running_var=checks.flag("unbiased_running_var", unbiased_running_var),
+        )
+        self._start()
+
+    def _trainable(self) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(("weight", "bias") if self.affine else (), (self.num_features,))
+
+    def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        yield from self._trainable().items()
+        yield from zip(_RUNNING, [(self.num_features,), (self.num_features,), ()], strict=True)
+
+    def _initial(self, rng: Any) -> dict[str, Array]:
+        checks.fits_memory(f"num_features={self.num_features}", 4 * self.num_features * self.dtype.itemsize)
+        ones = "weight", "running_var"
+        return {name: self._convert(name, np.full(shape, name in ones)) for name, shape in self._shapes()}
+
+    def _convert(self, name: str, array: Array) -> Array:
+        if name != "num_batches_tracked":
+            return super()._convert(name, array)
+        if not 0 <= array.item() < 2**62 or array.item() % 1:
+            raise ValueError(f"num_batches_tracked must be a whole number from 0 to 2**62, got {array}")
+        return array.astype(np.int64)
+
+    def _pack(self, arrays: dict[str, Array], engine: Engine) -> Running:
+        """Moves the running statistics out of the arrays, which never change."""
+        return Running(*map(arrays.pop, _RUNNING))
+
+    def _arrays(self) -> dict[str, Array]:
+        weights = self._current()
+        return weights.arrays | dict(zip(_RUNNING, weights.packed.copies(), strict=True))
+
+    def _install(self, arrays: dict[str, Array], before: Mapping[str, Array]) -> None:
+        # A statistic that was left alone stays the same array, with the updates made since and those still under way.
+        running = self._current().packed
+        for name, live in zip(_RUNNING, (running.mean, running.var, running.batches), strict=True):
+            if name in before and arrays[name].tobytes() == before[name].tobytes():
+                arrays[name] = live
+        super()._install(arrays, before)
+
+    def _prepare(self, weights: Snapshot[Running], x: Array, use_global_stats: bool) -> Pass:
+        shape, axis = x.shape, self.axis
+        if not 2 <= x.ndim <= _MOST_AXES:
+            raise ValueError(f"x must have 2 to {_MOST_AXES} axes, got shape {shape}")
+        if not -x.ndim <= axis < x.ndim or shape[axis] != self.num_features:
+            raise ValueError(f"x must have {self.num_features} channels along axis {axis}, got shape {shape}")
+        running = weights.packed if checks.flag("use_global_stats", use_global_stats) else None
+        if running is None and x.size == self.num_features:
+            raise ValueError(
+                f"x must have more than one value per channel for batch statistics, got shape {shape}"
+            )
+        axis %= x.ndim
+        view = math.prod(shape[:axis]), self.num_features, math.prod(shape[axis + 1 :])
+        weight = None if self.fix_gamma else weights.arrays.get("weight")
+        return Pass(
+            weights.engine, view, self.eps, weight, weights.arrays.get("bias"), self._activation, running
+        )
+
+    def __call__(self, x: ArrayLike, out: Array | None = None, *, use_global_stats: bool = True) -> Array:
+        """Normalises by the running statistics, or else by the batch's. Either way nothing is updated."""
+        weights, x = self._current(), as_real("x", x)
+        work = self._prepare(weights, x, use_global_stats)
+        values = contiguous(x, self.dtype)
+        return compute_into(out, x.shape, self.dtype, (values,), lambda y: work.forward(values, y))
+
+    def forward(self, x: ArrayLike, *, use_global_stats: bool = False) -> tuple[Array, BatchNormTape]:
+        """The output, and the tape for `backward`. Batch statistics also update the running ones."""
+        tape, x = BatchNormTape(self, self._current()), as_real("x", x)
+        tape._pass = self._prepare(tape._weights, x, use_global_stats)
+        values, y = contiguous(x, self.dtype), empty(x.shape, self.dtype)
+        # A converted x is already the tape's own. Any other is copied by the pass that reads it.
+        copy = empty(x.shape, self.dtype) if values is x else None
+        tape._pass.forward(values, y, copy)
+        tape._x = values if copy is None else copy
+        if x.size and not use_global_stats:
+            tape._pass.update(tape._weights.packed, self.momentum, self.unbiased_running_var)
+        return y, tape
+
+    def backward(
+        self,
+        tape: BatchNormTape,
+        dy: ArrayLike,
+        *,
+        input_grad: bool = True,
+        param_grad: bool = True,
+        accumulate_into: Mapping[str, Array] | None = None,
+    ) -> Gradients:
+        """The gradients of x, `weight` and `bias`, given that of the output."""
+        self._check_backward(tape, param_grad, accumulate_into)
+        dy = contiguous(check_shape("dy", as_real("dy", dy), tape._x.shape), self.dtype)
+        dx = empty(dy.shape, self.dtype) if checks.flag("input_grad", input_grad) else None
+        params = {name: np.zeros(self.num_features, self.dtype) for name in self._trainable() if param_grad}
+        tape._pass.backward(
+            tape._x, dy, dx, None if self.fix_gamma else params.get("weight"), params.get("bias")
+        )
+        return self._gradients(dx, None, params if param_grad else None, accumulate_into)
+
+
+def fold_batch_norm(linear: Linear, bn: BatchNorm) -> Linear:
+    """A new Linear that computes `bn(linear(x))` with the running statistics as they are now.
+
+    It has the dtype and backend of `linear`, and the activation of `bn`.
+    """
+    for name, layer, kind in ("linear", linear, Linear), ("bn", bn, BatchNorm):
+        if not isinstance(layer, kind):
+            raise TypeError(f"{name} must be a {kind.__name__}, got {type(layer).__name__}")
+    first, second = linear._require_float("fold_batch_norm").arrays, bn._arrays()
+    if linear.activation not in (None, "identity"):
+        raise ValueError(f"linear must have no activation before the batch norm, got {linear.activation!r}")
+    if bn.num_features != linear.out_features:
+        raise ValueError(f"bn must have linear's {linear.out_features} features, got {bn.num_features}")
+    if bn.axis != -1 and (bn.axis < 1 or (linear.flatten and bn.axis != 1)):
+        raise ValueError(f"bn must normalise the last axis of linear's output, got axis {bn.axis}")
+
+    with np.errstate(all="ignore"):
+        gamma = 1 if bn.fix_gamma else second.get("weight", 1)
+        scale = gamma / np.sqrt(second["running_var"].astype(FLOAT64) + bn.eps)
+        centred = first.get("bias", 0) - second["running_mean"].astype(FLOAT64)
+        arrays = {"weight": first["weight"] * scale[:, None], "bias": centred * scale + second.get("bias", 0)}
+    options = linear.options | {"bias": True, "activation": bn.options["activation"]}
+    return Linear._restore({"options": options}, arrays, linear.backend)
