@@ -1,0 +1,239 @@
+"""bfloat16 and int8 inference for recurrent layers and Linear."""
+
+import copy
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+from reference import CELLS, Problem, assert_all_close, assert_all_equal, outputs_of
+from support import assert_close
+
+import mklpack as mp
+
+# Largest absolute difference from float32, on a fresh layer with I = H and unit-normal input.
+GATED_BOUND = {"bfloat16": 1e-2, "int8": 3e-2}
+PLAIN_BOUND = {"bfloat16": 1.5e-2, "int8": 5e-2}
+KINDS = [mp.RNN, mp.LSTM, mp.GRU, mp.Linear]
+each_kind = pytest.mark.parametrize("kind", KINDS)
+each_cell = pytest.mark.parametrize("cell", CELLS)
+
+
+@pytest.fixture(params=["bfloat16", "int8"])
+def precision(request):
+    return request.param
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def output(layer, x):
+    result = layer(x)
+    return result[0] if isinstance(result, tuple) else result
+
+
+def multiplier(kind, weight, precision):
+    """A function a -> a @ weight.T, through one of the quantised products."""
+    m, k = weight.shape
+    if kind == "linear":
+        layer = mp.Linear(k, m, bias=False)
+        layer.load_state_dict({"weight": weight})
+        return layer.quantize(precision)
+    layer = mp.RNN(k, m, nonlinearity="identity", bias=False)
+    if kind == "input":
+        layer.load_state_dict({"weight_ih_l0": weight, "weight_hh_l0": np.zeros((m, m))})
+        return lambda a: layer.quantize(precision)(a[None])[0][0]
+    layer.load_state_dict({"weight_ih_l0": np.zeros((m, k)), "weight_hh_l0": weight})
+    return lambda a: layer.quantize(precision)(np.zeros_like(a)[None], a[None])[0][0]
+
+
+each_product = pytest.mark.parametrize("product", ["linear", "input", "recurrent"])
+
+
+@each_kind
+@pytest.mark.parametrize(("steps", "batch", "size"), [(25, 4, 17), (25, 7, 64), (10, 1, 65), (4, 2, 333)])
+def test_accuracy_of_a_fresh_layer(every_build, precision, kind, steps, batch, size):
+    layer, x = kind(size, size, rng=0), normal(steps, batch, size)
+    got = output(layer.quantize(precision), x)
+    assert got.dtype == np.float32
+    bound = (GATED_BOUND if kind in (mp.LSTM, mp.GRU) else PLAIN_BOUND)[precision]
+    # The lower limit shows that the arithmetic really is narrow.
+    assert bound / 1000 < np.abs(got - output(layer, x)).max() <= bound
+
+
+@each_cell
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_layers": 2, "bidirectional": True},
+        {"inputs": None, "reverse": True, "clip": 0.5},
+        {"bias": False},
+    ],
+    ids=["deep", "projected-input", "no-bias"],
+)
+def test_ragged_batches_with_every_option(every_build, precision, cell, options):
+    problem = Problem.of(cell, hidden=19, **options)
+    layer = problem.layer().quantize(precision)
+    x = np.where(problem.live[..., None], problem.x, np.nan)
+    got = outputs_of(layer(x, problem.state, lengths=problem.lengths))
+    assert_all_close(got, problem.expected, GATED_BOUND[precision])
+    assert not got["y"][~problem.live].any()
+
+    end_to_end = layer(
+        x.swapaxes(0, 1)[problem.live.T], problem.state, offsets=np.cumsum([0, *problem.lengths])
+    )
+    assert_all_close(outputs_of(end_to_end), got | {"y": got["y"].swapaxes(0, 1)[problem.live.T]}, 1e-5)
+
+
+@each_cell
+def test_streams(every_build, precision, cell):
+    problem = Problem.of(cell, hidden=19, lengths=[5, 3, 4], num_layers=2)
+    stream = problem.layer().quantize(precision).stream(3, problem.state)
+    first = stream.step(problem.x[0])
+    second = stream.step(problem.x[1, ::-1], rows=[2, 1, 0])[::-1]
+    y = np.stack([first, second, *stream.run(problem.x[2:], lengths=[3, 1, 2])])
+    assert_all_close(outputs_of((y, stream.state)), problem.expected, GATED_BOUND[precision])
+
+
+def test_linear_keeps_its_activation_flatten_and_out(every_build, precision):
+    layer, x = mp.Linear(21, 19, activation="gelu", flatten=True, rng=0), normal(5, 3, 7)
+    quantized, out = layer.quantize(precision), np.full((5, 19), np.nan, np.float32)
+    assert quantized(x, out=out) is out
+    assert_close(out, layer(x), PLAIN_BOUND[precision])
+    assert quantized(x[:0]).shape == (0, 19)
+
+
+@each_kind
+def test_accuracy_on_several_threads(engine, threads, precision, kind):
+    layer, x = kind(200, 200, rng=0), normal(3, 20, 200)
+    assert np.abs(output(layer.quantize(precision), x) - output(layer, x)).max() <= PLAIN_BOUND[precision]
+
+
+def extremes(rows, columns):
+    """Rows of ±1: all of one sign, alternating singly and in pairs, then random."""
+    signs = np.sign(normal(rows, columns))
+    signs[:4] = [np.resize(pattern, columns) for pattern in ([1], [-1], [1, -1], [1, 1, -1, -1])]
+    return signs
+
+
+@each_product
+@pytest.mark.parametrize("size", [6, 64, 515])
+def test_no_sum_saturates_with_every_value_at_its_extreme(every_build, precision, product, size):
+    a, weight = extremes(7, size), extremes(size, size)
+    assert_close(multiplier(product, weight, precision)(a), a @ weight.T, 1e-6)
+
+
+def test_the_longest_int8_sum_does_not_overflow(every_build):
+    """127 * 127 * 2**17 just fits in 32 bits; an unsigned input of 255 would not."""
+    a = extremes(4, 2**17)[:2]
+    assert_close(multiplier("linear", a, "int8")(a), a @ a.T, 1e-6)
+
+
+@each_kind
+def test_a_longer_int8_sum_is_refused(kind):
+    with pytest.raises(ValueError, match="131072 inputs"):
+        kind(2**17 + 1, 1).quantize("int8")
+
+
+@each_product
+def test_each_row_and_each_unit_has_its_own_scale(every_build, precision, product):
+    a, weight = normal(5, 33), normal(33, 33) / 6
+    row_scales, unit_scales = 2.0 ** np.array([[-60], [0], [60], [-9], [9]]), 2.0 ** np.arange(-16, 17)
+    got = multiplier(product, weight * unit_scales[:, None], precision)(a * row_scales)
+    assert_close(got / row_scales / unit_scales, a @ weight.T, GATED_BOUND[precision])
+
+
+@each_product
+def test_zero_and_vanishing_rows_and_units_stay_finite(every_build, precision, product):
+    a, weight = normal(4, 9), normal(9, 9)
+    a[0] = weight[0] = 0
+    a[1] = weight[1] = 1e-38
+    a[2] = weight[2] = 1e-44
+    got = multiplier(product, weight, precision)(a)
+    assert not got[0].any()
+    assert not got[:, 0].any()
+    assert np.abs(got[:3]).max() < 1e-30
+    assert np.abs(got[:, :3]).max() < 1e-30
+
+
+@each_product
+def test_bfloat16_rounds_to_nearest_even(every_build, product):
+    ulp = 2.0**-7
+    values = 1 + ulp * np.array([0.25, 0.5, 0.75, 1.5, 1.25])
+    want = np.diag(1 + ulp * np.array([0, 0, 1, 2, 1]))
+    np.testing.assert_array_equal(multiplier(product, np.diag(values), "bfloat16")(np.eye(5)), want)
+
+
+@each_kind
+def test_a_wild_value_stays_in_its_row(every_build, precision, kind):
+    # Rounding a NaN whose mantissa is all ones, or only its last bit, can turn it into 0 or inf.
+    nans = np.array([0x7FC00000, 0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001], np.uint32).view(np.float32)
+    layer = kind(37, 19, rng=0).quantize(precision)
+    want = output(layer, normal(3, 4, 37))
+    touched = np.s_[1, 2] if kind is mp.Linear else np.s_[1:, 2]
+    for poison, column in itertools.product([*nans, np.inf, -np.inf, 3e38], [0, 36]):
+        x = normal(3, 4, 37)
+        x[1, 2, column] = poison
+        got = output(layer, x)
+        if np.isnan(poison):
+            assert np.isnan(got[1, 2]).all()
+        got[touched] = want[touched]
+        np.testing.assert_array_equal(got, want)
+
+
+@each_product
+def test_a_nan_weight_shows_in_its_unit_alone(every_build, precision, product):
+    weight = normal(9, 9)
+    weight[4, 2] = np.nan
+    got = multiplier(product, weight, precision)(normal(3, 9))
+    np.testing.assert_array_equal(np.isnan(got), np.tile(np.arange(9) == 4, (3, 1)))
+
+
+@each_kind
+def test_quantize_makes_a_separate_layer(engine, precision, kind):
+    layer, x = kind(9, 9, rng=0), normal(3, 2, 9)
+    before = output(layer, x)
+    quantized = layer.quantize(precision)
+    want = output(quantized, x)
+    assert (type(quantized), quantized.backend) == (kind, engine.backend)
+    assert (quantized.precision, layer.precision) == (precision, None)
+    np.testing.assert_array_equal(output(layer, x), before)
+    layer.load_state_dict(kind(9, 9, rng=1).state_dict())
+    layer.close()
+    for twin in (quantized, copy.deepcopy(quantized), pickle.loads(pickle.dumps(quantized))):
+        assert twin.precision == precision
+        np.testing.assert_array_equal(output(twin, x), want)
+
+
+@each_kind
+def test_a_float64_layer_quantises_to_float32(engine, precision, kind):
+    layer, x = kind(9, 9, dtype="float64", rng=0), normal(3, 2, 9)
+    quantized = layer.quantize(precision)
+    assert quantized.dtype == output(quantized, x).dtype == np.float32
+    assert_close(output(quantized, x), output(layer, x), PLAIN_BOUND[precision])
+
+
+@each_kind
+def test_training_and_editing_point_to_the_float_layer(precision, kind):
+    layer, x = kind(9, 9), normal(3, 2, 9)
+    quantized = layer.quantize(precision)
+    before = quantized.state_dict()
+    for use in (
+        lambda: quantized.forward(x),
+        lambda: quantized.edit().__enter__(),
+        lambda: quantized.load_state_dict(layer.state_dict()),
+    ):
+        with pytest.raises(ValueError, match=r"quanti[sz]e.*again"):
+            use()
+    assert_all_equal(quantized.state_dict(), before)
+
+
+@each_kind
+def test_bad_quantize(kind):
+    with kind(3, 3) as layer:
+        for precision in ("int4", "float32", None):
+            with pytest.raises(ValueError, match="precision"):
+                layer.quantize(precision)
+    with pytest.raises(ValueError, match="closed"):
+        layer.quantize("int8")
