@@ -1,0 +1,55 @@
+"""The command line: `mklpack info` and `mklpack bench`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import mklpack
+from mklpack.bench import arguments
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, where argparse would print the whole usage first."""
+        self.exit(2, f"{self.prog}: error: {' '.join(message.splitlines())}\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    parser = _Parser(prog="mklpack", description="Recurrent networks on a CPU, with packed weights.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show the processor, instruction set, backend and threads")
+    bench = commands.add_parser(
+        "bench",
+        help="time mklpack beside other runtimes",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    arguments.declare(bench)
+    options = parser.parse_args(argv)
+
+    if options.command == "info":
+        for name, value in mklpack.info().items():
+            print(f"{name}: {value}")
+        return 0
+
+    try:
+        plan = arguments.to_plan(options)
+    except (ValueError, ImportError) as error:
+        bench.error(str(error))
+
+    from mklpack.bench.command import run  # needs the bench extra
+
+    try:
+        return run(plan)
+    except KeyboardInterrupt:
+        return 130
+    except OSError as error:
+        bench.error(str(error))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

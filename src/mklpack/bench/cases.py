@@ -1,0 +1,141 @@
+"""What is timed: a layer, a mode and a shape, with the arrays that every runtime gets for it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+Shape = tuple[int, ...]
+
+GATES = {"rnn": 1, "lstm": 4, "gru": 3}
+RECURRENT = tuple(GATES)
+ELEMENTWISE = (
+    *("relu", "tanh", "sqrt", "abs", "sigmoid", "silu", "softplus"),
+    *("leaky_relu", "elu", "hard_sigmoid", "gelu", "gelu_tanh"),
+)
+SOFTMAXES = ("softmax", "log_softmax")
+
+# Small enough that the weights stay ordinary over any number of timed steps; large enough to change their bits.
+LEARNING_RATE = 1e-7
+# The "decay" mode's recurrent weight is this times the identity.
+DECAY = 0.99
+
+
+@dataclass(frozen=True)
+class Family:
+    """Layers that take the same shapes and modes."""
+
+    axes: str
+    ranks: range
+    modes: tuple[str, ...]
+
+
+FAMILIES = {
+    "recurrent": Family("T,N,I,H", range(4, 5), ("inference", "streaming", "training")),
+    "linear": Family("rows,inputs,outputs", range(3, 4), ("inference", "backward", "training")),
+    "matmul": Family("rows,K,M", range(3, 4), ("inference",)),
+    "batchnorm": Family("N,C and up to three more", range(2, 6), ("inference", "training")),
+    "activation": Family("one to five sizes", range(1, 6), ("inference", "backward")),
+}
+LAYERS = {
+    **dict.fromkeys(RECURRENT, "recurrent"),
+    **{name: name for name in ("linear", "matmul", "batchnorm")},
+    **dict.fromkeys(ELEMENTWISE + SOFTMAXES, "activation"),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    layer: str
+    mode: str
+    shape: Shape
+    spread: bool = False  # sequence lengths from T/10 to T
+
+    def __str__(self) -> str:
+        return f"{self.layer} {self.mode} {','.join(map(str, self.shape))}{' spread' * self.spread}"
+
+    @property
+    def family(self) -> str:
+        return LAYERS[self.layer]
+
+    @property
+    def steps_per_call(self) -> int:
+        """A streaming call is a Python loop over T steps, and its figures are for one of them."""
+        return self.shape[0] if self.mode == "streaming" else 1
+
+    def lengths(self) -> Array:
+        steps, batch = self.shape[:2]
+        lengths = np.linspace(steps, steps / 10 if self.spread else steps, batch)
+        return np.random.default_rng(0).permutation(np.ceil(lengths).astype(np.int64))
+
+    def live(self) -> Array:
+        """(T, N, 1): false in the padding."""
+        return (np.arange(self.shape[0])[:, None] < self.lengths())[..., None]
+
+    def flops(self) -> float | None:
+        """The operations of the matrix products alone, padding not counted. None where there is no product."""
+        if self.family == "recurrent":
+            inputs, hidden = self.shape[2:]
+            products = int(self.lengths().sum()) * GATES[self.layer] * hidden * (inputs + hidden)
+        elif self.family in ("linear", "matmul"):
+            products = math.prod(self.shape)
+        else:
+            return None
+        return 2 * products * {"backward": 2, "training": 3}.get(self.mode, 1) / self.steps_per_call
+
+
+@dataclass(frozen=True)
+class Data:
+    x: Array
+    dy: Array
+    weights: Arrays  # with PyTorch's names
+
+    def astype(self, dtype: type[np.floating[Any]]) -> Data:
+        weights = {name: array.astype(dtype) for name, array in self.weights.items()}
+        return Data(self.x.astype(dtype), self.dy.astype(dtype), weights)
+
+
+def make_data(case: Case) -> Data:
+    """Float32 arrays, the same in every process. Weights are on the scale that PyTorch initialises them to."""
+    rng = np.random.default_rng(0)
+
+    def normal(*shape: int) -> Array:
+        return rng.standard_normal(shape, dtype=np.float32)
+
+    def uniform(fan: int, *shape: int) -> Array:
+        return (2 * rng.random(shape, dtype=np.float32) - 1) / np.float32(math.sqrt(fan))
+
+    if case.family == "recurrent":
+        steps, batch, inputs, hidden = case.shape
+        width = GATES[case.layer] * hidden
+        weights = {
+            "weight_ih_l0": uniform(hidden, width, inputs),
+            "weight_hh_l0": uniform(hidden, width, hidden),
+            "bias_ih_l0": uniform(hidden, width),
+            "bias_hh_l0": uniform(hidden, width),
+        }
+        # With dy zero in the padding, a runtime that runs over the padding gets the same gradients.
+        live = case.live()
+        return Data(normal(steps, batch, inputs) * live, normal(steps, batch, hidden) * live, weights)
+    if case.family in ("linear", "matmul"):
+        rows, inputs, outputs = case.shape
+        weights = {"weight": uniform(inputs, outputs, inputs), "bias": uniform(inputs, outputs)}
+        return Data(normal(rows, inputs), normal(rows, outputs), weights)
+    if case.family == "batchnorm":
+        channels = case.shape[1]
+        weights = {
+            "weight": 1 + uniform(4, channels),
+            "bias": uniform(4, channels),
+            "running_mean": uniform(4, channels),
+            "running_var": 1 + uniform(4, channels),
+        }
+        return Data(normal(*case.shape), normal(*case.shape), weights)
+    # Odd multiples of 1/2048 stay clear of every kink, so slopes can be checked by finite differences.
+    x = (np.floor(normal(*case.shape) * 1024) + np.float32(0.5)) / 1024
+    return Data(np.abs(x) if case.layer == "sqrt" else x, normal(*case.shape), {})

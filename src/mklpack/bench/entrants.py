@@ -1,0 +1,69 @@
+"""Who is timed: mklpack's backends and the peers, and which cases each can run. No peer is imported here."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from mklpack.bench.cases import Case
+
+BACKENDS = ("native", "mkl")
+PRECISIONS = ("bfloat16", "int8")
+ACCELERATED = ("accelerate", "frozen")
+
+# Each peer's modules, and the packages that hold them.
+PEERS = {
+    "torch": {"torch": "torch"},
+    "onnxruntime": {"onnxruntime": "onnxruntime", "onnx": "onnx"},
+    "openvino": {"openvino": "openvino", "onnx": "onnx"},
+    "numpy": {},
+    "sgemm": {"mkl": "mkl-service"},
+}
+
+
+class Entrant(NamedTuple):
+    runtime: str  # a backend or a peer
+    variant: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.runtime} {self.variant}".strip()
+
+    @property
+    def is_ours(self) -> bool:
+        return self.runtime in BACKENDS
+
+    @property
+    def adapter(self) -> str:
+        """Its module in `runtimes`."""
+        if self.variant in ACCELERATED:
+            return "with_accelerate"
+        return "with_mklpack" if self.is_ours else f"with_{self.runtime}"
+
+    @property
+    def tolerance(self) -> float:
+        """The error allowed against float64, relative to max(1, largest value)."""
+        return {"bfloat16": 1.5e-2, "int8": 5e-2}.get(self.variant, 1e-4)
+
+
+def missing_packages(peer: str) -> list[str]:
+    return [package for module, package in PEERS[peer].items() if find_spec(module) is None]
+
+
+def can_quantize(case: Case) -> bool:
+    return case.family in ("recurrent", "linear") and case.mode in ("inference", "streaming")
+
+
+def ways_to_run(peer: Entrant, case: Case) -> list[Entrant]:
+    """Every way that a peer has of running a case, if any. It is judged by the fastest."""
+    if peer.runtime == "torch":
+        variants = ["padded", "packed"] if case.spread else [""]
+        if case.layer == "lstm" and case.mode != "streaming":
+            variants.append("no-onednn")
+        return [Entrant("torch", variant) for variant in variants]
+    if peer.runtime == "numpy":  # which has no erf, and no gradients of activations
+        able = case.layer != "gelu" and (case.family, case.mode) != ("activation", "backward")
+    elif peer.runtime == "sgemm":
+        able = case.layer == "matmul"
+    else:  # the runtimes of ONNX models
+        able = can_quantize(case) and (peer.variant != "int8" or case.layer in ("lstm", "linear"))
+    return [peer] if able else []

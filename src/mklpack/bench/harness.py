@@ -1,0 +1,163 @@
+"""Check, then time, everyone who runs a case.
+
+Each runtime has a process of its own, so it shares no thread pool, OpenMP library or heap with another, and a crash
+fails one row. Only one process works at a time.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import Pipe
+from typing import Any
+
+import numpy as np
+
+from mklpack._core.backend import fma_peak
+from mklpack.bench.cases import Arrays, Case
+from mklpack.bench.entrants import Entrant
+from mklpack.bench.results import Row
+from mklpack.bench.runtimes.with_numpy import reference
+
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:]; from mklpack.bench.worker import serve; serve(int(sys.argv[1]))"
+)
+
+
+class Failure(Exception):
+    """A runtime raised, or its process died."""
+
+
+def worker_environment() -> dict[str, str]:
+    environment = dict(os.environ)
+    # These hold OpenBLAS to an older processor's kernels, which would flatter us beside NumPy.
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        environment.pop(name, None)
+    # Both runtimes report to their makers unless told not to before they are imported. Versions of OpenVINO
+    # that predate its variable stay silent in CI.
+    return environment | {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "CI": "true"}
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
+                env=worker_environment(),
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # standard output may be carrying JSON
+            )
+
+    def ask(self, method: str, *arguments: object) -> Any:
+        """Call a method of `worker.Service`."""
+        try:
+            self._connection.send((method, arguments))
+            error, result = self._connection.recv()
+        except (EOFError, OSError):
+            raise Failure(f"its process ended with status {self.process.wait()}") from None
+        if error:
+            raise Failure(error)
+        return result
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._connection.close()
+
+
+def error_of(case: Case, answer: Arrays, right: Arrays) -> float:
+    """The worst error over every array, relative to max(1, largest right value). Infinite if one is malformed."""
+    errors = []
+    for name, want in right.items():
+        if name not in answer or answer[name].shape != want.shape:
+            return math.inf
+        difference = np.abs(answer[name] - want)
+        if case.spread and name == "y":  # a padded run has outputs in the padding too
+            difference = np.where(case.live(), difference, 0)
+        errors.append(difference.max() / max(1, np.abs(want).max()))
+    return math.inf if np.isnan(errors).any() else float(max(errors))
+
+
+def measure_peak(threads: int) -> float:
+    """The float32 FLOP/s of that many threads, in a loop that never leaves the registers."""
+    barrier = threading.Barrier(threads)
+
+    def spin(_: int) -> tuple[float, float, float]:
+        barrier.wait()
+        start = time.perf_counter()
+        return start, fma_peak(10_000_000), time.perf_counter()
+
+    best = 0.0
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(10):
+            starts, flops, ends = zip(*pool.map(spin, range(threads)), strict=True)
+            best = max(best, sum(flops) / (max(ends) - min(starts)))
+    return best
+
+
+class Harness:
+    def __init__(self, runtimes: list[str], threads: list[int], seconds: float, rounds: int) -> None:
+        self.threads, self.seconds, self.rounds = threads, seconds, rounds
+        self.workers = {runtime: Worker() for runtime in runtimes}
+
+    def close(self) -> None:
+        for worker in self.workers.values():
+            worker.close()
+
+    def versions(self) -> dict[str, str]:
+        """Import every runtime, all at once."""
+
+        def version(runtime: str) -> str:
+            try:
+                return str(self.workers[runtime].ask("version", Entrant(runtime)))
+            except Failure as failure:
+                return f"failed to load ({failure})"
+
+        with ThreadPoolExecutor(len(self.workers)) as pool:
+            return dict(zip(self.workers, pool.map(version, self.workers), strict=True))
+
+    def run(self, case: Case, entrants: list[Entrant]) -> list[Row]:
+        rows = [Row(case, entrant, threads) for threads in self.threads for entrant in entrants]
+        self._check(case, rows)
+        for turn in range(self.rounds):
+            # Going round, and back, spreads any drift of the machine's speed over everyone.
+            for row in reversed(rows) if turn % 2 else rows:
+                if row.failure is None:
+                    with self._turn(row) as worker:
+                        seconds = worker.ask("time", row.entrant, row.threads, self.seconds / self.rounds)
+                        row.rounds.append(seconds / case.steps_per_call)
+        for row in rows:
+            with self._turn(row, busy=False) as worker:
+                worker.ask("forget")
+        return rows
+
+    def _check(self, case: Case, rows: list[Row]) -> None:
+        right = reference(case)
+        for row in rows:
+            with self._turn(row) as worker:
+                row.error = error_of(case, worker.ask("prepare", case, row.entrant, row.threads), right)
+                if row.error > row.entrant.tolerance:
+                    row.failure = f"wrong answer: off by {row.error:.1e}, allowed {row.entrant.tolerance:.1e}"
+
+    @contextmanager
+    def _turn(self, row: Row, busy: bool = True) -> Iterator[Worker]:
+        """Lend a row its worker, and record a failure in the row."""
+        worker = self.workers[row.entrant.runtime]
+        try:
+            yield worker
+            if busy and row.threads > 1:
+                worker.ask("rest")
+        except Failure as failure:
+            row.failure = row.failure or str(failure)
+            if worker.process.poll() is not None:
+                worker.close()
+                self.workers[row.entrant.runtime] = Worker()

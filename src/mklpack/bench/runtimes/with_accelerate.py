@@ -1,0 +1,22 @@
+"""A PyTorch module after `mklpack.torch.accelerate`, called exactly as the PyTorch peer's is."""
+
+from __future__ import annotations
+
+import mklpack as mp
+from mklpack.bench.cases import Case, Data
+from mklpack.bench.entrants import Entrant
+from mklpack.bench.runtimes import Call, with_torch
+from mklpack.torch import accelerate
+
+VERSION = mp.__version__
+
+
+def set_threads(count: int) -> None:
+    mp.set_num_threads(count)
+    with_torch.set_threads(count)
+
+
+def prepare(case: Case, data: Data, entrant: Entrant, threads: int) -> Call:
+    mp.set_backend(entrant.runtime)
+    module = accelerate(with_torch.make_module(case, data), frozen=entrant.variant == "frozen")
+    return with_torch.call_module(module, case, with_torch.tensor(data.x), with_torch.tensor(data.dy), "")
