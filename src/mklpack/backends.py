@@ -11,7 +11,6 @@ from ._core import backend as core
 from .arrays import DType
 from .threads import get_num_threads
 
-_MKL_LIBRARY = "libmkl_rt.so.3"
 _CODES = {"native": core.NATIVE, "mkl": core.MKL}
 PRECISIONS = {"bfloat16": core.BFLOAT16, "int8": core.INT8}
 
@@ -38,19 +37,15 @@ def _cpu() -> dict[str, str]:
 @functools.cache
 def _mkl() -> ModuleType | str:
     """The module that links MKL, or the reason that it cannot be had."""
-    import ctypes
-    from importlib import import_module, metadata, util
+    from importlib import import_module, util
+
+    from .mkl_libraries import preload
 
     name = "mklpack._core.mkl"
     if util.find_spec(name) is None:
         return "this mklpack was built without MKL"
-    try:
-        # pip puts the library where the dynamic loader does not look. Once it is loaded, its name is enough.
-        for file in metadata.files("mkl") or ():
-            if file.name == _MKL_LIBRARY:
-                ctypes.CDLL(str(file.locate()))
-    except (metadata.PackageNotFoundError, OSError):
-        pass  # it may still be on the loader's path, as under conda
+    if obstacle := preload():
+        return obstacle
     try:
         module = import_module(name)
     except ImportError as error:
@@ -87,6 +82,7 @@ def set_backend(backend: str) -> None:
     """Sets the default for new objects and for activations: "auto", "mkl" or "native"."""
     global _default
     _default = _checked("backend", backend)
+    core.set_default_backend(_CODES.get(_default, core.AUTOMATIC))
 
 
 def get_backend() -> str:

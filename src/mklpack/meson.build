@@ -1,12 +1,24 @@
 subdir('_kernels')
 subdir('_core')
 
-# Python, stubs and the public .pxd; the compiled modules install themselves.
+py.extension_module('cython_api', 'cython_api.pyx', dependencies: core, install: true, subdir: 'mklpack')
+
+# Python, stubs and the public .pxd. The folder is installed whole, so that an editable install sees new files, less
+# whatever else a work tree has gathered.
+list_strays = '''
+import os
+os.chdir(os.path.join(os.environ["MESON_SOURCE_ROOT"], os.environ["MESON_SUBDIR"]))
+for folder, _, names in os.walk("."):
+    strays = [name for name in names if not name.endswith((".py", ".pyi", ".pxd", ".typed"))]
+    for name in ["__pycache__", *strays]:
+        print(os.path.normpath(os.path.join(folder, name)))
+'''
+strays = run_command(py, '-c', list_strays, check: true).stdout().splitlines()
 install_subdir(
   meson.current_source_dir(),
   install_dir: py.get_install_dir() / 'mklpack',
   strip_directory: true,
   install_tag: 'python-runtime',
-  exclude_directories: ['_core', '_kernels', '_runtime', '__pycache__', 'bench/__pycache__', 'recurrent/__pycache__'],
-  exclude_files: ['meson.build'],
+  exclude_directories: ['_core', '_kernels', '_runtime'] + strays,
+  exclude_files: strays,
 )

@@ -4,6 +4,7 @@ from .kernels cimport Activation, Format, Kernels, OuterProduct, Size, VectorMat
 cpdef enum:
     NATIVE = 0
     MKL = 1
+    AUTOMATIC = 2  # only as the default, for Python to resolve
 
 cpdef enum:
     FULL = 0
@@ -16,6 +17,8 @@ cdef struct Backend:
     const Format* format
     OuterProduct outer
     VectorMath math
+
+cdef int default_backend() noexcept nogil
 
 # MKL must have been installed first.
 cdef Backend find_backend(int which, Size itemsize, int precision) noexcept nogil

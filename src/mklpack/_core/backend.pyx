@@ -17,6 +17,7 @@ ACTIVATIONS = {
 
 cdef const InstructionSet* current = NULL
 cdef const MklKernels* mkl = NULL
+cdef int chosen = AUTOMATIC
 
 
 cdef dict runnable():
@@ -50,6 +51,16 @@ set_instruction_set(instruction_sets()[0])
 def install_mkl(capsule):
     global mkl
     mkl = <const MklKernels*>PyCapsule_GetPointer(capsule, b"mklpack.MklKernels")
+
+
+def set_default_backend(int which):
+    """Repeats set_backend's choice for callers that do not hold the GIL."""
+    global chosen
+    chosen = which
+
+
+cdef int default_backend() noexcept nogil:
+    return chosen
 
 
 def fma_peak(Size iterations):

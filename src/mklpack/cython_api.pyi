@@ -1,0 +1,1 @@
+# This module is for `cimport`, and has no Python names; see cython_api.pxd.

@@ -1,0 +1,50 @@
+"""Loads the shared libraries that the mkl backend needs, before the module that links them is imported.
+
+pip puts them where the dynamic loader does not look. Once one is loaded, its name is enough. MKL picks its layers
+from environment variables, and ends the process if the pick lacks a library or a function.
+"""
+
+import contextlib
+import ctypes
+import os
+from importlib import metadata
+
+_INTERFACE_GNU = 2  # MKL_INTERFACE_GNU in mkl_service.h
+
+
+def _load(package: str, library: str, mode: int = os.RTLD_LOCAL) -> ctypes.CDLL | None:
+    paths = []
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        paths = [str(file.locate()) for file in metadata.files(package) or () if file.name == library]
+    for path in *paths, library:  # it may be on the loader's path instead, as under conda
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(path, mode)
+    return None
+
+
+def _asks_for(variable: str, layer: str) -> bool:
+    return layer in os.environ.get(variable, "").upper()
+
+
+def preload() -> str | None:
+    """Returns the reason if MKL is there, but calling it would end the process."""
+    runtime = _load("mkl", "libmkl_rt.so.3")
+    if runtime is None:
+        return None
+    if _asks_for("MKL_THREADING_LAYER", "TBB") and not _load("tbb", "libtbb.so.12"):
+        return "MKL_THREADING_LAYER asks for TBB, which is not installed"
+    if _asks_for("MKL_INTERFACE_LAYER", "GNU"):
+        return _complete_gnu_layer(runtime)
+    return None
+
+
+def _complete_gnu_layer(runtime: ctypes.CDLL) -> str | None:
+    """GNU's interface layer, which conda selects, has no cblas _64 functions, so we take them from Intel's."""
+    runtime.MKL_Get_Max_Threads()  # the first call loads the layer, which so stays ahead for everybody else
+    if not runtime.MKL_Set_Interface_Layer(0) & _INTERFACE_GNU:  # too late to set anything: this only asks
+        return None
+    if hasattr(ctypes.CDLL(None), "cblas_sgemm_64"):  # the global scope would win over Intel's layer
+        return "another library has loaded MKL globally with MKL_INTERFACE_LAYER=GNU; set that to LP64"
+    if not _load("mkl", "libmkl_intel_lp64.so.3", os.RTLD_GLOBAL):
+        return "MKL_INTERFACE_LAYER asks for GNU, and libmkl_intel_lp64 is not installed"
+    return None
