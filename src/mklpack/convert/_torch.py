@@ -1,0 +1,160 @@
+"""PyTorch's modules and state dicts, whose names, shapes and gate order are already ours."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array
+from ..batchnorm import BatchNorm
+from ..extras import require
+from ..linear import Linear
+from ..recurrent import GRU, LSTM, RNN
+from ._weights import Arrays, Description, build
+
+_CELL_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+_BATCH_NORM_WEIGHTS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+_KINDS = "an RNN, LSTM or GRU, one of their cells, a Linear or a batch norm"
+
+
+def from_torch(module_or_state_dict: Any, *, prefix: str = "", **options: Any) -> Any:
+    """Return the layer that computes what a PyTorch module does, on a copy of its weights.
+
+    Takes `nn.RNN`, `nn.LSTM`, `nn.GRU`, their cells (which become one-layer stacks), `nn.Linear` and
+    the batch norms, or the state dict of one, as tensors or arrays. `prefix`, such as `"encoder.lstm."`,
+    picks one out of a larger model.
+
+    `options` go to the layer's constructor and override what the module says. A state dict gives only
+    the kind and the sizes: pass `batch_first`, `eps` and the like if they were not the defaults, and
+    always `nonlinearity` for a plain RNN.
+    """
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, got {type(prefix).__name__}")
+    if isinstance(module_or_state_dict, Mapping):
+        arrays = _select(module_or_state_dict, prefix)
+        recorded: dict[str, Any] = {}
+    else:
+        arrays, recorded = _read_module(module_or_state_dict, prefix)
+    if "weight_hh" in arrays:
+        arrays = {f"{name}_l0": array for name, array in arrays.items()}
+    if "running_mean" in arrays:
+        arrays.setdefault("num_batches_tracked", np.array(0))  # absent before PyTorch 0.4.1
+
+    cls, sizes = _describe_arrays(arrays)
+    options = {**sizes, **recorded, **options}
+    if cls is RNN and "nonlinearity" not in options:
+        raise ValueError(
+            'a state dict does not record an RNN\'s nonlinearity: pass nonlinearity="tanh" or "relu"'
+        )
+    return build(cls, options, arrays)
+
+
+def describe_recurrent(module: Any) -> Description:
+    """Return the class and options that match an `nn.RNN`, `nn.LSTM` or `nn.GRU`."""
+    names = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional")
+    options = {name: getattr(module, name) for name in names}
+    options["bidirectional"] = bool(module.bidirectional)  # PyTorch takes any truth value
+    if module.mode == "LSTM":
+        return LSTM, {**options, "proj_size": module.proj_size}
+    if module.mode == "GRU":
+        return GRU, options
+    return RNN, {**options, "nonlinearity": module.nonlinearity}
+
+
+def has_own_forward(module: Any) -> bool:
+    """Tell whether a module's `forward` is its user's, and so may compute anything."""
+    owner = getattr(module.forward, "__module__", None) or ""
+    return "forward" in vars(module) or not owner.startswith(("torch.nn.modules.", "mklpack.torch."))
+
+
+def _read_module(model: Any, prefix: str) -> tuple[Arrays, dict[str, Any]]:
+    """Return a module's weights, and the options that they do not show."""
+    nn = require("torch", extra="torch").nn
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"module_or_state_dict must be a torch.nn.Module or a mapping, got {type(model).__name__}"
+        )
+    try:
+        module = model.get_submodule(prefix.removesuffix("."))
+    except AttributeError as error:
+        raise ValueError(f"prefix {prefix!r} names no submodule: {error}") from None
+
+    kind = type(module).__name__
+    options: dict[str, Any] = {}
+    if isinstance(module, nn.RNNBase):
+        names, options = module._flat_weights_names, describe_recurrent(module)[1]
+    elif isinstance(module, nn.RNNCell):
+        names, options = _CELL_WEIGHTS, {"nonlinearity": module.nonlinearity}
+    elif isinstance(module, (nn.LSTMCell, nn.GRUCell)):
+        names = _CELL_WEIGHTS
+    elif isinstance(module, nn.Linear):
+        names = ("weight", "bias")
+    elif isinstance(module, nn.modules.batchnorm._BatchNorm):
+        if module.running_mean is None:
+            raise ValueError(f"this {kind} has no running statistics (track_running_stats=False)")
+        names, options = _BATCH_NORM_WEIGHTS, {"eps": module.eps, "momentum": module.momentum}
+    else:
+        raise TypeError(f"from_torch converts {_KINDS}, got {kind}; prefix= picks one out of a model")
+    if has_own_forward(module):
+        raise TypeError(f"{kind} has its own forward; to take only its weights, pass its state_dict()")
+
+    # Pruning and the older weight norm recompute an attribute only when the module is next called.
+    for hook in module._forward_pre_hooks.values():
+        if type(hook).__module__ in ("torch.nn.utils.prune", "torch.nn.utils.weight_norm"):
+            hook(module, ())
+    tensors = {name: getattr(module, name) for name in names}
+    return {name: _to_array(tensor) for name, tensor in tensors.items() if tensor is not None}, options
+
+
+def _select(state_dict: Mapping[str, Any], prefix: str) -> Arrays:
+    """Return the arrays of the one layer under `prefix`."""
+    chosen = {
+        key.removeprefix(prefix): value for key, value in state_dict.items() if str(key).startswith(prefix)
+    }
+    if not chosen or any("." in name for name in chosen):
+        prefixes = list(dict.fromkeys("".join(str(key).rpartition(".")[:2]) for key in state_dict))
+        raise ValueError(f"prefix {prefix!r} does not select one layer; the state dict has {prefixes}")
+    return {name: _to_array(value) for name, value in chosen.items()}
+
+
+def _to_array(value: Any) -> Array:
+    if hasattr(value, "detach"):
+        if value.is_floating_point() and value.element_size() < 4:
+            value = value.float()  # NumPy has no bfloat16
+        value = value.numpy(force=True)
+    return np.asarray(value)
+
+
+def _describe_arrays(arrays: Arrays) -> Description:
+    """Work out a layer's kind and sizes from its weights. The layer checks the rest against them."""
+
+    def shape(name: str, axes: int) -> tuple[int, ...]:
+        if name not in arrays or arrays[name].ndim != axes:
+            found = {key: array.shape for key, array in arrays.items()}
+            raise ValueError(f"expected the weights of {_KINDS}, with a {axes}-axis {name!r}; got {found}")
+        return tuple(arrays[name].shape)
+
+    if "running_mean" in arrays:
+        (features,) = shape("running_mean", 1)
+        if "weight" in arrays:
+            arrays.setdefault("bias", np.zeros_like(arrays["weight"]))  # bias=False
+        return BatchNorm, {"num_features": features, "affine": "weight" in arrays}
+    if "weight_hh_l0" not in arrays:
+        outputs, inputs = shape("weight", 2)
+        return Linear, {"in_features": inputs, "out_features": outputs, "bias": "bias" in arrays}
+
+    rows, hidden = shape("weight_hh_l0", 2)
+    options = {
+        "input_size": shape("weight_ih_l0", 2)[1],
+        "num_layers": sum(f"weight_hh_l{k}" in arrays for k in range(len(arrays))),
+        "bias": "bias_ih_l0" in arrays,
+        "bidirectional": "weight_hh_l0_reverse" in arrays,
+    }
+    if "weight_hr_l0" in arrays:
+        options["proj_size"], hidden = shape("weight_hr_l0", 2)
+    cls = {hidden: RNN, 3 * hidden: GRU, 4 * hidden: LSTM}.get(rows)
+    if cls is None:
+        raise ValueError(f"weight_hh_l0 must have 1, 3 or 4 times {hidden} rows, got {rows}")
+    return cls, {**options, "hidden_size": hidden}

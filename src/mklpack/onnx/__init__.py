@@ -1,0 +1,86 @@
+"""Take the recurrent layers out of an ONNX model."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ..extras import require
+
+require("onnx", extra="onnx")
+
+import onnx  # noqa: E402
+import onnx.inliner  # noqa: E402
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]  # noqa: E402
+
+from ._constants import Reader, Scope  # noqa: E402
+from ._nodes import is_recurrent, to_layer  # noqa: E402
+
+__all__ = ["load_layers"]
+
+
+def load_layers(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> dict[str, Any]:
+    """Return a layer for each RNN, LSTM and GRU node of a model, subgraphs and functions included.
+
+    The keys, in the graph's order, are the nodes' names, or their first outputs' where they have none;
+    a name that comes again gets `#2`, `#3` and so on. The graph is not run: the layers take mklpack's
+    shapes (`layout=1` is `batch_first`), and the caller passes lengths and initial states.
+
+    Raises `ValueError` if there is no recurrent node, or, naming it, if one cannot be represented.
+    """
+    model, folder = _open(path_or_model)
+    layers: dict[str, Any] = {}
+    for node, scope in Scope(model.graph, Reader(model, folder)).walk():
+        if not is_recurrent(node):
+            continue
+        name = key = node.name or next(filter(None, node.output), node.op_type)
+        count = 1
+        while key in layers:
+            count += 1
+            key = f"{name}#{count}"
+        try:
+            layers[key] = to_layer(node, scope)
+        except ValueError as error:
+            raise ValueError(f"cannot load {node.op_type} node {name!r}: {error}") from error
+    if not layers:
+        raise ValueError(
+            "the model has no RNN, LSTM or GRU node; its exporter may have unrolled the cell into "
+            "plain operators, and then the weights must come from the original model"
+        )
+    return layers
+
+
+def _open(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> tuple[onnx.ModelProto, Path | None]:
+    """Return the model with its functions inlined, and the folder that holds its external data."""
+    if isinstance(path_or_model, onnx.ModelProto):
+        model, folder = path_or_model, None
+    elif isinstance(path_or_model, (str, os.PathLike)):
+        path = Path(path_or_model)
+        try:
+            model, folder = (
+                onnx.load(path, format="protobuf", load_external_data=False),
+                path.absolute().parent,
+            )
+        except DecodeError as error:
+            raise ValueError(f"{path} is not an ONNX model, or is truncated") from error
+    else:
+        raise TypeError(
+            f"path_or_model must be a path or an onnx.ModelProto, got {type(path_or_model).__name__}"
+        )
+    if not model.HasField("graph"):
+        raise ValueError("path_or_model is not an ONNX model: it has no graph")
+
+    if model.functions:
+        try:
+            model = onnx.inliner.inline_local_functions(model)
+        except (RuntimeError, onnx.checker.ValidationError) as error:
+            raise ValueError(f"the model's functions cannot be inlined: {error}") from error
+    for function in model.functions:  # those that the inliner left: their operator set is not the model's
+        for node, _ in Scope(onnx.GraphProto(node=function.node), Reader(model, folder)).walk():
+            if is_recurrent(node):
+                raise ValueError(
+                    f"cannot load {node.op_type} node {node.name!r}: "
+                    f"its function {function.name!r} cannot be inlined"
+                )
+    return model, folder

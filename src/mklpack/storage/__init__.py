@@ -1,0 +1,66 @@
+"""Save layers to safetensors files and load them again. docs/file-format.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .. import backends
+from ..layer import Layer
+from . import _contents, _file
+
+__all__ = ["load", "save"]
+
+_VERSION = 1
+_VERSION_KEY = "mklpack.version"
+_CONTENTS_KEY = "mklpack.contents"
+
+
+def save(path: str | os.PathLike[str], obj: Layer[Any] | Mapping[str, Any]) -> None:
+    """Write a layer, or a dict of layers, arrays and JSON values, to a safetensors file.
+
+    Dicts and lists may nest. The file holds plain weights, so it loads on any backend and processor.
+    Saving is atomic: after a failure or a kill, `path` is either the old file or the new one, whole.
+    """
+    if not isinstance(obj, (Layer, Mapping)):
+        raise TypeError(f"obj must be a layer or a dict, got {type(obj).__name__}")
+    tensors: _contents.Tensors = {}
+    try:
+        contents = json.dumps(_contents.encode(obj, (), tensors))
+    except RecursionError:
+        raise ValueError("obj contains itself, or is nested too deeply") from None
+    _file.write(Path(path), tensors, {_VERSION_KEY: str(_VERSION), _CONTENTS_KEY: contents})
+
+
+def load(path: str | os.PathLike[str], *, backend: str | None = None) -> Any:
+    """Return what `save` wrote, with its layers packed for `backend`. No code in the file is run.
+
+    Raises `ValueError` that says whether the file is truncated, damaged, not mklpack's or too new.
+    """
+    if backend is not None:
+        backend = backends.resolve(backend)  # now, or its error would be blamed on the file
+    with _file.reading(Path(path)) as file:
+        metadata = file.metadata() or {}
+        if _VERSION_KEY not in metadata:
+            raise ValueError(
+                f"{path} is a safetensors file, but not an mklpack file; if it holds a PyTorch state dict, "
+                "read it with safetensors and pass that to mklpack.convert.from_torch"
+            )
+        try:
+            version = int(metadata[_VERSION_KEY])
+            if version < 1 or (version <= _VERSION and _CONTENTS_KEY not in metadata):
+                raise ValueError("its metadata lacks a valid version or the contents")
+            if version <= _VERSION:
+                tensors = _file.tensors(file)
+                obj = _contents.decode(json.loads(metadata[_CONTENTS_KEY]), tensors, backend)
+                if tensors:
+                    raise ValueError(f"nothing refers to its tensors {sorted(tensors)}")
+                return obj
+        except (ValueError, TypeError, RecursionError) as error:
+            raise ValueError(f"{path} is damaged: {error}") from error
+    raise ValueError(
+        f"{path} is from a newer mklpack: it has format {version}, and this version reads up to {_VERSION}"
+    )

@@ -1,0 +1,125 @@
+"""from_keras against Keras 3 itself, which runs on PyTorch here."""
+
+import os
+
+import numpy as np
+import pytest
+from support import assert_close
+
+from mklpack.convert import from_keras
+
+os.environ["KERAS_BACKEND"] = "torch"
+
+import keras
+from keras import layers
+
+X = np.random.default_rng(0).standard_normal((2, 4, 3)).astype(np.float32)
+EVERYTHING = {"return_sequences": True, "return_state": True}
+
+
+def trained(layer):
+    rng = np.random.default_rng(1)
+    layer.build(X.shape)
+    for weight in layer.weights:
+        weight.assign(rng.uniform(0.2 if "variance" in weight.name else -0.7, 0.7, weight.shape))
+    return layer
+
+
+def run(layer, x=X, **options):
+    return keras.tree.map_structure(keras.ops.convert_to_numpy, layer(x, **options))
+
+
+RECURRENT = [
+    (layers.SimpleRNN, {}),
+    (layers.SimpleRNN, {"activation": None, "use_bias": False}),
+    (layers.LSTM, {"dropout": 0.5, "recurrent_dropout": 0.5}),
+    (layers.LSTM, {"activation": "leaky_relu", "recurrent_activation": "hard_sigmoid", "use_bias": False}),
+    (layers.GRU, {}),
+    (layers.GRU, {"reset_after": False, "activation": "elu"}),
+]
+
+
+@pytest.mark.parametrize(("cls", "options"), RECURRENT)
+@pytest.mark.parametrize("direction", ["forward", "backward", "both"])
+def test_recurrent(engine, cls, options, direction):
+    source = cls(5, go_backwards=direction == "backward", **options, **EVERYTHING)
+    source = trained(layers.Bidirectional(source) if direction == "both" else source)
+    want, *states = run(source)
+    y, state = from_keras(source)(X)
+    assert_close(y[:, ::-1] if direction == "backward" else y, want, 1e-5)
+    parts = np.stack(state, axis=1) if cls is layers.LSTM else state  # Keras: each direction's h, then its c
+    assert_close(parts.reshape(-1, 2, 5), np.stack(states), 1e-5)
+
+
+def test_a_mask_of_trailing_padding_is_lengths(engine):
+    source = trained(layers.Bidirectional(layers.GRU(5, return_sequences=True)))
+    lengths = np.array([2, 4])
+    want = run(source, mask=keras.ops.convert_to_tensor(np.arange(4) < lengths[:, None]))
+    assert_close(from_keras(source)(X, lengths=lengths)[0], want, 1e-5)
+
+
+ACTIVATIONS = "linear relu tanh sigmoid hard_sigmoid swish softplus elu gelu leaky_relu"
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS.split())
+def test_dense(engine, activation):
+    source = trained(layers.Dense(5, activation, use_bias=activation != "relu"))
+    assert_close(from_keras(source)(3 * X), run(source, 3 * X), 1e-5)
+
+
+def test_dense_with_lora(engine):
+    source = trained(layers.Dense(5, lora_rank=2))
+    assert_close(from_keras(source)(X), run(source), 1e-5)
+
+
+def test_float64_stays_float64():
+    source = trained(layers.Dense(5, dtype="float64"))
+    assert from_keras(source).dtype == np.float64
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"axis": 1, "epsilon": 0.1}, {"scale": False}, {"center": False}, {"scale": False, "center": False}],
+)
+def test_batch_normalization(engine, options):
+    source = trained(layers.BatchNormalization(momentum=0.7, **options))
+    layer = from_keras(source)
+    assert_close(layer(X), run(source), 1e-5)
+    assert_close(layer.forward(X)[0], run(source, training=True), 1e-5)
+    assert_close(layer(X), run(source), 1e-5)  # on the updated statistics
+
+
+class Residual(layers.Dense):
+    def call(self, x):
+        return x + super().call(x)
+
+
+def quantised():
+    layer = trained(layers.Dense(5))
+    layer.quantize("int8")
+    return layer
+
+
+def mixed(backward):
+    return trained(layers.Bidirectional(layers.GRU(5), backward_layer=backward))
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: layers.LSTM(5, name="encoder"), ValueError, "'encoder'.*no weights"),
+        (lambda: trained(layers.Dense(5, "selu")), ValueError, "selu"),
+        (lambda: trained(layers.Dense(5, layers.LeakyReLU(0.4))), ValueError, "LeakyReLU"),
+        (lambda: trained(layers.Dense(5, "softmax")), ValueError, "apply mklpack.softmax"),
+        (lambda: trained(layers.Bidirectional(layers.GRU(5), merge_mode="sum")), ValueError, "merge_mode"),
+        (lambda: mixed(layers.GRU(5, activation="relu", go_backwards=True)), ValueError, "twin"),
+        (lambda: mixed(layers.LSTM(5, go_backwards=True)), ValueError, "twin"),
+        (quantised, ValueError, "quantised"),
+        (lambda: trained(Residual(3)), TypeError, "own call"),
+        (lambda: layers.Conv1D(5, 1), TypeError, "got Conv1D"),
+    ],
+)
+def test_errors(make, error, message):
+    source = make()
+    with pytest.raises(error, match=message):
+        from_keras(source)

@@ -1,0 +1,153 @@
+"""from_torch against the modules it converts."""
+
+import numpy as np
+import pytest
+import torch
+from support import assert_close
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import mklpack as mp
+from mklpack.convert import from_torch
+
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
+
+
+def trained(module):
+    torch.manual_seed(0)
+    for name, tensor in module.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.uniform_(0.2 if name.endswith("running_var") else -0.6, 0.6)
+    return module.eval().requires_grad_(False)
+
+
+def flat(value):
+    return np.concatenate([flat(part) for part in value]) if isinstance(value, tuple) else np.ravel(value)
+
+
+# A module, the shape of an input, and the options that its state dict does not record.
+CASES = [
+    (nn.RNN(3, 5, 2, nonlinearity="relu"), (4, 2, 3), {"nonlinearity": "relu"}),
+    (nn.GRU(3, 5, bias=False, batch_first=True), (4, 2, 3), {"batch_first": True}),
+    (nn.LSTM(3, 5, 3, bidirectional=True, dropout=0.5), (4, 2, 3), {}),
+    (nn.LSTM(3, 8, 2, proj_size=2), (4, 2, 3), {}),
+    (nn.Linear(3, 5), (4, 2, 3), {}),
+    (nn.Linear(3, 5, bias=False), (4, 3), {}),
+    (nn.BatchNorm1d(3, eps=0.1, momentum=None), (4, 3), {"eps": 0.1}),
+    (nn.BatchNorm2d(3, affine=False), (4, 3, 2, 2), {}),
+]
+
+
+@pytest.mark.parametrize(("module", "shape", "options"), CASES, ids=lambda v: str(v)[:20])
+@pytest.mark.parametrize(("dtype", "tol"), [(torch.float32, 1e-5), (torch.float64, 1e-12)])
+def test_modules_and_state_dicts(engine, module, shape, options, dtype, tol):
+    model = trained(nn.ModuleDict({"other": nn.Linear(2, 2), "part": module}).to(dtype))
+    x = torch.randn(shape, dtype=dtype)
+    for layer in (
+        from_torch(module),
+        from_torch(model, prefix="part."),
+        from_torch(model.state_dict(), prefix="part.", **options),
+        from_torch({name: tensor.numpy() for name, tensor in module.state_dict().items()}, **options),
+    ):
+        assert layer.dtype == x.numpy().dtype
+        assert_close(flat(layer(x.numpy())), flat(module(x)), tol)
+
+
+@pytest.mark.parametrize(
+    ("cell", "options"),
+    [
+        (nn.RNNCell(3, 5, nonlinearity="relu"), {"nonlinearity": "relu"}),
+        (nn.GRUCell(3, 5, bias=False), {}),
+        (nn.LSTMCell(3, 5), {}),
+    ],
+)
+def test_a_cell_becomes_a_stream(engine, cell, options):
+    trained(cell)
+    for layer in (from_torch(cell), from_torch(cell.state_dict(), **options)):
+        stream, state = layer.stream(2), None
+        for x in torch.randn(3, 2, 3):
+            state = cell(x, state)
+            stream.step(x.numpy())
+            assert_close(flat(stream.state), flat(state), 1e-5)
+
+
+@pytest.mark.parametrize("momentum", [0.3, None])
+def test_batch_norm_goes_on_training_alike(engine, momentum):
+    module = trained(nn.BatchNorm1d(3, momentum=momentum)).train()
+    module(torch.randn(6, 3))
+    layer, x = from_torch(module), torch.randn(6, 3)
+    assert_close(layer.forward(x.numpy())[0], module(x).numpy(), 1e-5)
+    for name, want in module.state_dict().items():
+        assert_close(layer.state_dict()[name], want.numpy(), 1e-6)
+
+
+def test_options_override_and_the_weights_are_copied(engine):
+    module = trained(nn.Linear(3, 5))
+    x = torch.randn(4, 3)
+    want = module(x).relu().numpy()
+    layer = from_torch(module, activation="relu", dtype=np.float64, backend="native")
+    module.weight.zero_()
+    assert (layer.dtype, layer.backend) == (np.float64, "native")
+    assert_close(layer(x.numpy()), want, 1e-6)
+
+
+def test_rng_seeds_dropout():
+    module, x = nn.GRU(3, 9, 2, dropout=0.5), np.ones((4, 2, 3))
+    a, b, c = (from_torch(module, rng=seed).forward(x)[0][0] for seed in (1, 1, 2))
+    assert np.array_equal(a, b)
+    assert not np.array_equal(a, c)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_widened(dtype):
+    module = trained(nn.Linear(3, 5).to(dtype))
+    weight = from_torch(module).state_dict()["weight"]
+    assert weight.dtype == np.float32
+    assert np.array_equal(weight, module.weight.float().numpy())
+
+
+@pytest.mark.parametrize(
+    "wrap", [parametrizations.weight_norm, lambda m: prune.l1_unstructured(m, "weight", 5)]
+)
+def test_computed_weights_are_up_to_date(engine, wrap):
+    module = trained(wrap(nn.Linear(3, 5)))
+    layer, x = from_torch(module), torch.randn(4, 3)
+    assert_close(layer(x.numpy()), module(x).numpy(), 1e-5)
+
+
+def test_an_accelerated_module_converts():
+    from mklpack.torch import accelerate
+
+    assert isinstance(from_torch(accelerate(nn.GRU(3, 5))), mp.GRU)
+
+
+class Residual(nn.Linear):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+GRU_WEIGHTS = nn.GRU(3, 5).state_dict()
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "error", "message"),
+    [
+        (nn.RNN(3, 5).state_dict(), {}, ValueError, "nonlinearity"),
+        (nn.Conv1d(3, 5, 1), {}, TypeError, "got Conv1d"),
+        (nn.Conv1d(3, 5, 1).state_dict(), {}, ValueError, "2-axis 'weight'"),
+        (Residual(3, 3), {}, TypeError, "own forward"),
+        (nn.BatchNorm1d(3, track_running_stats=False), {}, ValueError, "running statistics"),
+        (nn.Sequential(nn.GRU(3, 5)).state_dict(), {}, ValueError, r"prefix '' .* \['0\.'\]"),
+        (nn.Sequential(nn.GRU(3, 5)), {"prefix": "1."}, ValueError, "prefix '1.'"),
+        (GRU_WEIGHTS, {"prefix": None}, TypeError, "prefix"),
+        (GRU_WEIGHTS, {"hidden_size": 6}, ValueError, "shape"),
+        (GRU_WEIGHTS, {"colour": 6}, TypeError, "colour"),
+        ({**GRU_WEIGHTS, "weight_hh_l0": torch.zeros(10, 5)}, {}, ValueError, "1, 3 or 4"),
+        ({**GRU_WEIGHTS, "gain": torch.zeros(5)}, {}, ValueError, "gain"),
+        ({}, {}, ValueError, "prefix"),
+        ("model.pt", {}, TypeError, "module_or_state_dict"),
+    ],
+)
+def test_errors(source, options, error, message):
+    with pytest.raises(error, match=message):
+        from_torch(source, **options)

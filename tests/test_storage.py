@@ -1,0 +1,245 @@
+"""save and load: round trips, old files, atomic writes and the errors for bad files."""
+
+import copy
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from support import assert_close
+
+import mklpack as mp
+
+FILES = Path(__file__).parent / "files"
+X = np.random.default_rng(0).standard_normal((4, 3, 3)).astype(np.float32)
+
+LAYERS = {
+    "rnn": lambda: mp.RNN(3, 5, nonlinearity=("leaky_relu", {"alpha": 0.3}), reverse=True, rng=0),
+    "projected input": lambda: mp.RNN(None, 3, rng=0),
+    "lstm": lambda: mp.LSTM(3, 5, 2, proj_size=2, peepholes=True, bidirectional=True, clip=0.9, rng=0),
+    "gru": lambda: mp.GRU(
+        3, 5, reset_after=False, activations=("hard_sigmoid", "elu"), dtype=np.float64, rng=0
+    ),
+    "linear": lambda: mp.Linear(9, 5, bias=False, activation="gelu", flatten=True, rng=0),
+    "batch norm": lambda: mp.BatchNorm(3, momentum=None, axis=-1),
+    "int8": lambda: mp.LSTM(3, 5, rng=0).quantize("int8"),
+    "bfloat16": lambda: mp.Linear(3, 5, rng=0).quantize("bfloat16"),
+}
+
+
+def output(layer, x=X):
+    y = layer(x)
+    return y[0] if isinstance(y, tuple) else y
+
+
+def tolerance(layer):
+    """Between builds. Some round a bfloat16 product's input to 8 bits as well, and some only its weights."""
+    return 2**-8 if layer.precision == "bfloat16" else 1e-5
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_comes_back_the_same(engine, path, name):
+    layer = LAYERS[name]()
+    if name == "batch norm":
+        layer.forward(X)
+    mp.save(path, layer)
+    for other in (mp.load(str(path)), pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer)):
+        assert (type(other), other.options, other.precision) == (type(layer), layer.options, layer.precision)
+        np.testing.assert_equal(other.state_dict(), layer.state_dict())
+        assert np.array_equal(output(other), output(layer))
+    elsewhere = mp.load(path, backend="native")
+    assert elsewhere.backend == "native"
+    assert_close(output(elsewhere), output(layer), tolerance(layer))
+
+
+def test_dropout_resumes_where_it_was(path):
+    layer = mp.GRU(3, 9, 2, dropout=0.5, rng=0)
+    layer.forward(X)
+    mp.save(path, layer)
+    assert np.array_equal(mp.load(path).forward(X)[0][0], layer.forward(X)[0][0])
+
+
+def test_a_checkpoint(path):
+    grid = np.arange(12).reshape(3, 4)
+    plain = {
+        "arrays": [grid.T, grid[::-1, ::2], grid.astype(">f4"), np.array(2.5), np.zeros((0, 3)), grid > 3],
+        "values": [None, True, 2**70, 0.1, float("inf"), "ü\n\ud800", {}, []],
+        "looks like a node": {"array": "a.b", "layer": {"kind": "GRU"}},
+        "a.b": np.ones(1),
+        "a": {"b": np.zeros(1)},
+        "__metadata__": np.ones(2, np.uint8),
+    }
+    layer = mp.GRU(3, 5, rng=0)
+    mp.save(path, {**plain, "step": np.int64(7), "stack": (layer, layer)})
+    loaded = mp.load(path)
+    assert list(loaded) == [*plain, "step", "stack"]
+    assert loaded.pop("step") == 7
+    assert [np.array_equal(output(other), output(layer)) for other in loaded.pop("stack")] == [True, True]
+    np.testing.assert_equal(loaded, plain)
+    for got, want in zip(loaded["arrays"], plain["arrays"], strict=True):
+        assert (got.shape, got.dtype.name, got.flags.writeable) == (want.shape, want.dtype.name, True)
+
+
+def test_the_tensors_are_a_pytorch_state_dict(path):
+    layer = mp.LSTM(3, 5, rng=0)
+    mp.save(path, {"encoder": layer})
+    want = {f"encoder.{name}": array for name, array in layer.state_dict().items()}
+    np.testing.assert_equal(safetensors.numpy.load_file(path), want)
+
+
+KEPT = [
+    "rnn",
+    "lstm",
+    "gru",
+    "linear",
+    "batch_norm",
+    "lstm_int8",
+    "gru_bfloat16",
+    "linear_int8",
+    "linear_bfloat16",
+]
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_files_of_format_1_still_open(every_build, name):
+    """These files are never written again; see files/README.md."""
+    kept = mp.load(FILES / f"format1_{name}.safetensors")
+    assert kept["layer"].precision == kept["precision"]
+    assert_close(output(kept["layer"], kept["x"]), kept["y"], tolerance(kept["layer"]))
+
+
+def circular():
+    obj = {}
+    obj["self"] = obj
+    return obj
+
+
+def closed():
+    with mp.Linear(2, 2) as layer:
+        return layer
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: [1], TypeError, "obj must be a layer or a dict"),
+        (lambda: {"a": {1: 2}}, TypeError, r"keys of obj\['a'\]"),
+        (lambda: {"a": [0, {1}]}, TypeError, r"obj\['a'\]\[1\].*got set"),
+        (lambda: {"a": np.array(["text"])}, TypeError, r"obj\['a'\] cannot be stored"),
+        (lambda: {"a": np.ma.zeros(2)}, TypeError, "MaskedArray"),
+        (circular, ValueError, "contains itself"),
+        (closed, ValueError, "closed"),
+    ],
+)
+def test_what_cannot_be_saved_leaves_the_old_file(path, make, error, message):
+    mp.save(path, {"old": 1})
+    with pytest.raises(error, match=message):
+        mp.save(path, make())
+    assert mp.load(path) == {"old": 1}
+    assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_write_that_stops_half_way_leaves_the_old_file(path, killed):
+    mp.save(path, {"old": 1})
+    script = f"""
+import resource, signal, sys, numpy, safetensors.numpy, mklpack
+save = mklpack.save
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+signal.signal(signal.SIGXFSZ, signal.{"SIG_DFL" if killed else "SIG_IGN"})
+save(sys.argv[1], dict(new=numpy.ones(100_000)))
+"""
+    result = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
+    assert mp.load(path) == {"old": 1}
+    if killed:
+        assert result.returncode == -signal.SIGXFSZ
+    else:
+        assert "OSError" in result.stderr
+        assert os.listdir(path.parent) == [path.name]
+
+
+def test_saving_keeps_links_and_permissions(path):
+    mp.save(path, {"old": 1})
+    path.chmod(0o640)
+    link = path.with_name("latest")
+    link.symlink_to(path)
+    mp.save(link, {"new": 1})
+    assert link.is_symlink()
+    assert mp.load(path) == {"new": 1}
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_bad_paths(path):
+    for call in (mp.load, lambda where: mp.save(where, {})):
+        with pytest.raises(FileNotFoundError, match=path.name):
+            call(path / "missing")
+        with pytest.raises(IsADirectoryError):
+            call(path.parent)
+    os.mkfifo(path)
+    with pytest.raises(OSError, match="not a regular file"):
+        mp.save(path, {})
+
+
+def test_a_bad_backend_is_not_blamed_on_the_file(path):
+    mp.save(path, mp.Linear(2, 2))
+    with pytest.raises(ValueError, match=r"^backend"):
+        mp.load(path, backend="cuda")
+
+
+def test_a_file_cut_anywhere_is_truncated(path):
+    mp.save(path, mp.Linear(2, 2))
+    for size in reversed(range(path.stat().st_size)):
+        os.truncate(path, size)
+        with pytest.raises(ValueError, match=" is truncated"):
+            mp.load(path)
+
+
+def with_metadata(version, contents=None, **tensors):
+    metadata = {"mklpack.version": version} | ({"mklpack.contents": json.dumps(contents)} if contents else {})
+    return safetensors.numpy.save(tensors, metadata)
+
+
+def linear(**options):
+    config = {"options": {"in_features": 2, "out_features": 2, "bias": False, **options}}
+    node = {"layer": {"kind": "Linear", "config": config, "tensors": {"weight": "w"}}}
+    return with_metadata("1", node, w=np.ones((2, 2), np.float32))
+
+
+BAD_FILES = [
+    ("not an mklpack file", b"some text that is no model"),
+    ("not an mklpack file", pickle.dumps({"weight": [1.0]})),
+    ("not an mklpack file.*from_torch", safetensors.numpy.save({"weight": np.ones(2)})),
+    ("from a newer mklpack.*format 2", with_metadata("2")),
+    ("damaged", with_metadata("one", {"dict": {}})),
+    ("damaged", with_metadata("1")),
+    ("damaged", linear() + b"more"),
+    ("damaged", linear().replace(b"[2,2]", b"[2,9]")),
+    ("damaged.*shape", linear(in_features=2**20, out_features=2**20)),
+    ("damaged.*backend", linear(backend="native")),
+    (
+        "damaged.*unknown kind",
+        with_metadata("1", {"layer": {"kind": "os.system", "config": {"options": {}}, "tensors": {}}}),
+    ),
+    ("damaged.*not understood", with_metadata("1", {"pickle": ""})),
+    ("damaged.*used twice", with_metadata("1", {"list": [{"array": "a"}] * 2}, a=np.ones(1))),
+    ("damaged.*nothing refers", with_metadata("1", {"dict": {}}, a=np.ones(1))),
+]
+
+
+@pytest.mark.parametrize(("message", "data"), BAD_FILES, ids=[message for message, _ in BAD_FILES])
+def test_the_error_says_what_is_wrong_with_a_file(path, message, data):
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match=f"{path.name} is .*{message}"):
+        mp.load(path)

@@ -1,0 +1,65 @@
+"""DistributedDataParallel over an accelerated model: two gloo processes on loopback."""
+
+import datetime
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch import distributed, nn
+
+RANKS = 2
+
+
+def model_and_batches():
+    torch.manual_seed(0)
+    return nn.LSTM(3, 5, 2, bidirectional=True), torch.randn(3, 4, 2 * RANKS, 3)
+
+
+def train(model, batches):
+    optimiser = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
+    for x in batches:
+        optimiser.zero_grad()
+        model(x)[0].sin().mean().backward()
+        optimiser.step()
+
+
+def worker(rank, folder):
+    from mklpack.torch import accelerate
+
+    distributed.init_process_group(
+        "gloo", (folder / "store").as_uri(), datetime.timedelta(seconds=120), world_size=RANKS, rank=rank
+    )
+    model, batches = model_and_batches()
+    if rank:
+        model.reset_parameters()
+    accelerate(model)(batches[0])  # packs weights that the broadcast from rank 0 is about to overwrite
+    train(nn.parallel.DistributedDataParallel(model), batches.chunk(RANKS, dim=2)[rank])
+    torch.save(model.state_dict(), folder / f"{rank}.pt")
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
+def test_two_processes_train_as_one_does_on_the_whole_batch(tmp_path):
+    from support import assert_close
+
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [sys.executable, "-W", "error:mklpack leaves", __file__, tmp_path]
+    workers = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(RANKS)]
+    try:
+        assert [process.wait(180) for process in workers] == [0] * RANKS
+    finally:
+        for process in workers:
+            process.kill()
+
+    model, batches = model_and_batches()
+    train(model, batches)
+    for rank in range(RANKS):
+        trained = torch.load(tmp_path / f"{rank}.pt")
+        for name, want in model.state_dict().items():
+            assert_close(trained[name].numpy(), want.numpy(), 1e-5)
+
+
+if __name__ == "__main__":
+    worker(int(sys.argv[2]), Path(sys.argv[1]))
