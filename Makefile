@@ -16,7 +16,7 @@ test: .venv-test/ready
 lint: .venv-test/ready
 	.venv-test/bin/ruff check
 	.venv-test/bin/ruff format --check
-	.venv-test/bin/cython-lint $$(git ls-files '*.pyx' '*.pxd')
+	.venv-test/bin/cython-lint $$(git ls-files '*.pyx' '*.pxd' '*.pxi')
 	.venv-test/bin/mypy
 
 # Python itself is not instrumented, so the run-time library is preloaded, with libstdc++ for PyTorch's exceptions.

@@ -145,7 +145,7 @@ cdef int batch_norm_forward_f64(const double* x, double* y, Py_ssize_t outer, Py
                                 const double* weight, const double* bias, double* mean, double* var,
                                 double eps, int backend) noexcept nogil
 
-# The gradients of batch_norm_forward if batch_statistics, else of batch_norm. Each of dx, dweight and dbias may be NULL.
+# The gradients of batch_norm_forward if batch_statistics, else of batch_norm. dx, dweight and dbias may be NULL.
 cdef int batch_norm_backward_f32(const float* x, const float* dy, float* dx, Py_ssize_t outer, Py_ssize_t channels,
                                  Py_ssize_t inner, const float* weight, float* dweight, float* dbias,
                                  const double* mean, const double* var, double eps, bint batch_statistics,

@@ -19,6 +19,6 @@ install_subdir(
   install_dir: py.get_install_dir() / 'mklpack',
   strip_directory: true,
   install_tag: 'python-runtime',
-  exclude_directories: ['_core', '_kernels', '_runtime'] + strays,
+  exclude_directories: ['_api', '_core', '_kernels', '_runtime'] + strays,
   exclude_files: strays,
 )

@@ -1,0 +1,43 @@
+# The statuses, and the checks that every caller's array passes.
+
+cdef const char* status_message(int status) noexcept nogil:
+    if status == STATUS_OK:
+        return "success"
+    if status == STATUS_NULL_POINTER:
+        return "a handle or a required array is NULL"
+    if status == STATUS_BAD_SIZE:
+        return "a size is negative or impossibly large, or batch statistics have one value per channel"
+    if status == STATUS_BAD_STRIDE:
+        return "a stride is shorter than its row, or impossibly large"
+    if status == STATUS_WRONG_DTYPE:
+        return "the handle holds the other element type"
+    if status == STATUS_BAD_ARGUMENT:
+        return "a backend, an activation or its parameters, eps or a row is out of range"
+    if status == STATUS_OVERLAP:
+        return "a result overlaps another array"
+    if status == STATUS_BUSY:
+        return "the stream is in use by another thread"
+    if status == STATUS_NO_MKL:
+        return "the mkl backend is not available; mklpack.info() says why"
+    if status == STATUS_NO_MEMORY:
+        return "out of memory"
+    return "unknown status"
+
+
+cdef inline int check(Extent array) noexcept nogil:
+    if not array.data:
+        return STATUS_NULL_POINTER
+    if not is_possible(array.rows, array.columns, array.itemsize):
+        return STATUS_BAD_SIZE
+    if array.stride < array.columns or not is_possible(array.rows, array.stride, array.itemsize):
+        return STATUS_BAD_STRIDE
+    return STATUS_OK
+
+
+cdef inline Rows rows_in(Extent array) noexcept nogil:
+    return dense(array.data, array.stride * array.itemsize)
+
+
+cdef inline Size volume(Size outer, Size middle, Size inner) noexcept nogil:
+    """The elements in an array of three axes, or -1 if there can be no such array."""
+    return outer * middle * inner if is_possible(outer, middle, inner) else -1
