@@ -2,6 +2,7 @@
 //
 // The _64 entry points do not depend on MKL_INTERFACE_LAYER. The core owns the threads, so each call is made with
 // MKL held to one thread.
+#include <dlfcn.h>
 #include <mkl.h>
 
 #include <algorithm>
@@ -19,6 +20,24 @@ class OneThread {
 
 public:
     ~OneThread() { mkl_set_num_threads_local(before_); }
+};
+
+// Without bfloat16 instructions, MKL's bfloat16 product ignores MKL's thread count and opens an OpenMP region on
+// every thread that calls it. The runtime is the one that MKL's first call put in the global scope, if any.
+class OneOpenMpThread {
+    const int before_ = exchange(1);
+
+    static int exchange(int count) {
+        static const auto get = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
+        static const auto set = reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "omp_set_num_threads"));
+        if (!get || !set) return count;
+        const int before = get();
+        set(count);
+        return before;
+    }
+
+public:
+    ~OneOpenMpThread() { exchange(before_); }
 };
 
 template <class T> struct Mkl;
@@ -116,6 +135,7 @@ struct Bfloat16 {
 
     static void multiply(const Product* p) {
         const OneThread serial;
+        const OneOpenMpThread really_serial;
         cblas_gemm_bf16bf16f32_compute_64(CblasRowMajor, CblasNoTrans, CblasPacked, p->rows, p->m, p->k, 1,
                                           data<MKL_BF16>(p->a), leading<MKL_BF16>(p->a),
                                           static_cast<const MKL_BF16*>(p->packed), p->m, start_from<float>(*p),
