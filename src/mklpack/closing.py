@@ -9,12 +9,17 @@ Self = TypeVar("Self", bound="Closeable[Any]")
 class Closeable(Generic[Held]):
     """Holds one immutable set of weights at a time.
 
-    A call reads the reference once and computes on that, so replacing or dropping it never disturbs a running call,
-    and the memory goes when its last user does.
+    A call reads the reference once and computes on that, so replacing or dropping it never disturbs a running
+    call, and the memory goes when its last user does.
     """
 
     _weights: Held | None = None
     _closed = False
+
+    def _require_new(self) -> None:
+        """A second __init__ would give new sizes to calls, streams and tapes that hold the old weights."""
+        if self._weights is not None or self._closed:
+            raise RuntimeError(f"this {type(self).__name__} is already initialised")
 
     def _current(self) -> Held:
         weights = self._weights
@@ -23,7 +28,7 @@ class Closeable(Generic[Held]):
         return weights
 
     def _replace(self, weights: Held) -> None:
-        # No lock, which a fork could leave held: close sets its flag first, so a racing store is always undone.
+        # No lock, which a fork could leave held: close sets its flag first, so a racing store is undone.
         self._current()
         self._weights = weights
         if self._closed:

@@ -89,7 +89,7 @@ class Layer(Closeable[Snapshot[Packing]]):
         return self._current().arrays
 
     def _install(self, arrays: dict[str, Array], before: Mapping[str, Array]) -> None:
-        """Swaps in new arrays. `before` has the earlier values of those that the caller may have left alone."""
+        """Swaps in new arrays. `before` has the earlier values of those that may have been left alone."""
         self._replace(self._snapshot(arrays))
 
     def _configure(self, backend: str | None, dtype: Any, **options: Any) -> None:
@@ -108,11 +108,12 @@ class Layer(Closeable[Snapshot[Packing]]):
             self._weights = self._snapshot(self._initial(rng))
             return
         config, arrays = self._saved
+        checked = self._checked("arrays", arrays)  # first: until then the options may claim any size
         if config.get("precision") is not None:
             vars(self)["precision"] = self._check_precision(config["precision"])
         if config.get("rng") is not None:
             self._rng = _generator_from(config["rng"])
-        self._weights = self._snapshot(self._checked("arrays", arrays))
+        self._weights = self._snapshot(checked)
 
     def _uniform(self, rng: Any, bound: float) -> dict[str, Array]:
         """Every array drawn evenly from -bound to bound. The draws do not depend on the dtype."""
@@ -242,7 +243,7 @@ class Layer(Closeable[Snapshot[Packing]]):
                 del self._edits[process]
 
     def _checked(self, argument: str, given: Mapping[str, Any], prefix: str = "") -> dict[str, Array]:
-        """The layer's own copies of exactly its arrays. Nothing is allocated until all have the right shape."""
+        """The layer's own copies of exactly its arrays. Nothing is allocated until every shape is right."""
         found = {}
         for name, shape in self._shapes():
             if name not in given:

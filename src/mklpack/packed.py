@@ -20,12 +20,14 @@ class _Matrix(NamedTuple):
 class PackedWeight(Closeable[_Matrix]):
     """The right-hand side of `a @ b`, laid out for the processor.
 
-    `b` is (K, M), or (M, K) with `transpose`. It is copied. float64 stays float64; any other real type is float32.
+    `b` is (K, M), or (M, K) with `transpose`. It is copied.
+    float64 stays float64; any other real type is float32.
     """
 
     __array_ufunc__ = None  # makes NumPy leave `a @ w` to __rmatmul__
 
     def __init__(self, b: ArrayLike, *, transpose: bool = False, backend: str | None = None) -> None:
+        self._require_new()
         b = as_real("b", b)
         if b.ndim != 2:
             raise ValueError(f"b must have two axes, got shape {b.shape}")
@@ -55,7 +57,7 @@ class PackedWeight(Closeable[_Matrix]):
 
     @property
     def nbytes(self) -> int:
-        """The size of the packed buffer. MKL asks for megabytes that it never touches, and they count here."""
+        """The size of the packed buffer. MKL asks for megabytes that it never touches; they count here."""
         return self._current().packed.nbytes
 
     def matmul(self, a: ArrayLike, *, out: Array | None = None, accumulate: bool = False) -> Array:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import checks
@@ -26,11 +27,11 @@ from .training import RecurrentTape
 class Recurrent(Quantizable[list[PackedLayer]]):
     """T steps, N sequences, I inputs, H hidden units, L layers, D directions.
 
-    x is (T, N, I), or (N, T, I) with `batch_first`, or (T, I) for one sequence, whose states have no N either.
+    x is (T, N, I), or (N, T, I) with `batch_first`, or (T, I) for one sequence, whose states have no N.
     A state is h, or (h, c) for an LSTM, each (L * D, N, size); None is zeros.
 
     `lengths` gives each sequence's steps: the padding after them is never read, and is zero in results.
-    `offsets` instead takes sequences laid end to end, as (rows, I): N + 1 row numbers from 0 to the row count.
+    `offsets` instead takes sequences laid end to end, as (rows, I): N + 1 numbers from 0 to the row count.
     """
 
     input_size: int | None
@@ -46,7 +47,7 @@ class Recurrent(Quantizable[list[PackedLayer]]):
     def _build(
         self, cell: str, activations: Sequence[Activation], given: Mapping[str, Any], /, **own: Any
     ) -> None:
-        """`given` has the constructor's arguments; `own` the options that only this cell has, already checked."""
+        """`given` has the constructor's arguments; `own` the checked options that only this cell has."""
         inputs, clip = given["input_size"], given["clip"]
         if clip is not None and checks.real("clip", clip) <= 0:
             raise ValueError(f"clip must be positive or None, got {clip}")
@@ -131,14 +132,21 @@ class Recurrent(Quantizable[list[PackedLayer]]):
         offsets: ArrayLike | None = None,
         rng: Any = None,
     ) -> tuple[tuple[Array, Any], RecurrentTape]:
-        """Training: returns (y, state) and the tape. Dropout draws from `rng`, or else the layer's generator."""
+        """Training: returns (y, state) and the tape. Dropout draws from `rng`, or the layer's generator."""
         tape = RecurrentTape(self, self._require_float("forward"))
         tape._batch, x, h, c = self._arguments(x, state, lengths, offsets)
-        if rng is None and self._rng is None and self.dropout:
-            self._rng = checks.generator(None)
-        generator = self._rng if rng is None else checks.generator(rng)
+        generator = self._dropout_generator() if rng is None else checks.generator(rng)
         y = training.forward(self._design, tape, x, h, c, self.dropout, generator)
         return (y, public_state(h, c, tape._batch.batched)), tape
+
+    def _dropout_generator(self) -> np.random.Generator | None:
+        """One for each call: a long draw from the layer's own holds a lock that a fork could inherit."""
+        if not self.dropout or self.num_layers == 1:
+            return None
+        if self._rng is None:
+            self._rng = checks.generator(None)
+        draw = self._rng.bit_generator.random_raw  # one number at a time keeps the GIL
+        return np.random.default_rng([draw(), draw()])
 
     def backward(
         self,

@@ -19,11 +19,13 @@ if TYPE_CHECKING:
 
 
 class Stream(StreamBase):
-    """Made by `layer.stream()`. Each call runs on the layer's current weights. One thread may use it at a time."""
+    """Made by `layer.stream()`. Each call runs on the layer's current weights. For one thread at a time."""
 
     _layer: Recurrent
 
     def __init__(self, layer: Recurrent, batch: int = 1, state: Any = None) -> None:
+        if self._stepper is not None:
+            raise RuntimeError("this Stream is already initialised")
         layer._current()
         if layer.bidirectional or layer.reverse:
             raise ValueError(
@@ -89,7 +91,7 @@ class Stream(StreamBase):
             return compute_into(out, (*x.shape[:-1], design.outputs), design.dtype, (source,), compute)
 
     def run(self, x: ArrayLike, *, lengths: ArrayLike | None = None) -> Array:
-        """Advances by a chunk of steps, laid out as the layer's input. With `lengths`, each sequence by its own."""
+        """Advances by a chunk of steps, laid out as the layer's input; each sequence by its `lengths`."""
         with Use(self):
             stepper, design = self._fresh(), self._design
             x = as_real("x", x)
