@@ -1,4 +1,4 @@
-"""Compiled consumers keep working: files/cython_api.txt lists the cimport surface, and may only grow.
+"""Compiled consumers keep working: cython_api.txt lists the cimport surface, and may only grow.
 
 Cython compares a function's signature as text when a consumer is imported, and constants are compiled in.
 """
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import capi
 
-LINES = (Path(__file__).parent / "files/cython_api.txt").read_text().splitlines()
+LINES = (Path(__file__).parent / "cython_api.txt").read_text().splitlines()
 RECORDED = {line for line in LINES if not line.startswith("#")}
 EXPORTED = {f"{name}: {value}" for name, value in (capi.CONSTANTS | capi.SIGNATURES).items()}
 
@@ -17,7 +17,7 @@ def test_nothing_recorded_has_changed_or_gone():
 
 
 def test_everything_exported_is_recorded():
-    assert not EXPORTED - RECORDED, "add these lines to files/cython_api.txt"
+    assert not EXPORTED - RECORDED, "add these lines to cython_api.txt"
 
 
 def test_the_pxd_declares_just_what_is_exported():
