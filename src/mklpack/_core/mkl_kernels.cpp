@@ -145,37 +145,27 @@ struct Bfloat16 {
     static constexpr Format format{block_columns, bytes, pack, stride, narrow, multiply, 1};
 };
 
-// MKL multiplies unsigned rows by signed weights, and without VNNI it saturates a pair of products at 32767.
-// So each row goes in as two, its positive and its negative part, both within 127. A narrowed row is those two
-// halves, each ending with room for the scale; a packed block is the weights' scales, then MKL's buffer.
+// A narrowed row is its Levels, then its bytes. A packed block is its Units, then MKL's buffer.
 struct Int8 {
-    static constexpr Size header = block_columns * sizeof(float);
+    static constexpr Size header = block_columns * sizeof(Unit), row_header = 64;
 
     static size_t bytes(Size k, Size m) {
         const OneThread serial;
         return header + cblas_gemm_s8u8s32_pack_get_size_64(CblasBMatrix, packed_rows, m, k);
     }
 
-    static Size half(Size k) { return round_up(k + 4, 64); }
-    static Size stride(Size k) { return 2 * half(k); }
+    static Size stride(Size k) { return row_header + round_up(k, 64); }
 
     static void narrow(Rows a, Size rows, Size k, Rows out) {
-        for (Size r = 0; r < rows; ++r) {
-            int8_t *positive = row_of<int8_t>(out, r), *negative = positive + half(k);
-            const float scale = narrow_to_int8(row_of<const float>(a, r), k, positive);
-            memcpy(negative - 4, &scale, 4);
-            for (Size i = 0; i < k; ++i) {
-                negative[i] = int8_t(std::max(-positive[i], 0));
-                positive[i] = std::max<int8_t>(positive[i], 0);
-            }
-        }
+        for (Size r = 0; r < rows; ++r)
+            *row_of<Levels>(out, r) = narrow_to_unsigned(row_of<const float>(a, r), k, row_of<uint8_t>(out, r) + row_header);
     }
 
     static int pack(Rows b, int, Size k, Size m, void* packed) {
         int8_t* narrowed = static_cast<int8_t*>(std::malloc(size_t(m * k)));
         if (!narrowed) return 1;
         for (Size j = 0; j < m; ++j)
-            static_cast<float*>(packed)[j] = narrow_to_int8(row_of<const float>(b, j), k, narrowed + j * k);
+            static_cast<Unit*>(packed)[j] = narrow_to_signed(row_of<const float>(b, j), k, narrowed + j * k);
         const OneThread serial;
         cblas_gemm_s8u8s32_pack_64(CblasRowMajor, CblasBMatrix, CblasTrans, packed_rows, m, k, narrowed, k,
                                    static_cast<char*>(packed) + header);
@@ -184,24 +174,25 @@ struct Int8 {
     }
 
     static void multiply(const Product* p) {
-        constexpr Size height = 8;
+        constexpr Size height = 16;
         const OneThread serial;
-        const float *scales = static_cast<const float*>(p->packed), *bias = static_cast<const float*>(p->bias);
+        const Unit* units = static_cast<const Unit*>(p->packed);
         const MKL_INT32 no_offset = 0;
-        MKL_INT32 sums[2 * height * block_columns];
+        MKL_INT32 sums[height * block_columns];
         for (Size first = 0; first < p->rows; first += height) {
             const Size rows = lesser(height, p->rows - first);
-            cblas_gemm_s8u8s32_compute_64(CblasRowMajor, CblasNoTrans, CblasPacked, CblasFixOffset, 2 * rows, p->m,
-                                          p->k, 1, row_of<char>(p->a, first), half(p->k), 0,
+            cblas_gemm_s8u8s32_compute_64(CblasRowMajor, CblasNoTrans, CblasPacked, CblasFixOffset, rows, p->m, p->k,
+                                          1, row_of<char>(p->a, first) + row_header, p->a.stride, 0,
                                           static_cast<const char*>(p->packed) + header, p->m, 0, 0, sums, p->m,
                                           &no_offset);
             for (Size r = 0; r < rows; ++r) {
-                float scale, *c = row_of<float>(p->c, first + r);
-                memcpy(&scale, row_of<char>(p->a, first + r) + half(p->k) - 4, 4);
-                const MKL_INT32 *positive = sums + 2 * r * p->m, *negative = positive + p->m;
-                const float* add = p->accumulate ? c : bias;
-                for (Size j = 0; j < p->m; ++j)
-                    c[j] = float(positive[j] - negative[j]) * scales[j] * scale + (add ? add[j] : 0);
+                const Levels row = *row_of<const Levels>(p->a, first + r);
+                float* c = row_of<float>(p->c, first + r);
+                const float* add = p->accumulate ? c : static_cast<const float*>(p->bias);
+                for (Size j = 0; j < p->m; ++j) {
+                    const float sum = float(sums[r * p->m + j] - row.zero * units[j].sum);
+                    c[j] = sum * units[j].scale * row.scale + (add ? add[j] : 0);
+                }
             }
         }
     }

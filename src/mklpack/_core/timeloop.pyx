@@ -71,6 +71,7 @@ cdef Size lay_out(const Lane* lane, char* base, Buffers* b) noexcept nogil:
     b.step.relay = carve(base, &used, n, s.stages[0].k * item)
     b.step.next = carve(base, &used, n, s.stages[0].k * item)
     b.step.c = carve(base, &used, n, s.cell.hidden * item)
+    b.step.inner = b.step.dh = dense(NULL, 0)
     if second:
         b.step.inner = carve(base, &used, n, second.k * item)
         columns, narrowed = max(columns, weight_columns(second)), max(narrowed, narrowed_bytes(second, n))

@@ -10,7 +10,7 @@ from .memory cimport block_free, block_new, rows_of
 from .team cimport TEAM_MOST_TASKS, team_begin, team_end, team_run
 
 cdef enum:
-    OPERAND_BYTES = 192 * 1024  # rows of a that pass over the weights together, and stay in L2 meanwhile
+    OPERAND_ROWS = 132  # of a, that pass over the weights together; one span of them stays in L2 meanwhile
     FINISH_BYTES = 64 * 1024  # of c, between its product and its finish
     SHARE_WORK = 60000  # multiply-adds that pay for handing a task to a spinning thread
     STEAL_WORK = 4000000  # and for moving a task's weights to another core's cache
@@ -186,20 +186,18 @@ cdef void multiply(Team* team, const Multiply* m) noexcept nogil:
     cdef const Weight* w = m.weight
     cdef const Format* format = w.backend.format
     cdef Plan plan = Plan(m, m.a, 1, 1, 1)
-    cdef Size row_bytes = w.k * w.backend.kernels.itemsize, threads = 1
     if m.rows == 0 or w.blocks == 0:
         return
     if format.narrow:
-        row_bytes = format.narrow_stride(w.k)
-        plan.a = dense(m.narrowed, row_bytes)
+        plan.a = dense(m.narrowed, format.narrow_stride(w.k))
         format.narrow(m.a, m.rows, w.k, plan.a)
-    if team.size == 1 and m.rows <= 24:
+    if team.size == 1 and m.rows <= OPERAND_ROWS:
         multiply_blocks(m, plan.a, 0, m.rows, 0, w.blocks)
         return
 
     cdef double work = multiply_work(w, m.rows)
-    plan.row_parts = divide_up(m.rows, min(max(OPERAND_BYTES // (row_bytes + 1) // 6 * 6, 48), 132))
-    threads = <Size>max(1.0, min(<double>team.size, work / <double>SHARE_WORK))
+    plan.row_parts = divide_up(m.rows, OPERAND_ROWS)
+    cdef Size threads = <Size>max(1.0, min(<double>team.size, work / <double>SHARE_WORK))
     if threads > 1 and m.rows >= 8 * threads and not columns_divide_well(w, threads):
         plan.row_parts = min(round_up(plan.row_parts, threads), m.rows)
     else:

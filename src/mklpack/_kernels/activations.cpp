@@ -5,6 +5,12 @@
 namespace MKLPACK_ISA {
 namespace {
 
+// A formula on our own maths.
+template <class F, class V>
+MKLPACK_INLINE V value_of(const F& formula, V x) {
+    return formula.finish(x, evaluate<F::second>(evaluate<F::first>(formula.argument(x))));
+}
+
 // Calls emit(offset, count, value) with the formula's value on each vector of x.
 template <class F, class T, class Emit>
 __attribute__((flatten)) void evaluate_array(const Activation& f, VectorMath math, const T* x, Size n, Emit emit) {
@@ -12,9 +18,17 @@ __attribute__((flatten)) void evaluate_array(const Activation& f, VectorMath mat
     formula.alpha = splat(T(f.alpha));
     formula.beta = splat(T(f.beta));
     if (F::first == MATH_NONE || !math) {
-        for_vectors<T>(n, [=](Size i, auto count) {
-            const Vec<T> v = load(x + i, count);
-            emit(i, count, formula.finish(v, evaluate<F::second>(evaluate<F::first>(formula.argument(v)))));
+        constexpr Size together = 4;  // each is one long chain of dependent operations
+        Size start = 0;
+        for (; start + together * lanes<T> <= n; start += together * lanes<T>) {
+            Vec<T> values[together];
+            MKLPACK_UNROLL
+            for (Size v = 0; v < together; ++v) values[v] = value_of(formula, load(x + start + v * lanes<T>));
+            MKLPACK_UNROLL
+            for (Size v = 0; v < together; ++v) emit(start + v * lanes<T>, Whole{}, values[v]);
+        }
+        for_vectors<T>(n - start, [=](Size i, auto count) {
+            emit(start + i, count, value_of(formula, load(x + start + i, count)));
         });
         return;
     }

@@ -1,8 +1,11 @@
 kernel_includes = include_directories('.')
 
-float_sources = files('activations.cpp', 'cells.cpp', 'norm.cpp', 'products.cpp', 'softmax.cpp', 'table.cpp')
-narrow_sources = files('narrow.cpp')
-all_sources = float_sources + narrow_sources
+narrow_sources = ['narrow']
+all_sources = ['activations', 'cells', 'narrow', 'norm', 'products', 'softmax', 'table']
+
+# GCC interleaves independent chains of vector maths only when asked. In a product's tile that would cause spills.
+interleave = meson.get_compiler('cpp').get_supported_arguments('-fschedule-insns', '-fsched-pressure')
+source_flags = {'activations': interleave, 'cells': interleave}
 
 # name: [vector bytes, sources, compiler flags]. dispatch.cpp lists the same builds.
 builds = {'generic': [16, all_sources, []]}
@@ -33,9 +36,12 @@ kernel_libraries = [
   static_library('dispatch', 'dispatch.cpp', cpp_args: dispatch_flags, gnu_symbol_visibility: 'hidden'),
 ]
 foreach name, build : builds
-  kernel_libraries += static_library(
-    name, build[1],
-    cpp_args: ['-DMKLPACK_ISA=' + name, '-DMKLPACK_VECTOR_BYTES=@0@'.format(build[0])] + build[2],
-    gnu_symbol_visibility: 'hidden',
-  )
+  flags = ['-DMKLPACK_ISA=' + name, '-DMKLPACK_VECTOR_BYTES=@0@'.format(build[0])] + build[2]
+  foreach source : build[1]
+    kernel_libraries += static_library(
+      name + '_' + source, source + '.cpp',
+      cpp_args: flags + source_flags.get(source, []),
+      gnu_symbol_visibility: 'hidden',
+    )
+  endforeach
 endforeach

@@ -12,7 +12,8 @@
 //   sums, rows      the accumulators and the rows that a tile has registers for
 //   header          bytes in front of each panel, such as scales
 //   left_bytes, left_header   bytes of a row for each line, and in front of the row
-//   left, right     load a row's values, and a vector of weights, for one line
+//   parts           the multiply-adds that a line's vector is taken apart into
+//   left, right     load a row's values, and a vector of weights, for one part
 //   step, result    multiply-add them, and turn an accumulator into output
 #pragma once
 
@@ -40,6 +41,7 @@ struct Span {
     Size first, lines;
     Size a_stride, panel_stride, c_stride;
     Size add_stride;  // 0 when adding a bias
+    Size ahead, ahead_step;  // where prefetching starts, from the tile's first line, and how it moves with each
 };
 
 // c = a times `panels` panels, plus add if there is one; only the first `columns` are stored.
@@ -62,33 +64,43 @@ __attribute__((noinline)) void tile(const Span& span, const char* a, const char*
 
     const char* line = b + Scheme::header + span.first * line_bytes;
     const char* values = a + span.first * Scheme::left_bytes;
+    const char* ahead = line + span.ahead;
+    const Size ahead_step = span.ahead_step;
     _Pragma("GCC unroll 4")
     for (Size left = span.lines; left > 0; --left, line += line_bytes, values += Scheme::left_bytes) {
         if constexpr (rows > 1) {
             MKLPACK_UNROLL
-            for (int p = 0; p < panels; ++p) __builtin_prefetch(line + p * panel_stride + 1024);
+            for (int p = 0; p < panels; ++p) __builtin_prefetch(ahead + p * panel_stride, 0, 2);
+            ahead += ahead_step;
         }
-        // Whichever operand needs fewer registers is held while the other passes through one.
-        if constexpr (rows < width) {
-            decltype(Scheme::left(values)) held[rows];
-            MKLPACK_UNROLL
-            for (int r = 0; r < rows; ++r) held[r] = Scheme::left(values + r * a_stride);
-            MKLPACK_UNROLL
-            for (int v = 0; v < width; ++v) {
-                const auto weights = Scheme::right(line + offset(v));
+        MKLPACK_UNROLL
+        for (int part = 0; part < Scheme::parts; ++part) {
+            const auto value = [&](int r) MKLPACK_LAMBDA { return Scheme::left(values + r * a_stride + part * 4); };
+            const auto weights = [&](int v) MKLPACK_LAMBDA { return Scheme::right(line + offset(v), part); };
+            // Whichever operand needs fewer registers is held while the other passes through one.
+            if constexpr (rows < width) {
+                decltype(value(0)) held[rows];
                 MKLPACK_UNROLL
-                for (int r = 0; r < rows; ++r) sums[r][v] = Scheme::step(sums[r][v], held[r], weights);
-            }
-        } else {
-            decltype(Scheme::right(line)) held[width];
-            MKLPACK_UNROLL
-            for (int v = 0; v < width; ++v) held[v] = Scheme::right(line + offset(v));
-            MKLPACK_UNROLL
-            for (int r = 0; r < rows; ++r) {
-                const auto value = Scheme::left(values + r * a_stride);
+                for (int r = 0; r < rows; ++r) held[r] = value(r);
                 MKLPACK_UNROLL
-                for (int v = 0; v < width; ++v) sums[r][v] = Scheme::step(sums[r][v], value, held[v]);
+                for (int v = 0; v < width; ++v) {
+                    const auto passing = weights(v);
+                    MKLPACK_UNROLL
+                    for (int r = 0; r < rows; ++r) sums[r][v] = Scheme::step(sums[r][v], held[r], passing);
+                }
+            } else {
+                decltype(weights(0)) held[width];
+                MKLPACK_UNROLL
+                for (int v = 0; v < width; ++v) held[v] = weights(v);
+                MKLPACK_UNROLL
+                for (int r = 0; r < rows; ++r) {
+                    const auto passing = value(r);
+                    MKLPACK_UNROLL
+                    for (int v = 0; v < width; ++v) sums[r][v] = Scheme::step(sums[r][v], passing, held[v]);
+                }
             }
+            // Read again, a line need not keep registers from one part to the next.
+            if constexpr (Scheme::parts > 1) asm("" : "+r"(line));
         }
     }
 
@@ -153,35 +165,43 @@ MKLPACK_INLINE void tile_row_of(Size rows, const Arguments&... arguments) {
 
 template <class Scheme>
 void multiply(const Product* product) {
-    const Product p = *product;
+    const Product& p = *product;
     using T = typename Scheme::Out;
     // Rows are shared out evenly: 7 are 4 + 3, which are both fast, not 6 + 1.
-    const Size tiles = divide_up(p.rows, Scheme::rows), height = p.rows / tiles, taller = p.rows % tiles;
+    const Size tiles = divide_up(p.rows, Scheme::rows);
+    const Size height = tiles == 1 ? p.rows : p.rows / tiles, taller = p.rows - height * tiles;
     const Size group = panels_for<Scheme>(height), group_columns = group * panel_columns<T>;
-    const Size groups = divide_up(p.m, group_columns), lines = divide_up(p.k, Scheme::depth);
+    const Size groups = (p.m + group_columns - 1) >> __builtin_ctzl(group_columns);
+    const Size lines = divide_up(p.k, Scheme::depth);
     const Size span_lines = lines > Scheme::span ? divide_up(lines, divide_up(lines, Scheme::span)) : lines;
 
-    Span span{0, 0, p.a.stride, panel_bytes<Scheme>(p.k), p.c.stride, 0};
-    for (Size g = 0; g < groups; ++g) {
-        const Size panel = (p.backwards ? groups - 1 - g : g) * group;
-        const Size columns = lesser(group_columns, p.m - panel * panel_columns<T>);
-        const char* b = static_cast<const char*>(p.packed) + panel * span.panel_stride;
-        const char* bias = p.bias ? static_cast<const char*>(p.bias) + panel * line_bytes : nullptr;
-        span.first = 0;
-        do {
-            const bool onto_c = p.accumulate || span.first > 0;
-            span.lines = lesser(span_lines, lines - span.first);
-            span.add_stride = onto_c ? span.c_stride : 0;
-            for (Size t = 0, row = 0; t < tiles; ++t) {
+    Span span{0, 0, p.a.stride, panel_bytes<Scheme>(p.k), p.c.stride, 0, 0, line_bytes};
+    if (tiles > 1) span.ahead_step /= tiles;
+    const Size next_group = (p.backwards ? -group : group) * span.panel_stride;
+    do {
+        const bool onto_c = p.accumulate || span.first > 0;
+        span.lines = lesser(span_lines, lines - span.first);
+        span.add_stride = onto_c ? span.c_stride : 0;
+        for (Size g = 0; g < groups; ++g) {
+            const Size panel = (p.backwards ? groups - 1 - g : g) * group;
+            const Size columns = lesser(group_columns, p.m - panel * panel_columns<T>);
+            const char* b = static_cast<const char*>(p.packed) + panel * span.panel_stride;
+            const char* bias = p.bias ? static_cast<const char*>(p.bias) + panel * line_bytes : nullptr;
+            // A lone tile fetches just ahead of itself. Several share out the fetching of what they read next.
+            if (tiles == 1) span.ahead = 16 * line_bytes;
+            else if (g < groups - 1) span.ahead = next_group;
+            else if (span.first + span_lines < lines) span.ahead = span_lines * line_bytes - g * next_group;
+            else span.ahead = next_group - span.first * line_bytes;  // the next block follows this one
+            for (Size t = 0, row = 0; t < tiles; ++t, span.ahead += span.lines * span.ahead_step) {
                 const Size rows = height + (t < taller);
                 char* c = p.c.data + row * span.c_stride + panel * line_bytes;
                 tile_row_of<Scheme>(rows, span, p.a.data + row * span.a_stride + Scheme::left_header, b, c,
                                     onto_c ? c : bias, columns);
                 row += rows;
             }
-            span.first += span_lines;
-        } while (span.first < lines);
-    }
+        }
+        span.first += span_lines;
+    } while (span.first < lines);
 }
 
 // Two of the widest tiles.

@@ -1,9 +1,13 @@
-// How cell equations visit a tile: in pieces that fit L1, and over each piece in short passes.
+// How cell equations visit a tile: in small pieces, and over each piece in short passes.
 //
-// Between passes values wait in planes: dense scratch arrays with one slot for each row and unit of the piece.
-// An activation is then one call over one or more neighbouring planes, which suits VML and our own maths alike.
+// Between passes values wait in planes, which have one slot for each row and unit of the piece. The equations are
+// compiled for two kinds of piece:
+//   Buffered  fills L1, and serves every option. An activation is one call over neighbouring planes, as VML needs.
+//   Fused     is a few vectors of one row, for the default cell on our own maths. Its planes live in registers.
 #pragma once
 
+#include "activation_formulas.h"
+#include "gates.h"
 #include "parts.h"
 
 namespace MKLPACK_ISA {
@@ -14,10 +18,10 @@ struct Cursor {
     using V = Vec<T>;
     Size row, unit, hidden;
     Count count;
-    T* slot;
-    Size plane_size;
+    V* slot;
+    Size plane_vectors;
 
-    MKLPACK_INLINE V& operator[](int plane) const { return *reinterpret_cast<V*>(slot + plane * plane_size); }
+    MKLPACK_INLINE V& operator[](int plane) const { return slot[plane * plane_vectors]; }
 
     // Matrices and parameters with their gates one after another, as PyTorch has them.
     MKLPACK_INLINE V get(const Rows& m, int gate = 0) const { return get(row_of<const T>(m, row), gate); }
@@ -36,51 +40,121 @@ struct Cursor {
     }
 };
 
+constexpr int most_planes = 16;
+
 template <class T>
-struct Piece {
+struct Buffered {
     static constexpr Size capacity = 1024 / sizeof(T);
-    static constexpr int most_planes = 16;
     Tile tile;
-    Size hidden, size;
-    VectorMath math;
-    T* planes;
+    const Cell& cell;
+    Size vectors;  // in a plane
+    Vec<T>* planes;
 
     template <class Body>
     MKLPACK_INLINE void pass(Body body) const {
-        T* slots = planes;
-        for (Size row = tile.row; row < tile.row + tile.rows; ++row, slots += round_up(tile.units, lanes<T>)) {
+        Vec<T>* slot = planes;
+        for (Size row = tile.row; row < tile.row + tile.rows; ++row) {
             for_vectors<T>(tile.units, [&](Size i, auto count) MKLPACK_LAMBDA {
-                body(Cursor<T, decltype(count)>{row, tile.unit + i, hidden, count, slots + i, size});
+                body(Cursor<T, decltype(count)>{row, tile.unit + i, cell.hidden, count, slot++, vectors});
             });
         }
     }
 
     // Planes [y, y + count) = f(planes [x, x + count)).
     MKLPACK_INLINE void apply(const Activation& f, int x, int y, int count = 1) const {
-        activate<T>(&f, math, planes + x * size, planes + y * size, count * size);
+        activate<T>(&f, cell.math, planes + x * vectors, planes + y * vectors, count * vectors * lanes<T>);
     }
     // Turns planes d from the gradient of y = f(x) into the gradient of x.
     MKLPACK_INLINE void chain(const Activation& f, int x, int y, int d, int count = 1) const {
-        activate_backward<T>(&f, math, planes + x * size, planes + y * size, planes + d * size, planes + d * size,
-                             count * size);
+        activate_backward<T>(&f, cell.math, planes + x * vectors, planes + y * vectors, planes + d * vectors,
+                             planes + d * vectors, count * vectors * lanes<T>);
     }
 };
 
-// Makes a Pointwise function of equations(step, cell, piece).
-template <class T, void (*equations)(const Step&, const Cell&, const Piece<T>&)>
-__attribute__((flatten)) void over_pieces(const void* context, const Tile* tile) {
-    const Step& step = *static_cast<const Step*>(context);
-    const Cell& cell = *step.cell;
-    constexpr Size capacity = Piece<T>::capacity;
-    alignas(64) T planes[Piece<T>::most_planes * capacity];
-    const Size units = lesser(round_up(tile->units, lanes<T>), capacity);
-    const Size rows = tile->rows == 1 ? 1 : capacity / units;
-    for (Size r = 0; r < tile->rows; r += rows) {
-        for (Size u = 0; u < tile->units; u += units) {
-            const Tile part{tile->row + r, lesser(rows, tile->rows - r), tile->unit + u, lesser(units, tile->units - u)};
-            equations(step, cell, Piece<T>{part, cell.hidden, part.rows * round_up(part.units, lanes<T>), cell.math, planes});
+template <class T, int vectors, class Count>
+struct Fused {
+    using V = Vec<T>;
+    Size unit, hidden;
+    Count count;
+    V* planes;
+
+    template <class Body>
+    MKLPACK_INLINE void pass(Body body) const {
+        MKLPACK_UNROLL
+        for (int v = 0; v < vectors; ++v)
+            body(Cursor<T, Count>{0, unit + v * lanes<T>, hidden, count, planes + v, vectors});
+    }
+
+    // f is known to the compiler.
+    MKLPACK_INLINE void apply(const Activation& f, int x, int y, int count = 1) const {
+        MKLPACK_UNROLL
+        for (int v = 0; v < count * vectors; ++v) {
+            const V z = planes[x * vectors + v];
+            planes[y * vectors + v] = f.kind == ACT_SIGMOID ? gate_sigmoid(z) : gate_tanh(z);
         }
     }
+    MKLPACK_INLINE void chain(const Activation& f, int, int y, int d, int count = 1) const {
+        MKLPACK_UNROLL
+        for (int v = 0; v < count * vectors; ++v) {
+            const V value = planes[y * vectors + v];
+            planes[d * vectors + v] *=
+                f.kind == ACT_SIGMOID ? SigmoidSlope<V>::from_value(value) : TanhSlope<V>::from_value(value);
+        }
+    }
+};
+
+// Equations is a type with a static run(step, piece).
+template <class T, class Equations>
+__attribute__((flatten, noinline)) void run_buffered(const Step& step, const Tile& tile) {
+    constexpr Size capacity = Buffered<T>::capacity;
+    Vec<T> planes[most_planes * capacity / lanes<T>];
+    const Step s = step;  // a copy that no store can touch
+    const Size units = lesser(round_up(tile.units, lanes<T>), capacity), rows = capacity / units;
+    for (Size r = 0; r < tile.rows; r += rows) {
+        for (Size u = 0; u < tile.units; u += units) {
+            const Tile part{tile.row + r, lesser(rows, tile.rows - r), tile.unit + u, lesser(units, tile.units - u)};
+            Equations::run(s, Buffered<T>{part, *s.cell, part.rows * divide_up(part.units, lanes<T>), planes});
+        }
+    }
+}
+
+template <class T, class Equations, int vectors, class Count>
+MKLPACK_INLINE void run_piece(const Step& s, Size unit, Count count) {
+    Vec<T> planes[most_planes * vectors];
+    Equations::run(s, Fused<T, vectors, Count>{unit, s.cell->hidden, count, planes});
+}
+
+// The options are spelt out as constants, and each row's addresses found once, for the compiler to fold.
+template <class T, class Equations>
+__attribute__((flatten, noinline)) void run_fused(const Step& step, const Tile& tile) {
+    constexpr int vectors = Equations::fused_vectors;
+    constexpr Activation sigmoid{ACT_SIGMOID, 0, 0}, tanh{ACT_TANH, 0, 0};
+    const Cell cell{step.cell->hidden, sigmoid, tanh, tanh, 0, step.cell->bias, step.cell->candidate_bias, nullptr, nullptr};
+    const Size end = tile.unit + tile.units;
+    for (Size row = tile.row; row < tile.row + tile.rows; ++row) {
+        const auto one = [row](const Rows& m) MKLPACK_LAMBDA { return Rows{row_of<char>(m, row), 0, nullptr}; };
+        const Tape& t = step.tape;
+        const Step s{&cell, one(step.product), one(step.relay), one(step.next), one(step.inner), one(step.c),
+                     one(step.dh), one(step.input), one(step.y), one(step.cells),
+                     Tape{one(t.z), one(t.h), one(t.memo), one(t.inner), one(t.dz), one(t.dinner)}};
+        Size unit = tile.unit;
+        for (; unit + vectors * lanes<T> <= end; unit += vectors * lanes<T>)
+            run_piece<T, Equations, vectors>(s, unit, Whole{});
+        for_vectors<T>(end - unit, [&](Size i, auto count) MKLPACK_LAMBDA { run_piece<T, Equations, 1>(s, unit + i, count); });
+    }
+}
+
+// A Pointwise function of some equations.
+template <class T, class Equations>
+void pointwise(const void* context, const Tile* tile) {
+    const Step& step = *static_cast<const Step*>(context);
+    const Cell& cell = *step.cell;
+    if constexpr (Equations::fused_vectors > 0 && sizeof(T) == 4) {
+        if (cell.gate.kind == ACT_SIGMOID && cell.candidate.kind == ACT_TANH && cell.output.kind == ACT_TANH &&
+            cell.clip == 0 && !cell.peephole && !cell.math)
+            return run_fused<T, Equations>(step, *tile);
+    }
+    run_buffered<T, Equations>(step, *tile);
 }
 
 }  // namespace MKLPACK_ISA

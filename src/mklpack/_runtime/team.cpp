@@ -22,6 +22,13 @@ constexpr auto poll_interval = 200ms;
 
 int64_t now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
+// Cheap enough to read at every time step.
+int64_t roughly_now() {
+    timespec time;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+    return int64_t(time.tv_sec) * 1000000000 + time.tv_nsec;
+}
+
 void relax() {
 #ifdef __x86_64__
     _mm_pause();
@@ -194,7 +201,7 @@ int mp_team_stopped(Team* team) {
     Team* root = team->root;
     if (__atomic_load_n(&root->stopped, __ATOMIC_RELAXED)) return 1;
     if (!team->poll) return 0;
-    const int64_t time = now();
+    const int64_t time = roughly_now();
     if (time < root->next_poll) return 0;
     int stop = 0;
     if (root->next_poll) {

@@ -52,7 +52,8 @@ class RNN(Recurrent):
         rng: Any = None,
     ) -> None:
         activation = parse("nonlinearity", nonlinearity)
-        self._build("rnn", [activation] * 3, locals(), nonlinearity=activation.option)
+        gate, output = parse("gate", "sigmoid"), parse("output", "tanh")  # unused, but the fused cell expects them
+        self._build("rnn", [gate, activation, output], locals(), nonlinearity=activation.option)
 
 
 class LSTM(Recurrent):
