@@ -33,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     if options.command == "info":
         for name, value in mklpack.info().items():
-            print(f"{name}: {value}")
+            if value is not None:
+                print(f"{name}: {value}")
         return 0
 
     try:
@@ -47,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return run(plan)
     except KeyboardInterrupt:
         return 130
-    except OSError as error:
+    except (OSError, MemoryError) as error:
         bench.error(str(error))
 
 

@@ -1,4 +1,4 @@
-"""The flags of `mklpack bench`, and the plan that they make. Everything is checked before anything is timed."""
+"""The flags of `mklpack bench`, and the plan that they make. All are checked before any timing."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from mklpack.extras import require
 STDOUT = Path("-")
 MODES = ("inference", "streaming", "training", "backward")
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+MAX_THREADS = 1024  # peers start every thread that they are allowed
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,8 @@ def _shape(text: str) -> Shape:
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.description = textwrap.fill(
-        "Check and time mklpack beside the other runtimes that are installed. With a suite, --layers, --modes, "
-        "--shapes and --lengths pick among its cases. Without one, they make cases of your own."
+        "Check and time mklpack beside the other runtimes that are installed. With a suite, --layers, "
+        "--modes, --shapes and --lengths pick among its cases. Without one, they make cases of your own."
     )
     parser.epilog = "\n\n".join(
         [
@@ -110,12 +111,18 @@ def to_plan(options: argparse.Namespace) -> Plan:
     """Raises ValueError for flags that make no sense together, and ImportError without the bench extra."""
     if not 0 < options.time < math.inf:
         raise ValueError(f"--time must be a positive number of seconds, got {options.time}")
+    if max(options.threads) > MAX_THREADS:
+        raise ValueError(f"--threads must be at most {MAX_THREADS}, got {max(options.threads)}")
     if options.plot and options.plot.suffix.lower() not in PLOT_SUFFIXES:
         raise ValueError(f"--plot must end in one of {', '.join(PLOT_SUFFIXES)}, got {str(options.plot)!r}")
     for flag, path in (("--json", options.json), ("--plot", options.plot)):
         if path not in (None, STDOUT) and not _can_write(path):
             raise ValueError(f"{flag}: cannot write {str(path)!r}")
     comparisons = _comparisons(options)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for case in itertools.chain.from_iterable(comparison.cases for comparison in comparisons):
+        if case.least_bytes() > memory:
+            raise ValueError(f"{case} does not fit in this machine's {memory / 2**30:.0f} GiB of memory")
 
     require("rich", extra="bench")
     require("threadpoolctl", extra="bench")

@@ -21,7 +21,7 @@ ELEMENTWISE = (
 )
 SOFTMAXES = ("softmax", "log_softmax")
 
-# Small enough that the weights stay ordinary over any number of timed steps; large enough to change their bits.
+# Small enough that the weights stay ordinary over any number of steps; large enough to change their bits.
 LEARNING_RATE = 1e-7
 # The "decay" mode's recurrent weight is this times the identity.
 DECAY = 0.99
@@ -78,8 +78,20 @@ class Case:
         """(T, N, 1): false in the padding."""
         return (np.arange(self.shape[0])[:, None] < self.lengths())[..., None]
 
+    def least_bytes(self) -> int:
+        """The input, the output and the weights, in float32 and in the reference's float64."""
+        if self.family == "recurrent":
+            steps, batch, inputs, hidden = self.shape
+            values = (steps * batch + GATES[self.layer] * hidden) * (inputs + hidden)
+        elif self.family in ("linear", "matmul"):
+            rows, inputs, outputs = self.shape
+            values = rows * (inputs + outputs) + inputs * outputs
+        else:
+            values = 2 * math.prod(self.shape)
+        return values * (4 + 8)
+
     def flops(self) -> float | None:
-        """The operations of the matrix products alone, padding not counted. None where there is no product."""
+        """The operations of the matrix products alone, padding not counted. None without a product."""
         if self.family == "recurrent":
             inputs, hidden = self.shape[2:]
             products = int(self.lengths().sum()) * GATES[self.layer] * hidden * (inputs + hidden)
@@ -102,7 +114,7 @@ class Data:
 
 
 def make_data(case: Case) -> Data:
-    """Float32 arrays, the same in every process. Weights are on the scale that PyTorch initialises them to."""
+    """Float32 arrays, the same in every process. Weights are on the scale of PyTorch's initial ones."""
     rng = np.random.default_rng(0)
 
     def normal(*shape: int) -> Array:

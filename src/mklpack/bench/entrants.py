@@ -59,6 +59,8 @@ def ways_to_run(peer: Entrant, case: Case) -> list[Entrant]:
         variants = ["padded", "packed"] if case.spread else [""]
         if case.layer == "lstm" and case.mode != "streaming":
             variants.append("no-onednn")
+        if case.layer in ("lstm", "linear") and case.mode == "inference":
+            variants.append("prepacked")
         return [Entrant("torch", variant) for variant in variants]
     if peer.runtime == "numpy":  # which has no erf, and no gradients of activations
         able = case.layer != "gelu" and (case.family, case.mode) != ("activation", "backward")

@@ -92,8 +92,8 @@ def batchnorm_training(x: Array, weights: Arrays, dy: Array) -> Arrays:
     return {"y": y, "dx": dx, "weight": dgamma, "bias": dbeta}
 
 
-# A cell takes the input's and the state's products with their biases, and h and c. It returns the next h and c,
-# and a function from their gradients to those of its four arguments. Cells without a c pass it through.
+# A cell takes the input's and the state's products with their biases, and h and c. It returns the next h
+# and c, and a function from their gradients to those of its four arguments. A cell without a c passes it on.
 Step = tuple[Any, Any, Callable[[Any, Any], tuple[Any, Any, Any, Any]]]
 
 

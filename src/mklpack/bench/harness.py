@@ -1,7 +1,7 @@
 """Check, then time, everyone who runs a case.
 
-Each runtime has a process of its own, so it shares no thread pool, OpenMP library or heap with another, and a crash
-fails one row. Only one process works at a time.
+Each runtime has a process of its own, so it shares no thread pool, OpenMP library or heap with another, and
+a crash fails one row. Only one process works at a time.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ class Worker:
 
 
 def error_of(case: Case, answer: Arrays, right: Arrays) -> float:
-    """The worst error over every array, relative to max(1, largest right value). Infinite if one is malformed."""
+    """The worst error of any array, relative to max(1, largest right value). Infinite for a malformed one."""
     errors = []
     for name, want in right.items():
         if name not in answer or answer[name].shape != want.shape:
@@ -89,6 +89,7 @@ def error_of(case: Case, answer: Arrays, right: Arrays) -> float:
 
 def measure_peak(threads: int) -> float:
     """The float32 FLOP/s of that many threads, in a loop that never leaves the registers."""
+    threads = min(threads, len(os.sched_getaffinity(0)))
     barrier = threading.Barrier(threads)
 
     def spin(_: int) -> tuple[float, float, float]:
@@ -123,7 +124,8 @@ class Harness:
                 return f"failed to load ({failure})"
 
         with ThreadPoolExecutor(len(self.workers)) as pool:
-            return dict(zip(self.workers, pool.map(version, self.workers), strict=True))
+            names = ["mklpack" if Entrant(runtime).is_ours else runtime for runtime in self.workers]
+            return dict(zip(names, pool.map(version, self.workers), strict=True))
 
     def run(self, case: Case, entrants: list[Entrant]) -> list[Row]:
         rows = [Row(case, entrant, threads) for threads in self.threads for entrant in entrants]

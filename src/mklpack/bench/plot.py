@@ -11,7 +11,7 @@ from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 from mklpack.bench.entrants import Entrant
 from mklpack.bench.results import Results
 
-# Okabe and Ito's colours, which the colour-blind can tell apart. Peers are hollow, and each has its own shape.
+# Okabe and Ito's colours, which the colour-blind can tell apart. Peers are hollow, each with its shape.
 _COLOURS = {
     "native": "#0072B2",
     "mkl": "#D55E00",
@@ -37,7 +37,7 @@ def draw(results: Results, processor: str, path: Path) -> None:
     panels[0].set_ylim(len(cases) - 0.4, -0.6)
     figure.suptitle(processor, parse_math=False)
     handles, labels = panels[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=2 + 2 * len(panels), frameon=False)
+    figure.legend(handles, labels, loc="outside lower center", ncols=1 + 2 * len(panels), frameon=False)
     figure.savefig(path, dpi=120)
 
 

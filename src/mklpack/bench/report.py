@@ -53,7 +53,7 @@ def show_case(console: Console, case: Case, results: Results) -> None:
                 str(row.entrant),
                 str(row.threads),
                 _duration(row.seconds),
-                f"{row.spread:.0%}",
+                _figure(row.spread, "{:.0%}"),
                 _figure(speed and speed / 1e9, "{:.1f}"),
                 _figure(results.share_of_peak(row), "{:.0%}"),
                 _figure(results.ratio_to_peers(row), "{:.2f}x"),

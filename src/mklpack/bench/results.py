@@ -27,8 +27,10 @@ class Row:
         return statistics.median(self.rounds)
 
     @property
-    def spread(self) -> float:
-        """The interquartile range of the rounds, as a share of their median."""
+    def spread(self) -> float | None:
+        """The interquartile range of the rounds, as a share of their median. One round has none."""
+        if len(self.rounds) < 2:
+            return None
         low, high = np.percentile(self.rounds, [25, 75])
         return float(high - low) / self.seconds
 

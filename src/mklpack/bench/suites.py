@@ -1,4 +1,4 @@
-"""The suites. Each is a list of comparisons, and a comparison ends in one geometric mean and one worst case."""
+"""The suites. Each is a list of comparisons; a comparison ends in a geometric mean and a worst case."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from mklpack.bench.entrants import PEERS, PRECISIONS, Entrant, can_quantize, way
 
 @dataclass(frozen=True)
 class Rivals:
-    """What a comparison is against: the fastest of some peers or, with none, the same backend's plain layer."""
+    """The fastest of some peers or, with none, the same backend's plain layer."""
 
     title: str
     peers: tuple[Entrant, ...]

@@ -39,7 +39,7 @@ def time_calls(
     latest = clock() - start
     if latest >= seconds:
         return latest
-    samples = []
+    samples: list[float] = []
     while not samples or clock() - start < seconds:
         calls = int(_BATCH_SECONDS / max(latest, 1e-7)) + 1
         before = clock()
@@ -106,6 +106,7 @@ def serve(descriptor: int) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             method, arguments = connection.recv()
+            reply: tuple[str | None, Any]
             try:
                 reply = None, getattr(service, method)(*arguments)
             except Exception as error:  # whatever a peer raises, it fails that row alone

@@ -1,4 +1,4 @@
-"""A case as an ONNX model, with fixed shapes and constant weights: what a runtime needs to pack and compile."""
+"""A case as an ONNX model, with the fixed shapes and constant weights that let a runtime pack and compile."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime, with its default optimisations, prepacked weights and spinning workers."""
+"""ONNX Runtime, with every graph optimisation, prepacked weights and spinning workers."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ def set_threads(count: int) -> None:
 def prepare(case: Case, data: Data, entrant: Entrant, threads: int) -> Call:
     model = onnx_model.build(case, data)
     options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads
     serialized = _quantized(model) if entrant.variant == "int8" else model.SerializeToString()
     session = onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
@@ -41,7 +42,7 @@ def _quantized(model: ModelProto) -> bytes:
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "int8.onnx")
-        # Without VNNI, sums of 8-bit products saturate and the answer is wrong. 7-bit weights run the same kernel.
+        # Without VNNI, 8-bit weights saturate the sums and give a wrong answer. 7 bits run the same kernel.
         quantize_dynamic(model, path, reduce_range=True)
         return path.read_bytes()
 

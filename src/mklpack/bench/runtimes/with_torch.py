@@ -40,6 +40,8 @@ def prepare(case: Case, data: Data, entrant: Entrant, threads: int) -> Call:
     if case.mode == "streaming":
         return _streaming(case, data)
     module = make_module(case, data)
+    if entrant.variant == "prepacked":
+        return _prepacked(case, x, [weight.detach() for weight in module.parameters()])
     if (case.family, case.mode) == ("linear", "inference"):
         return Call(partial(functional.linear, x, module.weight, module.bias), context=torch.inference_mode)
     return call_module(module, case, x, dy, entrant.variant)
@@ -105,6 +107,30 @@ def call_module(module: nn.Module, case: Case, x: Tensor, dy: Tensor, variant: s
     if case.mode == "backward":
         return Call(partial(torch.autograd.grad, forward(), leaves, dy, retain_graph=True), named, context)
     return Call(train, lambda pair: {"y": unpack(pair[0]), **named(pair[1])}, context)
+
+
+def _prepacked(case: Case, x: Tensor, weights: list[Tensor]) -> Call:
+    """oneDNN on weights rearranged beforehand: the operators that `torch.compile` gives a frozen model."""
+    onednn = torch.ops.mkldnn
+    if case.layer == "linear":
+        packed = onednn._reorder_linear_weight(weights[0], len(x))
+        linear = partial(onednn._linear_pointwise.default, x, packed, weights[1], "none", [], "")
+        return Call(linear, context=torch.inference_mode)
+    _, batch, _, hidden = case.shape
+    options = {"hidden_size": hidden, "reverse": False, "has_biases": True, "batch_first": False}
+    packed = onednn._reorder_mkldnn_rnn_layer_weight(*weights[:2], input_size=x.shape, **options)
+    zeros = torch.zeros(batch, hidden)
+    lstm = partial(
+        torch.ops.aten.mkldnn_rnn_layer.default,
+        *(x, *packed, *weights[2:], zeros, zeros),
+        **options,
+        batch_sizes=[],
+        mode=2,  # LSTM
+        num_layers=1,
+        bidirectional=False,
+        train=False,
+    )
+    return Call(lstm, lambda outputs: {"y": outputs[0]}, torch.inference_mode)
 
 
 def _streaming(case: Case, data: Data) -> Call:
