@@ -47,6 +47,7 @@ def test_modules_and_state_dicts(engine, module, shape, options, dtype, tol):
         from_torch(module),
         from_torch(model, prefix="part."),
         from_torch(model.state_dict(), prefix="part.", **options),
+        from_torch(model.state_dict(), prefix="part", **options),
         from_torch({name: tensor.numpy() for name, tensor in module.state_dict().items()}, **options),
     ):
         assert layer.dtype == x.numpy().dtype
@@ -121,6 +122,17 @@ def test_an_accelerated_module_converts():
     assert isinstance(from_torch(accelerate(nn.GRU(3, 5))), mp.GRU)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_modules_that_pytorch_has_converted():
+    module = trained(nn.Sequential(nn.Linear(3, 5)))
+    with pytest.raises(TypeError, match="Linear is quantised"):
+        from_torch(torch.ao.quantization.quantize_dynamic(module), prefix="0.")
+    scripted, x = torch.jit.script(module), torch.randn(4, 3)
+    with pytest.raises(TypeError, match=r"TorchScript.*state_dict"):
+        from_torch(scripted, prefix="0.")
+    assert_close(from_torch(scripted.state_dict(), prefix="0.")(x.numpy()), module(x).numpy(), 1e-5)
+
+
 class Residual(nn.Linear):
     def forward(self, x):
         return x + super().forward(x)
@@ -144,6 +156,8 @@ GRU_WEIGHTS = nn.GRU(3, 5).state_dict()
         (GRU_WEIGHTS, {"colour": 6}, TypeError, "colour"),
         ({**GRU_WEIGHTS, "weight_hh_l0": torch.zeros(10, 5)}, {}, ValueError, "1, 3 or 4"),
         ({**GRU_WEIGHTS, "gain": torch.zeros(5)}, {}, ValueError, "gain"),
+        ({"epoch": 3, "model": GRU_WEIGHTS}, {}, ValueError, r"checkpoint.*\['model'\]"),
+        (nn.GRU(3, 5, device="meta"), {}, ValueError, "meta device"),
         ({}, {}, ValueError, "prefix"),
         ("model.pt", {}, TypeError, "module_or_state_dict"),
     ],

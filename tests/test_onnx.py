@@ -3,14 +3,17 @@
 import functools
 import importlib
 import importlib.metadata
+import re
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from fuzzing import load_or_refusal
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx_models import (
+    FEATURES,
     GATES,
     INPUTS,
     H,
@@ -162,6 +165,18 @@ EXPRESSIONS = {
             node("Identity", "c", "W"),
         ],
     ),
+    "low rank": (
+        17,
+        [
+            constant("a", W),
+            constant("b", W[0, :FEATURES]),
+            constant("c", W[0, 0]),
+            node("MatMul", "a b", "d"),
+            node("MatMul", "c c", "e"),
+            node("Tanh", "e", "f"),
+            node("Sub", "d f", "W"),
+        ],
+    ),
     "filled": (
         17,
         [
@@ -283,6 +298,38 @@ def test_files_from_pytorch(op, export, tmp_path):
     assert_close(y, module(x)[0].detach().numpy(), 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_loop_holds_its_weights_once(tmp_path, monkeypatch):
+    import torch
+
+    class Decoder(torch.nn.GRU):
+        def forward(self, x):
+            for _ in range(40):
+                x = super().forward(x)[0]
+            return x
+
+    torch.manual_seed(0)
+    module, x = Decoder(16, 16).eval(), torch.randn(4, 2, 16)
+    torch.onnx.export(module, (x,), tmp_path / "model.onnx", dynamo=False, do_constant_folding=False)
+    monkeypatch.setattr("mklpack.onnx._constants._FREE_ELEMENTS", 0)  # as if the weights were large
+    layers = load_layers(tmp_path / "model.onnx").values()
+    assert len(layers) == 40
+    assert len({id(layer._current()) for layer in layers}) == 1
+    y = x.numpy()
+    for layer in layers:
+        y, _ = layer(y)
+        with layer, layer.edit() as weights:  # which must not reach the later ones
+            weights["weight_hh_l0"] += 1
+    assert_close(y, module(x).detach().numpy(), 1e-5)
+
+
+def test_a_small_file_cannot_describe_many_layers(monkeypatch):
+    monkeypatch.setattr("mklpack.onnx._constants._FREE_ELEMENTS", 0)
+    cells = [recurrent_node("GRU", WEIGHTS, clip=1.0 + k) for k in range(100)]
+    with pytest.raises(ValueError, match=r"node 'cell'.*far larger"):
+        load_layers(make_model(cells, WEIGHTS))
+
+
 def silero(name):
     return importlib.metadata.distribution("silero-vad").locate_file(f"silero_vad/data/{name}")
 
@@ -324,6 +371,26 @@ REFUSED = [
     ("far larger", computed(constant("s", [2**20] * 2), node("ConstantOfShape", "s", "W"))),
     ("far larger", computed(constant("s", [2**20] * 3), node("Tile", "R s", "W"))),
     ("far larger", computed(constant("w0", np.int8([1])), *DOUBLINGS, node("Neg", "w60", "W"))),
+    (
+        "far larger",
+        computed(
+            constant("s", [2**20, 1]),
+            node("ConstantOfShape", "s", "a"),
+            node("Transpose", "a", "b"),
+            node("MatMul", "a b", "W"),
+        ),
+    ),
+    (
+        "far larger",
+        computed(constant("a", np.zeros((0, 2**40), np.float32)), node("ReduceL2", "a", "W", axes=[0])),
+    ),
+    (
+        "far larger",
+        computed(constant("a", W[:, :, :0]), constant("s", [2**40, 1, 1]), node("Expand", "a s", "W")),
+    ),
+    ("list of lengths", computed(constant("s", np.zeros((2**40, 0), int)), node("Tile", "R s", "W"))),
+    ("num_outputs", make_model([node("Split", "R", "W", num_outputs=2**40), CELL], NOT_W, opset=18)),
+    ("text", computed(node("Cast", "R", "W", to=TensorProto.STRING))),
     ("input_forget", with_attributes("LSTM", input_forget=1)),
     ("quantised", make_model([node("DynamicQuantizeLSTM", "X W R", "cell", domain="com.microsoft")])),
     ("quantised", computed(constant("W", W.astype(np.int8)))),
@@ -347,13 +414,24 @@ REFUSED = [
 
 @pytest.mark.parametrize(("reason", "model"), REFUSED, ids=[reason for reason, _ in REFUSED])
 def test_what_cannot_be_represented_names_the_node(reason, model):
-    with pytest.raises(ValueError, match=f"node 'cell'.*{reason}"):
-        load_layers(model)
+    error = load_or_refusal(load_layers, model)
+    assert isinstance(error, ValueError)
+    assert re.search(f"node 'cell'.*{reason}", str(error))
 
 
 def test_a_function_that_calls_itself():
     with pytest.raises(ValueError, match="cannot be inlined"):
         load_layers(function_model([node("GRU", "X W R B initial_h", "Y Y_h", domain="local")]))
+
+
+def test_functions_that_double_at_each_level():
+    model = function_model([node("f0", "X", "a", domain="local"), CELL])
+    for k in range(40):
+        calls = [node(f"f{k + 1}", *names, domain="local") for names in ("xa", "ay")]
+        model.functions.append(
+            helper.make_function("local", f"f{k}", ["x"], ["y"], calls, model.opset_import)
+        )
+    assert "far larger" in str(load_or_refusal(load_layers, model))
 
 
 def test_files_that_are_not_models(tmp_path):

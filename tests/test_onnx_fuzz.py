@@ -4,6 +4,7 @@ import contextlib
 
 import numpy as np
 import onnx
+from fuzzing import load_or_refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper
@@ -23,9 +24,8 @@ values |= st.lists(words.filter(lambda word: isinstance(word, str)), min_size=1,
 
 
 def load_and_run(model):
-    try:
-        layers = load_layers(model)
-    except ValueError:
+    layers = load_or_refusal(load_layers, model)
+    if isinstance(layers, ValueError):
         return
     assert layers
     for layer in layers.values():
@@ -58,7 +58,7 @@ def test_tensor_headers(index, dims, data_type):
 @quick
 @given(
     st.sampled_from(sorted(_EVALUATED)),
-    st.lists(st.sampled_from(["V", "ints", "W", ""]), max_size=3),
+    st.lists(st.sampled_from(["V", "ints", "empty", "W", ""]), max_size=3),
     st.lists(integers, max_size=3),
     st.dictionaries(
         st.sampled_from(["axis", "axes", "to", "perm", "value", "num_outputs"]), values, max_size=1
@@ -69,6 +69,7 @@ def test_expressions(op, inputs, ints, attributes, opset):
     weights = random_weights("GRU")
     nodes = [helper.make_node(op, inputs, ["W"], **attributes), recurrent_node("GRU", weights)]
     weights |= {"V": weights["W"], "ints": np.array(ints, np.int64)}
+    weights["empty"] = np.zeros((2**20, 0, 2**20), np.float32)
     del weights["W"]
     load_and_run(make_model(nodes, weights, opset=opset))
 

@@ -138,6 +138,8 @@ def closed():
         (lambda: {"a": [0, {1}]}, TypeError, r"obj\['a'\]\[1\].*got set"),
         (lambda: {"a": np.array(["text"])}, TypeError, r"obj\['a'\] cannot be stored"),
         (lambda: {"a": np.ma.zeros(2)}, TypeError, "MaskedArray"),
+        (lambda: {"\ud800": np.ones(1)}, ValueError, "safetensors header"),
+        (lambda: {"a": "x" * 10**8}, ValueError, "100 MB"),
         (circular, ValueError, "contains itself"),
         (closed, ValueError, "closed"),
     ],
@@ -187,6 +189,8 @@ def test_bad_paths(path):
             call(path / "missing")
         with pytest.raises(IsADirectoryError):
             call(path.parent)
+        with pytest.raises(TypeError, match="path must be"):
+            call(mp.Linear(2, 2))
     os.mkfifo(path)
     with pytest.raises(OSError, match="not a regular file"):
         mp.save(path, {})

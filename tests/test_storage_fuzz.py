@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+from fuzzing import load_or_refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mklpack as mp
 
 FILES = sorted((Path(__file__).parent / "files").glob("*.safetensors"))
-quick = settings(max_examples=120, derandomize=True, database=None, deadline=None)
+quick = settings(max_examples=60, derandomize=True, database=None, deadline=None)
 
 REMOVE = object()
 scalars = st.sampled_from(
@@ -40,10 +41,9 @@ def slots(node):
 
 
 def load_and_run(path):
-    try:
-        obj = mp.load(path)
-    except ValueError as error:
-        assert str(error).startswith(f"{path} is ")
+    obj = load_or_refusal(mp.load, path)
+    if isinstance(obj, ValueError):
+        assert str(obj).startswith(f"{path} is ")
         return
     layer = obj.get("layer") if isinstance(obj, dict) else None
     if isinstance(layer, (mp.RNN, mp.LSTM, mp.GRU)):

@@ -1,6 +1,7 @@
 """An accelerated model against an untouched copy of itself."""
 
 import copy
+import functools
 import gc
 import io
 import pickle
@@ -11,6 +12,7 @@ import pytest
 import torch
 from support import assert_close
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pack_sequence
 from torch.utils.checkpoint import checkpoint
@@ -345,6 +347,22 @@ def test_bad_input_gets_pytorchs_error(inputs):
 def test_only_modules_are_accepted():
     with pytest.raises(TypeError, match="model must be"):
         accelerate(nn.GRU(3, 5).state_dict())
+    with pytest.raises(TypeError, match="frozen must be"):
+        accelerate(nn.GRU(3, 5), frozen="no")
+
+
+def test_another_module_of_the_same_type(packs):
+    ours, theirs = twins(nn.LSTM(3, 5))
+    other, x = type(ours)(3, 5), torch.randn(4, 2, 3)
+    other.load_state_dict(theirs.state_dict())
+    agree(other(x), theirs(x))
+    assert len(packs) == 1
+
+
+def test_batched_gradients_raise():
+    module = accelerate(nn.GRU(3, 5))
+    with pytest.raises(RuntimeError, match="batched gradients"):
+        torch.autograd.functional.jacobian(lambda x: module(x)[0], torch.randn(4, 2, 3), vectorize=True)
 
 
 class Doubled(nn.GRU):
@@ -352,14 +370,30 @@ class Doubled(nn.GRU):
         return 2 * super().forward(x)[0]
 
 
-@pytest.mark.parametrize("make", [lambda: Doubled(3, 5), lambda: nn.GRU(3, 5).bfloat16()])
+class Wrapped(nn.GRU):
+    @functools.wraps(nn.GRU.forward)
+    def forward(self, x):
+        return 2 * super().forward(x)[0]
+
+
+UNSERVED = {
+    "own forward": lambda: Doubled(3, 5),
+    "forward that passes for PyTorch's": lambda: Wrapped(3, 5),
+    "bfloat16": lambda: nn.GRU(3, 5).bfloat16(),
+    "scripted": lambda: torch.jit.script(Tagger(nn.GRU)),
+    "quantised": lambda: torch.ao.quantization.quantize_dynamic(Tagger(), {nn.LSTM}),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("make", UNSERVED.values(), ids=UNSERVED)
 def test_what_cannot_be_served_stays_with_pytorch(make):
     with pytest.warns(UserWarning, match="mklpack leaves") as caught:
         ours, theirs = twins(make())
-        x = torch.randn(4, 2, 3).to(theirs.weight_hh_l0.dtype)
+        x = torch.randn(4, 2, 3).to(next(theirs.parameters()).dtype)
         for _ in range(2):
             agree(ours(x), theirs(x), 0)
-    assert len(caught) == 1
+    assert sum("mklpack leaves" in str(warning.message) for warning in caught) == 1
 
 
 def test_a_module_may_leave_the_cpu_and_return(packs):
@@ -384,6 +418,7 @@ TRANSFORMS = {
     "script": lambda model, x: torch.jit.script(model)(x),
     "export": lambda model, x: torch.export.export(model, (torch.zeros_like(x),)).module()(x),
     "func": lambda model, x: torch.func.grad(lambda x: model(x)[0].sum())(x),
+    "make_fx": lambda model, x: make_fx(model)(torch.zeros_like(x))(x),
     "tangent": with_tangent,
     "autocast": lambda model, x: torch.autocast("cpu")(model)(x),
 }

@@ -42,6 +42,8 @@ from .threads import get_num_threads, set_num_threads
 if TYPE_CHECKING:
     from .storage import load, save
 
+    __version__: str
+
 __all__ = [
     "GRU",
     "LSTM",
@@ -101,6 +103,10 @@ if not TYPE_CHECKING:  # a type checker would take any name as valid
             from . import storage
 
             return getattr(storage, name)
+        if name in ("convert", "onnx", "torch"):
+            from importlib import import_module
+
+            return import_module(f"{__name__}.{name}")
         if name == "__version__":
             from importlib.metadata import version
 

@@ -65,17 +65,25 @@ def describe_recurrent(module: Any) -> Description:
 
 def has_own_forward(module: Any) -> bool:
     """Tell whether a module's `forward` is its user's, and so may compute anything."""
-    owner = getattr(module.forward, "__module__", None) or ""
+    owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls)).__module__
     return "forward" in vars(module) or not owner.startswith(("torch.nn.modules.", "mklpack.torch."))
+
+
+def is_quantised(module: Any) -> bool:
+    """Tell whether a module is one of those that PyTorch's quantisation puts in a model."""
+    return type(module).__module__.startswith("torch.ao.nn.quantized.")
 
 
 def _read_module(model: Any, prefix: str) -> tuple[Arrays, dict[str, Any]]:
     """Return a module's weights, and the options that they do not show."""
-    nn = require("torch", extra="torch").nn
+    torch = require("torch", extra="torch")
+    nn = torch.nn
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"module_or_state_dict must be a torch.nn.Module or a mapping, got {type(model).__name__}"
         )
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("a TorchScript module hides its classes; pass its state_dict(), with prefix=")
     try:
         module = model.get_submodule(prefix.removesuffix("."))
     except AttributeError as error:
@@ -95,6 +103,10 @@ def _read_module(model: Any, prefix: str) -> tuple[Arrays, dict[str, Any]]:
         if module.running_mean is None:
             raise ValueError(f"this {kind} has no running statistics (track_running_stats=False)")
         names, options = _BATCH_NORM_WEIGHTS, {"eps": module.eps, "momentum": module.momentum}
+    elif is_quantised(module):
+        raise TypeError(
+            f"this {kind} is quantised; convert the float module and call quantize() on the result"
+        )
     else:
         raise TypeError(f"from_torch converts {_KINDS}, got {kind}; prefix= picks one out of a model")
     if has_own_forward(module):
@@ -110,17 +122,25 @@ def _read_module(model: Any, prefix: str) -> tuple[Arrays, dict[str, Any]]:
 
 def _select(state_dict: Mapping[str, Any], prefix: str) -> Arrays:
     """Return the arrays of the one layer under `prefix`."""
+    if any(str(key).startswith(f"{prefix}.") for key in state_dict):
+        prefix += "."
     chosen = {
-        key.removeprefix(prefix): value for key, value in state_dict.items() if str(key).startswith(prefix)
+        str(key).removeprefix(prefix): value
+        for key, value in state_dict.items()
+        if str(key).startswith(prefix)
     }
     if not chosen or any("." in name for name in chosen):
         prefixes = list(dict.fromkeys("".join(str(key).rpartition(".")[:2]) for key in state_dict))
         raise ValueError(f"prefix {prefix!r} does not select one layer; the state dict has {prefixes}")
+    if inner := [prefix + name for name, value in chosen.items() if isinstance(value, Mapping)]:
+        raise ValueError(f"this looks like a checkpoint; pass the state dict in it, one of {inner}")
     return {name: _to_array(value) for name, value in chosen.items()}
 
 
 def _to_array(value: Any) -> Array:
     if hasattr(value, "detach"):
+        if value.is_meta:
+            raise ValueError("the weights are on the meta device, and have no values")
         if value.is_floating_point() and value.element_size() < 4:
             value = value.float()  # NumPy has no bfloat16
         value = value.numpy(force=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ from ..extras import require
 require("onnx", extra="onnx")
 
 import onnx  # noqa: E402
-import onnx.inliner  # noqa: E402
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]  # noqa: E402
 
 from ._constants import Reader, Scope  # noqa: E402
-from ._nodes import is_recurrent, to_layer  # noqa: E402
+from ._functions import inline  # noqa: E402
+from ._nodes import Builder, is_recurrent  # noqa: E402
 
 __all__ = ["load_layers"]
 
@@ -30,17 +31,19 @@ def load_layers(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> dict
     Raises `ValueError` if there is no recurrent node, or, naming it, if one cannot be represented.
     """
     model, folder = _open(path_or_model)
+    reader = Reader(model, folder)
+    builder = Builder(reader)
     layers: dict[str, Any] = {}
-    for node, scope in Scope(model.graph, Reader(model, folder)).walk():
+    counts: Counter[str] = Counter()
+    for node, scope in Scope(model.graph, reader).walk():
         if not is_recurrent(node):
             continue
         name = key = node.name or next(filter(None, node.output), node.op_type)
-        count = 1
         while key in layers:
-            count += 1
-            key = f"{name}#{count}"
+            counts[name] += 1
+            key = f"{name}#{counts[name] + 1}"
         try:
-            layers[key] = to_layer(node, scope)
+            layers[key] = builder.layer(node, scope)
         except ValueError as error:
             raise ValueError(f"cannot load {node.op_type} node {name!r}: {error}") from error
     if not layers:
@@ -70,17 +73,4 @@ def _open(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> tuple[onnx
         )
     if not model.HasField("graph"):
         raise ValueError("path_or_model is not an ONNX model: it has no graph")
-
-    if model.functions:
-        try:
-            model = onnx.inliner.inline_local_functions(model)
-        except (RuntimeError, onnx.checker.ValidationError) as error:
-            raise ValueError(f"the model's functions cannot be inlined: {error}") from error
-    for function in model.functions:  # those that the inliner left: their operator set is not the model's
-        for node, _ in Scope(onnx.GraphProto(node=function.node), Reader(model, folder)).walk():
-            if is_recurrent(node):
-                raise ValueError(
-                    f"cannot load {node.op_type} node {node.name!r}: "
-                    f"its function {function.name!r} cannot be inlined"
-                )
-    return model, folder
+    return (inline(model) if model.functions else model), folder

@@ -7,7 +7,8 @@ PyTorch's gates. Only the nodes that a wanted value depends on are evaluated, by
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -22,14 +23,15 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 
 # The operators that may be evaluated are deterministic, and `_result_size` can bound their results.
 _NEVER_GROW = frozenset({
-    "Abs", "Cast", "CastLike", "Constant", "Flatten", "Identity", "Neg", "Reciprocal", "ReduceL2",
-    "ReduceSum", "Reshape", "Shape", "Size", "Slice", "Split", "Sqrt", "Squeeze", "Transpose", "Unsqueeze",
+    "Abs", "Cast", "CastLike", "Constant", "Exp", "Flatten", "Identity", "Neg", "Reciprocal", "ReduceL2",
+    "ReduceMean", "ReduceSum", "Relu", "Reshape", "Round", "Shape", "Sigmoid", "Sign", "Size", "Slice",
+    "Split", "Sqrt", "Squeeze", "Tanh", "Transpose", "Unsqueeze",
 })  # fmt: skip
-_BROADCAST = frozenset({"Add", "Clip", "Div", "Equal", "Mul", "Pow", "Sub", "Where"})
-_EVALUATED = _NEVER_GROW | _BROADCAST | {"Concat", "ConstantOfShape", "Expand", "Gather", "Tile"}
+_BROADCAST = frozenset({"Add", "Clip", "Div", "Equal", "Greater", "Less", "Mul", "Pow", "Sub", "Where"})
+_EVALUATED = _NEVER_GROW | _BROADCAST | {"Concat", "ConstantOfShape", "Expand", "Gather", "MatMul", "Tile"}
 
-# A small file must not make us fill memory: all results together may hold this many elements, and this
-# many more for each stored one. Reordering gates, the usual case, takes about seven.
+# A small file must not make us fill memory: all results and layers together may hold this many elements,
+# and this many more for each stored one. Reordering gates, the usual case, takes about eight.
 _FREE_ELEMENTS = 2**24
 _ELEMENTS_PER_STORED = 64
 
@@ -42,6 +44,30 @@ class Reader:
         versions = [opset.version for opset in model.opset_import if opset.domain in STANDARD_DOMAINS]
         self._opsets = {"": versions[0]} if versions else {}
         self._budget = _FREE_ELEMENTS
+        self._results: dict[Hashable, Sequence[Array]] = {}
+        self._known: list[Array] = []  # alive, so that no other array takes the id of one
+
+    def spend(self, elements: int) -> None:
+        """Take from the budget what is about to be allocated."""
+        self._budget -= elements
+        if self._budget < 0:
+            raise ValueError("its result is far larger than the weights that the model stores")
+
+    def signature(self, node: onnx.NodeProto, inputs: Sequence[Array | None]) -> Hashable:
+        """Return a key that is equal for nodes that do the same to the same values.
+
+        An exporter that traces a loop repeats a cell, and the expressions for its weights, at every step.
+        """
+        attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
+        return node.op_type, len(node.output), attributes, tuple(map(self._identity, inputs))
+
+    def _identity(self, array: Array | None) -> Hashable:
+        if array is None:
+            return None
+        if array.size <= 16:  # axes and bounds, of which each step has its own copy
+            return array.dtype, array.shape, array.tobytes()
+        self._known.append(array)
+        return id(array)
 
     def read(self, tensor: onnx.TensorProto) -> Array:
         """Return a stored tensor's values."""
@@ -60,6 +86,12 @@ class Reader:
         """Return the outputs of one of the `_EVALUATED` operators."""
         if node.op_type == "Constant" and [a.name for a in node.attribute] == ["value"]:
             return [self.read(node.attribute[0].t)]
+        key = self.signature(node, [inputs.get(name) for name in node.input])
+        if key not in self._results:
+            self._results[key] = self._run(node, inputs)
+        return self._results[key]
+
+    def _run(self, node: onnx.NodeProto, inputs: dict[str, Array]) -> Sequence[Array]:
         try:
             for attribute in node.attribute:
                 if (
@@ -68,35 +100,63 @@ class Reader:
                     or uses_external_data(attribute.t)
                 ):
                     raise ValueError(f"its attribute {attribute.name!r} is a graph, sparse or external")
-            self._budget -= _result_size(node, [inputs[name] for name in node.input if name])
-            if self._budget < 0:
-                raise ValueError("its result is far larger than the weights that the model stores")
+            self.spend(_result_size(node, [inputs[name] for name in node.input if name]))
             untyped = helper.make_empty_tensor_value_info
             graph = helper.make_graph([node], "", list(map(untyped, inputs)), list(map(untyped, node.output)))
             graph.node[0].domain = ""
             with np.errstate(all="ignore"):
                 outputs = ReferenceEvaluator(graph, opsets=self._opsets).run(None, inputs)
-            return [np.asarray(output) for output in outputs]
+            arrays = [np.asarray(output) for output in outputs]
+            if any(array.dtype.kind in "OSU" for array in arrays):
+                raise ValueError("its result is text")
+            return arrays
         except Exception as error:  # on a malformed node the evaluator raises whatever NumPy does
             raise ValueError(f"{node.op_type} node {node.name!r} cannot be evaluated: {error}") from error
 
 
 def _result_size(node: onnx.NodeProto, inputs: list[Array]) -> int:
     """Return an upper bound on the elements that evaluating `node` allocates."""
+    shapes = [array.shape for array in inputs]
+    integers = {attribute.name: attribute.i for attribute in node.attribute}
     if node.op_type == "ConstantOfShape":
-        size = math.prod(inputs[0].tolist())
-    elif node.op_type == "Expand":
-        size = math.prod(np.broadcast_shapes(inputs[0].shape, inputs[1].tolist()))
-    elif node.op_type == "Tile":
-        size = inputs[0].size * math.prod(max(1, count) for count in inputs[1].tolist())
-    elif node.op_type == "Gather":
-        axis = next((a.i for a in node.attribute if a.name == "axis"), 0)
-        size = inputs[0].size // inputs[0].shape[axis] * inputs[1].size
-    elif node.op_type in _BROADCAST:
-        size = math.prod(np.broadcast_shapes(*(array.shape for array in inputs)))
-    else:
-        size = sum(array.size for array in inputs)
-    return max(0, int(size))
+        return _extent(_as_shape(inputs[0]))
+    if node.op_type == "Expand":
+        return _broadcast_extent([shapes[0], _as_shape(inputs[1])])
+    if node.op_type == "Tile":
+        return _extent(shapes[0]) * _extent(_as_shape(inputs[1]))
+    if node.op_type == "Gather":
+        return _extent(shapes[0]) // _extent([shapes[0][integers.get("axis", 0)]]) * _extent(shapes[1])
+    if node.op_type == "MatMul":
+        a, b = shapes
+        columns = b[-1] if len(b) > 1 else 1
+        size = _broadcast_extent([a[:-2], b[:-2]]) * _extent([*a[-2:-1], columns])
+        return size * (1 + _extent(a[-1:]) // 64)  # long sums take time
+    if node.op_type in _BROADCAST:
+        return _broadcast_extent(shapes)
+    if integers.get("num_outputs", len(node.output)) != len(node.output):  # Split would make that many
+        raise ValueError(f"num_outputs must be {len(node.output)}, got {integers['num_outputs']}")
+    return sum(map(_extent, shapes))
+
+
+def _as_shape(array: Array) -> list[int]:
+    if array.ndim != 1 or len(array) > 64:  # NumPy's most axes
+        raise ValueError(f"it needs a short list of lengths, got an array of shape {array.shape}")
+    return [int(length) for length in array]
+
+
+def _extent(shape: Iterable[int]) -> int:
+    """Count an empty axis as one: a sum along it has as many elements as the other axes claim."""
+    return math.prod(max(1, length) for length in shape)
+
+
+def _broadcast_extent(shapes: Sequence[Sequence[int]]) -> int:
+    return _extent(map(max, zip_longest(*map(reversed, shapes), fillvalue=1)))
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    """Yield the branches of an If, the body of a Loop, and the like."""
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
 class Scope:
@@ -115,9 +175,8 @@ class Scope:
         """Yield every node of this graph and of those within it, each with its scope."""
         for node in self._graph.node:
             yield node, self
-            for attribute in node.attribute:
-                for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                    yield from Scope(graph, self._reader, self).walk()
+            for graph in subgraphs(node):
+                yield from Scope(graph, self._reader, self).walk()
 
     def constant(self, name: str) -> Array:
         """Return the value of `name`, or raise `ValueError` if the model alone does not fix it."""

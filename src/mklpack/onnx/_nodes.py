@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from onnx import AttributeProto, helper
 from ..convert._weights import Arrays, build, reorder_gates
 from ..layer import Layer
 from ..recurrent import GRU, LSTM, RNN
-from ._constants import STANDARD_DOMAINS, Scope
+from ._constants import STANDARD_DOMAINS, Reader, Scope
 
 
 class _Kind(NamedTuple):
@@ -60,15 +61,32 @@ def is_recurrent(node: onnx.NodeProto) -> bool:
     return re.search("RNN|LSTM|GRU", str(node.op_type)) is not None
 
 
-def to_layer(node: onnx.NodeProto, scope: Scope) -> Any:
-    """Return the layer that computes what `node` does, or raise `ValueError` with the reason."""
-    if node.domain not in STANDARD_DOMAINS or node.op_type not in _KINDS:
-        raise ValueError(
-            "it is a quantised or vendor's operator, not ONNX's own RNN, LSTM or GRU; "
-            "load the float model, and call quantize() on its layers if you wish"
-        )
-    kind = _KINDS[node.op_type]
-    attributes = _attributes(node)
+class Builder:
+    """Makes the layers of one model. Nodes with tied weights get layers that hold them once."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._first: dict[Hashable, Any] = {}
+
+    def layer(self, node: onnx.NodeProto, scope: Scope) -> Any:
+        """Return the layer that computes what `node` does, or raise `ValueError` with the reason."""
+        if node.domain not in STANDARD_DOMAINS or node.op_type not in _KINDS:
+            raise ValueError(
+                "it is a quantised or vendor's operator, not ONNX's own RNN, LSTM or GRU; "
+                "load the float model, and call quantize() on its layers if you wish"
+            )
+        kind = _KINDS[node.op_type]
+        weights = _weights(node, kind, scope)
+        key = self._reader.signature(node, [weights.get(name) for name in kind.inputs])
+        if key not in self._first:
+            self._reader.spend(sum(weight.size for weight in weights.values()))
+        layer = _to_layer(kind, _attributes(node), weights)
+        # A set of weights never changes, so an edit or close of one of these layers leaves the others alone.
+        layer._replace(self._first.setdefault(key, layer)._current())
+        return layer
+
+
+def _to_layer(kind: _Kind, attributes: dict[str, Any], weights: Arrays) -> Any:
     if attributes.get("input_forget"):
         raise ValueError("input_forget, which couples the input and forget gates, is not supported")
     direction = attributes.get("direction", b"forward").decode()
@@ -78,7 +96,6 @@ def to_layer(node: onnx.NodeProto, scope: Scope) -> Any:
         raise ValueError(f"layout must be 0 or 1, got {attributes['layout']}")
     directions = 2 if direction == "bidirectional" else 1
 
-    weights = _weights(node, kind, scope)
     input_size, hidden_size = weights["W"].shape[2], attributes.get("hidden_size", weights["R"].shape[2])
     rows = len(kind.our_gates) * hidden_size
     shapes = {"W": (rows, input_size), "R": (rows, hidden_size), "B": (2 * rows,), "P": (3 * hidden_size,)}
@@ -113,14 +130,14 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
 
 
 def _weights(node: onnx.NodeProto, kind: _Kind, scope: Scope) -> Arrays:
-    """Return those of W, R, B and P that the node has, in float32 or float64."""
+    """Return those of W, R, B and P that the node has."""
     weights = {}
     for name, position in kind.inputs.items():
         if position < len(node.input) and node.input[position]:
             weight = scope.constant(node.input[position])
             if weight.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
                 raise ValueError(f"{name} must be floating-point, got {weight.dtype}; is it quantised?")
-            weights[name] = weight if weight.itemsize >= 4 else weight.astype(np.float32)
+            weights[name] = weight
     for name in "WR":
         if name not in weights or weights[name].ndim != 3:
             raise ValueError(f"it needs an input {name} with three axes")
@@ -129,6 +146,7 @@ def _weights(node: onnx.NodeProto, kind: _Kind, scope: Scope) -> Arrays:
 
 def _rename(weights: Arrays, kind: _Kind) -> Arrays:
     """Split ONNX's stacked directions into arrays with our names and gate order."""
+    weights = {name: w if w.itemsize >= 4 else w.astype(np.float32) for name, w in weights.items()}
     arrays = {}
     for d, suffix in enumerate(("_l0", "_l0_reverse")[: len(weights["W"])]):
         parts = {"weight_ih": weights["W"][d], "weight_hh": weights["R"][d]}

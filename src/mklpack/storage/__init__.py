@@ -25,6 +25,7 @@ def save(path: str | os.PathLike[str], obj: Layer[Any] | Mapping[str, Any]) -> N
     Dicts and lists may nest. The file holds plain weights, so it loads on any backend and processor.
     Saving is atomic: after a failure or a kill, `path` is either the old file or the new one, whole.
     """
+    path = _path(path)
     if not isinstance(obj, (Layer, Mapping)):
         raise TypeError(f"obj must be a layer or a dict, got {type(obj).__name__}")
     tensors: _contents.Tensors = {}
@@ -32,7 +33,7 @@ def save(path: str | os.PathLike[str], obj: Layer[Any] | Mapping[str, Any]) -> N
         contents = json.dumps(_contents.encode(obj, (), tensors))
     except RecursionError:
         raise ValueError("obj contains itself, or is nested too deeply") from None
-    _file.write(Path(path), tensors, {_VERSION_KEY: str(_VERSION), _CONTENTS_KEY: contents})
+    _file.write(path, tensors, {_VERSION_KEY: str(_VERSION), _CONTENTS_KEY: contents})
 
 
 def load(path: str | os.PathLike[str], *, backend: str | None = None) -> Any:
@@ -40,9 +41,10 @@ def load(path: str | os.PathLike[str], *, backend: str | None = None) -> Any:
 
     Raises `ValueError` that says whether the file is truncated, damaged, not mklpack's or too new.
     """
+    path = _path(path)
     if backend is not None:
         backend = backends.resolve(backend)  # now, or its error would be blamed on the file
-    with _file.reading(Path(path)) as file:
+    with _file.reading(path) as file:
         metadata = file.metadata() or {}
         if _VERSION_KEY not in metadata:
             raise ValueError(
@@ -64,3 +66,9 @@ def load(path: str | os.PathLike[str], *, backend: str | None = None) -> Any:
     raise ValueError(
         f"{path} is from a newer mklpack: it has format {version}, and this version reads up to {_VERSION}"
     )
+
+
+def _path(path: Any) -> Path:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"path must be a string or a path, got {type(path).__name__}")
+    return Path(path)

@@ -26,7 +26,13 @@ DTYPES = {
 
 def write(path: Path, tensors: dict[str, Array], metadata: dict[str, str]) -> None:
     """Write beside `path`, flush to the disk, and only then take its place."""
-    data = require("safetensors.numpy", extra="storage").save(tensors, metadata)
+    safetensors = require("safetensors", extra="storage")
+    try:
+        data = require("safetensors.numpy", extra="storage").save(tensors, metadata)
+    except (safetensors.SafetensorError, UnicodeEncodeError) as error:
+        raise ValueError(
+            f"obj does not fit a safetensors header, which takes 100 MB of JSON and UTF-8 names: {error}"
+        ) from error
     path = path.resolve()  # through a symbolic link, as open() would write
     if path.exists() and not path.is_file():
         raise (IsADirectoryError if path.is_dir() else OSError)(f"{path} is not a regular file")

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+from .. import checks
 from ..extras import require
 
 require("torch", extra="torch")
 
 from torch import nn  # noqa: E402
 
-from ._module import swap  # noqa: E402
+from ._module import swap, warn_if_disguised  # noqa: E402
 
 __all__ = ["accelerate"]
 
@@ -30,7 +31,10 @@ def accelerate(model: _Model, *, frozen: bool = False) -> _Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    frozen = checks.flag("frozen", frozen)
     for module in model.modules():
         if isinstance(module, (nn.RNN, nn.LSTM, nn.GRU)):
             swap(module, frozen)
+        else:
+            warn_if_disguised(module)
     return model

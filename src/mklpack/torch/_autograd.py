@@ -20,6 +20,7 @@ _FROZEN = "this module was accelerated with frozen=True, which is for inference 
 _TWICE = (
     "mklpack does not support double backward; take second derivatives on a model that is not accelerated"
 )
+_BATCHED = "mklpack does not support batched gradients; leave out vectorize=True or is_grads_batched=True"
 
 
 class Call:
@@ -125,6 +126,8 @@ class _Recurrent(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors  # raises PyTorch's usual error if the graph has been freed
+        if any(dy is not None and not torch._C._has_storage(dy) for dy in upstream):
+            raise RuntimeError(_BATCHED)
         gradients = ctx.call.backward(upstream[0], upstream[1:], ctx.needs_input_grad[2:])
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             del ctx.call  # or the tape would live as long as the loss does

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from ..convert._torch import has_own_forward
+from ..convert._torch import has_own_forward, is_quantised
 from ._autograd import Call
 from ._cache import LayerCache
 
@@ -41,12 +42,24 @@ def swap(module: nn.RNNBase, frozen: bool) -> None:
         vars(module)["_mklpack_warned"] = True
 
 
+def warn_if_disguised(module: nn.Module) -> None:
+    """Warn of a module that was an `nn.RNN`, `nn.LSTM` or `nn.GRU` until PyTorch converted it."""
+    if isinstance(module, torch.jit.ScriptModule) and module.original_name in ("RNN", "LSTM", "GRU"):
+        _warn(module, "TorchScript cannot call mklpack")
+    elif is_quantised(module) and type(module).__name__ in ("LSTM", "GRU"):
+        _warn(module, "it is quantised")
+
+
 class Accelerated(nn.RNNBase):
     """Mixed in ahead of a recurrent module's own class."""
 
     _mklpack_base: type[nn.RNNBase]
     _mklpack_cache: LayerCache
     _mklpack_warned: bool
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)  # reached only by code that builds another `type(module)`
+        swap(self, frozen=False)
 
     def forward(self, input: Any, hx: Any = None) -> Any:
         """As the module's own `forward`."""
@@ -57,7 +70,7 @@ class Accelerated(nn.RNNBase):
     def _mklpack_forward(self, input: Any, hx: Any) -> Any:
         packed = input if isinstance(input, PackedSequence) else None
         x = input if packed is None else packed.data
-        state = () if hx is None else tuple(hx) if self.mode == "LSTM" else (hx,)
+        state = () if hx is None else (hx[0], hx[1]) if self.mode == "LSTM" else (hx,)
         cache = self._mklpack_cache
         # Not _flat_weights: pruning, weight norm and functional_call replace the attributes.
         weights = [getattr(self, name) for name in self._flat_weights_names]
@@ -114,7 +127,7 @@ def _blank(base: type) -> nn.RNNBase:
     return object.__new__(_accelerated(base))
 
 
-def _warn(module: nn.RNNBase, obstacle: str) -> None:
+def _warn(module: nn.Module, obstacle: str) -> None:
     name = f"{type(module).__name__}({module.extra_repr()})"
     warnings.warn(f"mklpack leaves {name} to PyTorch: {obstacle}", stacklevel=4)
 
@@ -125,6 +138,8 @@ def _mode_obstacle() -> str | None:
         return "it is being traced or exported"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "it runs under a torch.func transform or forward-mode differentiation"
+    if is_in_torch_dispatch_mode():  # type: ignore[no-untyped-call]
+        return "it runs under a dispatch mode, such as make_fx or a FLOP counter"
     if torch.is_autocast_enabled("cpu"):
         return "it runs under autocast"
     return None
@@ -135,6 +150,8 @@ def _tensor_obstacle(tensors: Sequence[Tensor]) -> str | None:
     for tensor in tensors:
         if type(tensor) not in (Tensor, nn.Parameter):
             return f"it was given a {type(tensor).__name__}, not a plain tensor"
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return "it was given a sparse or nested tensor"
         if not tensor.is_cpu:
             return f"it has a tensor on {tensor.device}, not on the CPU"
         if tensor.dtype not in (torch.float32, torch.float64):
