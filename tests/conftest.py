@@ -45,6 +45,8 @@ def engine_fixture(name, engines):
 
 engine = engine_fixture("engine", native_engines() + MKL)
 native = engine_fixture("native", native_engines())
+# For whole models, which take too long on the generic and emulated builds.
+best_engine = engine_fixture("best_engine", native_engines()[:1] + MKL)
 every_build = engine_fixture(
     "every_build", [Engine("native", name) for name in core.instruction_sets()] + MKL
 )

@@ -1,0 +1,14 @@
+"""Find a model or data set inside an installed package, without importing the package."""
+
+from importlib import metadata
+from pathlib import Path
+
+REQUIREMENTS = Path(__file__).with_name("requirements-data.txt")
+
+
+def data_file(package: str, path: str) -> Path:
+    """The file that `package` installed at `path`, which is relative to site-packages."""
+    try:
+        return Path(str(metadata.distribution(package).locate_file(path)))
+    except metadata.PackageNotFoundError:
+        raise SystemExit(f"{package} is not installed: pip install --no-deps -r {REQUIREMENTS}") from None

@@ -1,0 +1,94 @@
+"""The speech detector, against the ONNX model that silero-vad ships with the same weights."""
+
+import os
+import re
+import wave
+
+import detect_speech
+import numpy as np
+import onnxruntime
+import pytest
+from datafiles import data_file
+from support import assert_close
+
+RECORDING = detect_speech.DEBIAN_RECORDINGS / "librivox/sense_and_sensibility_01_austen_64kb-0870.wav"
+
+
+@pytest.fixture(scope="module")
+def frames():
+    if not RECORDING.exists():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"needs real speech from Debian's pocketsphinx-testdata: {RECORDING} is missing")
+    return detect_speech.read_frames(RECORDING)
+
+
+@pytest.fixture(scope="module")
+def onnx_probabilities(frames):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    model = onnxruntime.InferenceSession(data_file("silero-vad", "silero_vad/data/silero_vad.onnx"), options)
+    samples = np.pad(frames.ravel(), (64, 0))  # the model takes 512 samples and the 64 before them
+    state, probabilities = np.zeros((2, 1, 128), np.float32), []
+    for start in range(0, frames.size, 512):
+        inputs = {"input": samples[None, start : start + 576], "state": state, "sr": np.array(16000)}
+        probability, state = model.run(None, inputs)
+        probabilities.append(probability.item())
+    return np.array(probabilities)
+
+
+def write_wav(path, rate=16000, channels=1, width=2, samples=1000):
+    with wave.open(str(path), "wb") as file:
+        file.setparams((channels, width, rate, samples, "NONE", ""))
+        file.writeframes(bytes(samples * channels * width))
+
+
+def test_matches_the_onnx_model(engine, frames, onnx_probabilities):
+    assert onnx_probabilities.min() < 0.1
+    assert onnx_probabilities.max() > 0.9
+    detector = detect_speech.SpeechDetector()
+    detector.run(frames[50:60])  # leaves speech in the state, which the next recording must not hear
+    assert_close(detector.run(frames), onnx_probabilities, 1e-4)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_reduced_precision_keeps_the_decisions(best_engine, frames, onnx_probabilities, precision):
+    probabilities = detect_speech.SpeechDetector(precision).run(frames)
+    assert np.mean((probabilities >= 0.5) == (onnx_probabilities >= 0.5)) >= 0.98
+
+
+def test_command_line_reports_spans_and_the_change(frames, capsys):
+    detect_speech.main([str(RECORDING), "--precision", "bfloat16"])
+    output = capsys.readouterr().out
+    assert re.match(rf"{RECORDING.name}: 0\.\d\d-\d\.\d\d s", output)
+    assert float(re.search(r"from float32: (\S+)", output)[1]) > 0
+    assert re.search(rf"flips: \d+ of {len(frames)}", output)
+
+
+def test_spans_reach_both_ends():
+    spans = detect_speech.speech_spans(np.array([0.9, 0.1, 0.2, 0.6, 0.7]))
+    assert spans.tolist() == [[0, 0.032], [0.096, 0.16]]
+
+
+def test_silence_has_no_speech(tmp_path, capsys):
+    write_wav(tmp_path / "quiet.wav")
+    detect_speech.main([str(tmp_path / "quiet.wav")])
+    assert "quiet.wav: no speech" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda path: write_wav(path, rate=44100), "44100 Hz"),
+        (lambda path: write_wav(path, channels=2), "2 channel"),
+        (lambda path: write_wav(path, width=1), "8 bits"),
+        (lambda path: write_wav(path, samples=0), "no samples"),
+        (lambda path: path.write_text("not a recording"), "RIFF"),
+        (lambda path: path.touch(), "too short"),
+        (lambda path: None, "No such file"),
+    ],
+)
+def test_an_unusable_recording_is_refused(make, reason, tmp_path, capsys):
+    make(tmp_path / "bad.wav")
+    with pytest.raises(SystemExit, match="2"):
+        detect_speech.main([str(tmp_path / "bad.wav")])
+    assert re.search(rf"cannot read .*bad\.wav.*{reason}", capsys.readouterr().err)
