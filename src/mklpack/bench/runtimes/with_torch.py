@@ -110,7 +110,7 @@ def call_module(module: nn.Module, case: Case, x: Tensor, dy: Tensor, variant: s
 
 
 def _prepacked(case: Case, x: Tensor, weights: list[Tensor]) -> Call:
-    """oneDNN on weights rearranged beforehand: the operators that `torch.compile` gives a frozen model."""
+    """oneDNN on weights rearranged beforehand, through the operators meant for `torch.compile`."""
     onednn = torch.ops.mkldnn
     if case.layer == "linear":
         packed = onednn._reorder_linear_weight(weights[0], len(x))
