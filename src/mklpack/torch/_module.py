@@ -138,7 +138,7 @@ def _mode_obstacle() -> str | None:
         return "it is being traced or exported"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "it runs under a torch.func transform or forward-mode differentiation"
-    if is_in_torch_dispatch_mode():  # type: ignore[no-untyped-call]
+    if is_in_torch_dispatch_mode():
         return "it runs under a dispatch mode, such as make_fx or a FLOP counter"
     if torch.is_autocast_enabled("cpu"):
         return "it runs under autocast"
