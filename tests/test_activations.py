@@ -197,6 +197,24 @@ def test_softmax_against_pytorch(engine, name):
             assert_close(dx, want["x"], tolerance)
 
 
+@pytest.mark.parametrize("name", ["tanh", "sigmoid", "softmax"])
+def test_gradients_from_the_output(engine, name):
+    for shape, axis in LINES if name == "softmax" else [((7,), None), ((70_001,), None)]:
+        forward, backward = pair(name, **({} if axis is None else {"axis": axis}))
+        x, dy = sample(name, *shape)
+        want = backward(x.astype(np.float64), dy)
+        for dtype, tolerance in ("float32", 2e-6), ("float64", 1e-14):
+            y = forward(x.astype(dtype))
+            assert_close(backward(np.asfortranarray(y), dy, from_output=True), want, tolerance)
+            assert_close(backward(y, dy.astype(dtype), out=y, from_output=True), want, tolerance)
+
+
+@pytest.mark.parametrize("name", ["relu", "log_softmax"])
+def test_gradients_that_take_the_output_without_a_flag(name):
+    (forward, backward), (x, dy) = pair(name), sample(name, 5, 9)
+    assert_close(backward(forward(x), dy), backward(x, dy), 2e-6)
+
+
 def test_a_line_of_millions_sums_to_one(engine):
     x = noise(0, 2**21) / 10
     assert mp.softmax(x).sum(dtype=np.float64) == pytest.approx(1, abs=1e-6)

@@ -1,7 +1,8 @@
 """The activations and their gradients, on the default backend.
 
-Each takes an array of any shape. float64 stays float64, and other real numbers give float32. `f_backward(x, dy)` takes
-the input of `f` and the gradient of its output, and gives the gradient of x. `out` may be x or dy.
+Each takes an array of any shape. float64 stays float64, and other real numbers give float32.
+`f_backward(x, dy)` takes the input of `f` and the gradient of its output, and gives the gradient of x.
+With `from_output=True` it takes f(x) in place of x, which saves computing that again. `out` may be x or dy.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from . import checks
 from ._core.backend import ACTIVATIONS
-from ._core.elementwise import try_activation, try_softmax
+from ._core.elementwise import FROM_OUTPUT, LOGARITHM, PLAIN, try_activation, try_from_output, try_softmax
 from .activation_spec import parse
 from .arrays import Array, as_real, check_shape, compute_into, contiguous, natural_dtype
 from .backends import get_backend
@@ -63,10 +64,14 @@ def _gelu(approximate: str) -> _Code:
     return _GELU[checks.choice("approximate", approximate, _GELU)]
 
 
-def _along(axis: int, logarithm: bool) -> tuple[bool, int]:
+def _slope(from_output: bool) -> _Kernel:
+    return try_from_output if checks.flag("from_output", from_output) else try_activation
+
+
+def _along(axis: int, form: int) -> tuple[int, int]:
     if type(axis) is not int or not -64 <= axis < 64:
         axis = checks.integer("axis", axis, -64, 63)
-    return logarithm, axis
+    return form, axis
 
 
 def relu(x: ArrayLike, out: Array | None = None) -> Array:
@@ -84,9 +89,11 @@ def tanh(x: ArrayLike, out: Array | None = None) -> Array:
     return _forward(try_activation, _TANH, x, out)
 
 
-def tanh_backward(x: ArrayLike, dy: ArrayLike, out: Array | None = None) -> Array:
+def tanh_backward(
+    x: ArrayLike, dy: ArrayLike, out: Array | None = None, *, from_output: bool = False
+) -> Array:
     """dy (1 - tanh(x)^2)."""
-    return _backward(try_activation, _TANH, x, dy, out)
+    return _backward(_slope(from_output), _TANH, x, dy, out)
 
 
 def sqrt(x: ArrayLike, out: Array | None = None) -> Array:
@@ -114,9 +121,11 @@ def sigmoid(x: ArrayLike, out: Array | None = None) -> Array:
     return _forward(try_activation, _SIGMOID, x, out)
 
 
-def sigmoid_backward(x: ArrayLike, dy: ArrayLike, out: Array | None = None) -> Array:
+def sigmoid_backward(
+    x: ArrayLike, dy: ArrayLike, out: Array | None = None, *, from_output: bool = False
+) -> Array:
     """dy s (1 - s), where s = sigmoid(x)."""
-    return _backward(try_activation, _SIGMOID, x, dy, out)
+    return _backward(_slope(from_output), _SIGMOID, x, dy, out)
 
 
 def silu(x: ArrayLike, out: Array | None = None) -> Array:
@@ -187,19 +196,22 @@ def gelu_backward(
 
 def softmax(x: ArrayLike, out: Array | None = None, *, axis: int = -1) -> Array:
     """exp(x), scaled to sum to 1 along the axis."""
-    return _forward(try_softmax, _along(axis, False), x, out)
+    return _forward(try_softmax, _along(axis, PLAIN), x, out)
 
 
-def softmax_backward(x: ArrayLike, dy: ArrayLike, out: Array | None = None, *, axis: int = -1) -> Array:
+def softmax_backward(
+    x: ArrayLike, dy: ArrayLike, out: Array | None = None, *, axis: int = -1, from_output: bool = False
+) -> Array:
     """y (dy - sum(y dy)), where y = softmax(x) and the sum is along the axis."""
-    return _backward(try_softmax, _along(axis, False), x, dy, out)
+    form = FROM_OUTPUT if checks.flag("from_output", from_output) else PLAIN
+    return _backward(try_softmax, _along(axis, form), x, dy, out)
 
 
 def log_softmax(x: ArrayLike, out: Array | None = None, *, axis: int = -1) -> Array:
     """x - log(sum(exp(x))), with the sum along the axis."""
-    return _forward(try_softmax, _along(axis, True), x, out)
+    return _forward(try_softmax, _along(axis, LOGARITHM), x, out)
 
 
 def log_softmax_backward(x: ArrayLike, dy: ArrayLike, out: Array | None = None, *, axis: int = -1) -> Array:
     """dy - softmax(x) sum(dy), with the sum along the axis."""
-    return _backward(try_softmax, _along(axis, True), x, dy, out)
+    return _backward(try_softmax, _along(axis, LOGARITHM), x, dy, out)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from . import activation_spec, checks
 from ._core.backend import Engine
 from ._core.memory import empty
-from ._core.norm import Pass, Running
+from ._core.norm_pass import Pass, Running
 from .activation_spec import ActivationLike
 from .arrays import FLOAT64, Array, as_real, check_shape, compute_into, contiguous
 from .layer import Gradients, Layer, Snapshot, Tape
@@ -40,8 +40,9 @@ class BatchNormTape(Tape[Running]):
 class BatchNorm(Layer[Running]):
     """y = activation((x - mean) / sqrt(var + eps) * weight + bias), for each channel along `axis`.
 
-    x has 2 to 5 axes. `forward` moves each running statistic `momentum` of the way to the batch's; with None they are
-    the plain average of all batches. With `fix_gamma`, `weight` acts as 1 and its gradient is zero.
+    x has 2 to 5 axes. `forward` moves each running statistic `momentum` of the way to the batch's;
+    with None they are the plain average of all batches. With `fix_gamma`, `weight` acts as 1 and its
+    gradient is zero.
     """
 
     num_features: int
@@ -111,7 +112,7 @@ class BatchNorm(Layer[Running]):
         return weights.arrays | dict(zip(_RUNNING, weights.packed.copies(), strict=True))
 
     def _install(self, arrays: dict[str, Array], before: Mapping[str, Array]) -> None:
-        # A statistic that was left alone stays the same array, with the updates made since and those still under way.
+        # A statistic that was left alone stays the same array, and so keeps updates made or begun since.
         running = self._current().packed
         for name, live in zip(_RUNNING, (running.mean, running.var, running.batches), strict=True):
             if name in before and arrays[name].tobytes() == before[name].tobytes():

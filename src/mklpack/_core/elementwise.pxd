@@ -8,6 +8,7 @@ from .kernels cimport Activation, Size
 cdef void activate(const Backend* backend, const Activation* f, const void* x, const void* dy, void* out,
                    Size count) noexcept nogil
 
-# Over the middle axis of (outer, length, inner). Returns non-zero, with out unchanged, if memory ran out.
-cdef int softmax(const Backend* backend, bint logarithm, const void* x, const void* dy, void* out,
-                 Size outer, Size length, Size inner) noexcept nogil
+# Over the middle axis of (outer, length, inner). form is 0 for softmax and 1 for its logarithm; softmax.h has the rest.
+# Returns 1, with out unchanged, if memory ran out; with flags=INTERRUPTIBLE, -1 if a signal handler raised.
+cdef int softmax(const Backend* backend, int form, const void* x, const void* dy, void* out,
+                 Size outer, Size length, Size inner, int flags=*) noexcept nogil

@@ -1,6 +1,13 @@
 from ..arrays import Array
 
+PLAIN: int
+LOGARITHM: int
+FROM_OUTPUT: int
+
 def try_activation(
     on_mkl: bool, code: tuple[int, float, float], x: object, dy: object, out: object
 ) -> Array | None: ...
-def try_softmax(on_mkl: bool, code: tuple[bool, int], x: object, dy: object, out: object) -> Array | None: ...
+def try_from_output(
+    on_mkl: bool, code: tuple[int, float, float], y: object, dy: object, out: object
+) -> Array | None: ...
+def try_softmax(on_mkl: bool, code: tuple[int, int], x: object, dy: object, out: object) -> Array | None: ...

@@ -9,15 +9,18 @@ cimport numpy as cnp
 from .backend cimport FULL, MKL, NATIVE, activation_of, find_backend
 from .kernels cimport ACT_ABS, ACT_HARD_SIGMOID, ACT_LEAKY_RELU, ACT_RELU, VectorMath, divide_up, round_up
 from .memory cimport block_free, block_new, data_of, new_array
-from .team cimport Team, team_begin, team_end, team_run
+from .team cimport INTERRUPTIBLE, Team, team_begin, team_end, team_run
 
 cnp.import_array()
 
 
 cdef extern from "softmax.h" nogil:
+    enum:
+        SOFTMAX_PLAIN, SOFTMAX_LOGARITHM, SOFTMAX_FROM_OUTPUT
+
     ctypedef struct Softmax:
         Size length, inner
-        bint logarithm
+        int form
         VectorMath math
         const void* x
         const void* dy
@@ -31,6 +34,8 @@ cdef enum:
     TASK_ELEMENTS = 32768
     HOLD_GIL_ELEMENTS = 16384  # a few microseconds of work, to which releasing the GIL would add noticeably
 
+PLAIN, LOGARITHM, FROM_OUTPUT = SOFTMAX_PLAIN, SOFTMAX_LOGARITHM, SOFTMAX_FROM_OUTPUT
+
 
 cdef struct Mapping:
     const Backend* backend
@@ -39,6 +44,7 @@ cdef struct Mapping:
     const char* dy
     char* out
     Size count
+    bint from_output  # x holds f(x), which is enough for the slopes of tanh and sigmoid
 
 
 cdef void map_part(void* context, Size index, int _thread) noexcept nogil:
@@ -47,22 +53,28 @@ cdef void map_part(void* context, Size index, int _thread) noexcept nogil:
     cdef Size at = index * TASK_ELEMENTS * job.backend.kernels.itemsize
     if job.dy:
         job.backend.kernels.activations.backward(
-            job.f, job.backend.math, job.x + at, NULL, job.dy + at, job.out + at, count)
+            job.f, job.backend.math, job.x + at, job.x + at if job.from_output else NULL, job.dy + at, job.out + at,
+            count)
     else:
         job.backend.kernels.activations.forward(job.f, job.backend.math, job.x + at, job.out + at, count)
 
 
+cdef int map_all(Mapping* job, int flags=0) noexcept nogil:
+    cdef bint cheap = job.from_output or job.f.kind in (ACT_RELU, ACT_ABS, ACT_LEAKY_RELU, ACT_HARD_SIGMOID)
+    cdef Team team
+    if job.count <= TASK_ELEMENTS:
+        map_part(job, 0, 0)
+        return 0
+    team_begin(&team, (5.0 if cheap else 16.0) * job.count, flags)
+    team_run(&team, map_part, job, divide_up(job.count, TASK_ELEMENTS))
+    team_end(&team)
+    return -1 if team.stopped else 0
+
+
 cdef void activate(const Backend* backend, const Activation* f, const void* x, const void* dy, void* out,
                    Size count) noexcept nogil:
-    cdef Mapping job = Mapping(backend, f, <const char*>x, <const char*>dy, <char*>out, count)
-    cdef double cost = 5 if f.kind in (ACT_RELU, ACT_ABS, ACT_LEAKY_RELU, ACT_HARD_SIGMOID) else 16
-    cdef Team team
-    if count <= TASK_ELEMENTS:
-        map_part(&job, 0, 0)
-        return
-    team_begin(&team, cost * count, 0)
-    team_run(&team, map_part, &job, divide_up(count, TASK_ELEMENTS))
-    team_end(&team)
+    cdef Mapping job = Mapping(backend, f, <const char*>x, <const char*>dy, <char*>out, count, False)
+    map_all(&job)
 
 
 cdef struct Lines:
@@ -79,26 +91,33 @@ cdef void normalize_lines(void* context, Size index, int thread) noexcept nogil:
     job.kernels.run(&job.softmax, first, min(first + job.per_task, job.count), job.scratch + thread * job.scratch_bytes)
 
 
-cdef int softmax(const Backend* backend, bint logarithm, const void* x, const void* dy, void* out,
-                 Size outer, Size length, Size inner) noexcept nogil:
+cdef int softmax(const Backend* backend, int form, const void* x, const void* dy, void* out,
+                 Size outer, Size length, Size inner, int flags=0) noexcept nogil:
     cdef Lines job
     cdef Team team
     cdef Size tasks
     if outer == 0 or length == 0 or inner == 0:
         return 0
     job.kernels = <const Softmaxes*>backend.kernels.softmax
-    job.softmax = Softmax(length, inner, logarithm, backend.math, x, dy, out)
+    job.softmax = Softmax(length, inner, form, backend.math, x, dy, out)
     job.count, job.scratch_bytes = outer * inner, job.kernels.scratch_bytes(&job.softmax)
     # Strided lines share cache lines with their neighbours, so they go to a task 16 at a time.
     job.per_task = round_up(divide_up(TASK_ELEMENTS, length), 1 if inner == 1 else 16)
     tasks = divide_up(job.count, job.per_task)
-    team_begin(&team, 24.0 * job.count * length, 0)
+    team_begin(&team, 24.0 * job.count * length, flags)
     job.scratch = <char*>block_new(min(team.size, tasks) * job.scratch_bytes, False)
     if job.scratch:
         team_run(&team, normalize_lines, &job, tasks)
     team_end(&team)
     block_free(job.scratch)
-    return job.scratch == NULL
+    return -1 if team.stopped else job.scratch == NULL
+
+
+cdef int check(int status) except -1:
+    """-1 passes on the exception that a signal handler left."""
+    if status > 0:
+        raise MemoryError("no memory for softmax's scratch space")
+    return status
 
 
 cdef inline bint is_like(object value, cnp.ndarray x) noexcept:
@@ -130,30 +149,38 @@ cdef cnp.ndarray target_for(object value, object dy, object out):
     return None if dy is not None and is_shifted(<cnp.ndarray>out, <cnp.ndarray>dy) else <cnp.ndarray>out
 
 
-def try_activation(bint on_mkl, tuple code, x, dy, out):
-    """f(x), or with a dy the gradient of x. code is (kind, alpha, beta)."""
+cdef map_arrays(bint on_mkl, tuple code, x, dy, out, bint from_output):
     cdef Activation f = activation_of(code)
     cdef cnp.ndarray target = target_for(x, dy, out)
     if target is None:
         return None
     cdef Backend backend = find_backend(MKL if on_mkl else NATIVE, cnp.PyArray_ITEMSIZE(target), FULL)
-    cdef Size count = cnp.PyArray_SIZE(target)
-    cdef void* source = data_of(<cnp.ndarray>x)
-    cdef void* gradient = data_of(<cnp.ndarray>dy)
-    cdef void* result = data_of(target)
-    if count <= HOLD_GIL_ELEMENTS:
-        activate(&backend, &f, source, gradient, result, count)
+    cdef Mapping job = Mapping(&backend, &f, <char*>data_of(<cnp.ndarray>x), <char*>data_of(<cnp.ndarray>dy),
+                               <char*>data_of(target), cnp.PyArray_SIZE(target), from_output)
+    cdef int status
+    if job.count <= HOLD_GIL_ELEMENTS:
+        map_all(&job)
     else:
         with nogil:
-            activate(&backend, &f, source, gradient, result, count)
+            status = map_all(&job, INTERRUPTIBLE)
+        check(status)
     return target
 
 
+def try_activation(bint on_mkl, tuple code, x, dy, out):
+    """f(x), or with a dy the gradient of x. code is (kind, alpha, beta)."""
+    return map_arrays(on_mkl, code, x, dy, out, False)
+
+
+def try_from_output(bint on_mkl, tuple code, y, dy, out):
+    """The gradient of tanh or sigmoid, given its output."""
+    return map_arrays(on_mkl, code, y, dy, out, True)
+
+
 def try_softmax(bint on_mkl, tuple code, x, dy, out):
-    """The same for code = (logarithm, axis). An axis that x lacks also gives None."""
-    cdef bint logarithm
-    cdef int axis, other, failed
-    logarithm, axis = code
+    """As try_activation, for code = (form, axis). An axis that x lacks also gives None."""
+    cdef int form, axis, other, status
+    form, axis = code
     cdef cnp.ndarray target = target_for(x, dy, out)
     if target is None or not -target.ndim <= axis < target.ndim:
         return None
@@ -169,7 +196,6 @@ def try_softmax(bint on_mkl, tuple code, x, dy, out):
     cdef void* gradient = data_of(<cnp.ndarray>dy)
     cdef void* result = data_of(target)
     with nogil:
-        failed = softmax(&backend, logarithm, source, gradient, result, outer, length, inner)
-    if failed:
-        raise MemoryError("no memory for softmax's scratch space")
+        status = softmax(&backend, form, source, gradient, result, outer, length, inner, INTERRUPTIBLE)
+    check(status)
     return target

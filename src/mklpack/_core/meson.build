@@ -16,6 +16,7 @@ modules = {
   'elementwise': {},
   'memory': {'sources': files('../_runtime/blocks.cpp')},
   'norm': {},
+  'norm_pass': {},
   'recurrence': {},
   'schedule': {},
   'stepper': {},

@@ -1,5 +1,6 @@
 # Batch normalisation of contiguous arrays of the backend's element type. Large arrays use the thread pool.
-# The functions that return a status give non-zero, with nothing written, if memory ran out.
+# The functions that return a status give 1, with nothing written, if memory ran out; with flags=INTERRUPTIBLE,
+# -1 if a signal handler raised.
 
 from .backend cimport Backend
 from .kernels cimport Activation, Size
@@ -17,11 +18,11 @@ cdef struct Norm:
     bint batch_statistics  # norm_forward then writes mean and var; otherwise they are only read
 
 # y may be x. copy, unless NULL, receives x.
-cdef int norm_forward(const Norm* norm, const void* x, void* y, void* copy) noexcept nogil
+cdef int norm_forward(const Norm* norm, const void* x, void* y, void* copy, int flags=*) noexcept nogil
 
 # norm is as norm_forward left it. dx may not overlap x or dy. Each of dx, dweight and dbias may be NULL.
 cdef int norm_backward(const Norm* norm, const void* x, const void* dy, void* dx, void* dweight,
-                       void* dbias) noexcept nogil
+                       void* dbias, int flags=*) noexcept nogil
 
 # Sets norm's mean and var to running statistics, which have the element type.
 cdef void norm_read_running(const Norm* norm, const void* running_mean, const void* running_var) noexcept nogil

@@ -1,48 +1,25 @@
-"""Batch normalisation: cuts an array into tiles, runs the passes of norm.h over them, and does the per-channel algebra.
+"""Batch normalisation as a list of steps: passes over the tiles of an array, and algebra on its channels between them.
 
-Tiles are groups of channels by bands of rows. The shape alone fixes them and the order in which their sums are added,
-so the thread count changes no bit. Where one band holds all the rows, a task takes its group through every step
-while the data are still in cache.
+Where one band holds all the rows, a task takes its group of channels through every step while they are still in cache.
 """
 
-cimport numpy as cnp
 from libc.math cimport NAN, sqrt
-from libc.stdint cimport int64_t
-from libc.string cimport memcpy
 
-from .backend cimport FULL, MKL, Engine, activation_of, find_backend
+from .backend cimport FULL, MKL, find_backend
 from .kernels cimport ACT_IDENTITY, Rows, VectorMath, below, dense, divide_up, round_up
-from .memory cimport block_free, block_new, data_of, new_array
+from .memory cimport block_free, block_new
+from .norm_tiles cimport (
+    NORM_CENTRE, NORM_COEFFICIENTS, NORM_DX_OFFSET, NORM_DY_CENTRE, NORM_DY_SLOPE, NORM_INV_STD, NORM_OFFSET,
+    NORM_SCALE, NormTile, Passes, Tiles, cut, element, set_element, set_slots, tile_at, total,
+)
 from .team cimport Team, team_begin, team_end, team_run
 
-cnp.import_array()
 
-
-cdef extern from "norm.h" nogil:
+cdef extern from "kernels.h":
     enum:
         MATH_INV_SQRT
 
-    ctypedef struct NormTile:
-        Size rows, slots, run, stride
-        const char* x
-        const char* dy
-        char* out
-        char* copy
-
-    enum:
-        NORM_CENTRE, NORM_SCALE, NORM_OFFSET
-        NORM_INV_STD, NORM_DY_CENTRE, NORM_DY_SLOPE, NORM_DX_OFFSET, NORM_COEFFICIENTS
-
-    ctypedef struct Passes "struct NormKernels":
-        void (*sums)(const NormTile*, const double*, double*, double*) noexcept nogil
-        void (*affine)(const NormTile*, Rows) noexcept nogil
-        void (*input_gradient)(const NormTile*, Rows) noexcept nogil
-
 cdef enum:
-    TILE_ELEMENTS = 32768  # x, dy and dx of one float32 tile fit a 512 KB cache
-    ROW_ELEMENTS = 512  # a tile's rows are at least this long, for the prefetcher
-    LONG_RUN = 48  # shorter runs waste too much of their last vector, so each of their elements gets a slot
-    NARROW_ROW = 128  # shorter rows are joined end to end
     MOST_STEPS = 8
 
 
@@ -58,134 +35,48 @@ cdef struct Step:
 cdef struct Job:
     Norm norm
     const Passes* passes
-    Size itemsize
     VectorMath wide_math
+    Tiles tiles
 
-    Size run, spread  # a channel has `spread` slots of `run` elements in each row of the array
-    Size joined  # rows of the array in one row of a tile; the last band may be a shorter row of what is left over
-    Size rows, slots  # after joining
-    Size group_size, groups, band_size, bands
-
-    const char* x
-    const char* dy
-    char* out
-    char* copy
+    NormTile arrays  # only its pointers
     void* dweight
     void* dbias
 
     double* inv_std  # (channels)
     double* shift  # (slots)
-    double* sums  # (bands, 2, slots)
+    double* sums  # (bands, 2, slots), if summing
     Rows coefficients  # (NORM_COEFFICIENTS, slots)
 
     Step steps[<int>MOST_STEPS]
     int step_count, current
-
-
-cdef inline double element(const void* data, Size i, Size itemsize) noexcept nogil:
-    return (<const float*>data)[i] if itemsize == 4 else (<const double*>data)[i]
-
-
-cdef inline void set_element(void* data, Size i, Size itemsize, double value) noexcept nogil:
-    if itemsize == 4:
-        (<float*>data)[i] = <float>value
-    else:
-        (<double*>data)[i] = value
+    bint summing, backwards
 
 
 cdef inline double rounded(const Job* job, double value) noexcept nogil:
-    return <double><float>value if job.itemsize == 4 else value
+    return <double><float>value if job.tiles.itemsize == 4 else value
 
 
 cdef inline double rounding_error(const Job* job, double value) noexcept nogil:
     return 0 if rounded(job, value) == value else value - rounded(job, value)
 
 
-# ---- Tiles ----
-
-cdef void plan(Job* job, const Norm* norm) noexcept nogil:
-    job.norm, job.passes = norm[0], <const Passes*>norm.backend.kernels.norm
-    job.itemsize = norm.backend.kernels.itemsize
-    job.wide_math = NULL
-    if norm.backend.math:
-        job.wide_math = find_backend(MKL, 8, FULL).math
-    job.x = job.dy = NULL
-    job.out = job.copy = NULL
-    job.step_count = 0
-
-    cdef Size width = norm.channels * norm.inner
-    job.run = norm.inner if norm.inner >= LONG_RUN else 1
-    job.spread, job.joined = norm.inner // job.run, 1
-    if job.run == 1 and width < NARROW_ROW and norm.outer >= 256:
-        job.joined = min(round_up(NARROW_ROW // width, 16), norm.outer // 256 * 16)
-    job.rows, job.slots = norm.outer // job.joined, norm.channels * job.spread * job.joined
-
-    job.group_size = max(TILE_ELEMENTS // (norm.outer * norm.inner), divide_up(ROW_ELEMENTS, norm.inner))
-    if job.run == 1:
-        job.group_size = round_up(job.group_size, 16)  # whole vectors
-    job.group_size = min(job.group_size, norm.channels)
-    job.groups = divide_up(norm.channels, job.group_size)
-    job.band_size = divide_up(2 * TILE_ELEMENTS, job.group_size * norm.inner * job.joined)
-    job.bands = divide_up(job.rows, job.band_size) + (norm.outer % job.joined != 0)
-
-
-cdef inline Size slots_in(const Job* job, Size band) noexcept nogil:
-    if band * job.band_size < job.rows:
-        return job.slots
-    return job.norm.outer % job.joined * job.norm.channels * job.spread
-
-
-cdef NormTile tile_of(const Job* job, Size first, Size end, Size band) noexcept nogil:
-    cdef NormTile tile
-    cdef Size row = min(band * job.band_size, job.rows)
-    tile.rows, tile.run = max(min(job.band_size, job.rows - row), 1), job.run
-    tile.slots = (end - first) * job.spread if job.joined == 1 else slots_in(job, band)  # joined rows are one group
-    tile.stride = job.slots * job.run * job.itemsize
-    cdef Size at = row * tile.stride + first * job.norm.inner * job.itemsize
-    tile.x = job.x + at
-    tile.dy = job.dy + at if job.dy else NULL
-    tile.out = job.out + at if job.out else NULL
-    tile.copy = job.copy + at if job.copy else NULL
-    return tile
+cdef inline NormTile tile_of(const Job* job, Size first, Size end, Size band) noexcept nogil:
+    return tile_at(&job.tiles, &job.arrays, first, end, band)
 
 
 cdef inline Rows coefficients_from(const Job* job, Size channel) noexcept nogil:
-    return below(job.coefficients, 0, channel * job.spread * job.itemsize)
-
-
-cdef inline void set_slots(const Job* job, void* slots, Size itemsize, Size channel, double value) noexcept nogil:
-    cdef Size row, i
-    if job.slots == job.norm.channels:
-        set_element(slots, channel, itemsize, value)
-        return
-    for row in range(job.joined):
-        for i in range(job.spread):
-            set_element(slots, (row * job.norm.channels + channel) * job.spread + i, itemsize, value)
+    return below(job.coefficients, 0, channel * job.tiles.spread * job.tiles.itemsize)
 
 
 cdef inline void set_coefficient(const Job* job, int which, Size channel, double value) noexcept nogil:
-    set_slots(job, below(job.coefficients, which, 0).data, job.itemsize, channel, value)
-
-
-cdef inline double total(const Job* job, int which, Size channel) noexcept nogil:
-    """The channel's plain sum (0) or sum of products (1), over all its slots in all the bands."""
-    cdef double result = 0, part
-    cdef Size band, slot, end, i
-    for band in range(job.bands):
-        part, slot, end = 0, channel * job.spread, slots_in(job, band)
-        while slot < end:
-            for i in range(job.spread):
-                part += job.sums[(2 * band + which) * job.slots + slot + i]
-            slot += job.norm.channels * job.spread
-        result += part
-    return result
+    set_slots(&job.tiles, below(job.coefficients, which, 0).data, job.tiles.itemsize, channel, value)
 
 
 # ---- Steps on tiles ----
 
 cdef void sum_tile(const Job* job, const NormTile* tile, Size first, Size band) noexcept nogil:
-    cdef double* plain = job.sums + 2 * band * job.slots + first * job.spread
-    job.passes.sums(tile, job.shift + first * job.spread, plain, plain + job.slots)
+    cdef double* plain = job.sums + 2 * band * job.tiles.slots + first * job.tiles.spread
+    job.passes.sums(tile, job.shift + first * job.tiles.spread, plain, plain + job.tiles.slots)
 
 
 cdef void sum_input(const Job* job, Size first, Size end, Size band) noexcept nogil:
@@ -201,7 +92,7 @@ cdef void normalize(const Job* job, Size first, Size end, Size band) noexcept no
     cdef Size step = rows
     cdef bint activated = job.norm.activation.kind != ACT_IDENTITY
     if activated:  # a few rows at a time, so that the activation finds them in the nearest cache
-        step = divide_up(2048, width) if width * job.itemsize == tile.stride else 1
+        step = divide_up(2048, width) if width * job.tiles.itemsize == tile.stride else 1
     while row < rows:
         tile.rows = min(step, rows - row)
         at, count = tile.rows * tile.stride, tile.rows * width
@@ -247,26 +138,26 @@ cdef void guess_mean(const Job* job, Size first, Size end, Size _band) noexcept 
     """Sums about one of the values do not cancel, and are exactly zero for a constant channel."""
     cdef Size c
     for c in range(first, end):
-        set_slots(job, job.shift, 8, c, element(job.x, c * job.norm.inner, job.itemsize))
+        set_slots(&job.tiles, job.shift, 8, c, element(job.arrays.x, c * job.norm.inner, job.tiles.itemsize))
 
 
 cdef void find_statistics(const Job* job, Size first, Size end, Size _band) noexcept nogil:
     cdef double count = job.norm.outer * job.norm.inner, step, var
     cdef Size c
     for c in range(first, end):
-        step = total(job, 0, c) / count
-        var = total(job, 1, c) / count - step * step
-        job.norm.mean[c], job.norm.var[c] = job.shift[c * job.spread] + step, 0 if var < 0 else var
+        step = total(&job.tiles, job.sums, 0, c) / count
+        var = total(&job.tiles, job.sums, 1, c) / count - step * step
+        job.norm.mean[c], job.norm.var[c] = job.shift[c * job.tiles.spread] + step, 0 if var < 0 else var
 
 
 cdef void shift_by_mean(const Job* job, Size first, Size end, Size _band) noexcept nogil:
     cdef Size c
     for c in range(first, end):
-        set_slots(job, job.shift, 8, c, job.norm.mean[c])
+        set_slots(&job.tiles, job.shift, 8, c, job.norm.mean[c])
 
 
 cdef inline double scale_of(const Job* job, Size channel) noexcept nogil:
-    return job.inv_std[channel] * (element(job.norm.weight, channel, job.itemsize) if job.norm.weight else 1)
+    return job.inv_std[channel] * (element(job.norm.weight, channel, job.tiles.itemsize) if job.norm.weight else 1)
 
 
 cdef void prepare_affine(const Job* job, Size first, Size end, Size _band) noexcept nogil:
@@ -280,7 +171,7 @@ cdef void prepare_affine(const Job* job, Size first, Size end, Size _band) noexc
         for c in range(first, end):
             job.inv_std[c] = 1 / sqrt(job.inv_std[c])
     for c in range(first, end):
-        bias = element(job.norm.bias, c, job.itemsize) if job.norm.bias else 0
+        bias = element(job.norm.bias, c, job.tiles.itemsize) if job.norm.bias else 0
         set_coefficient(job, NORM_CENTRE, c, job.norm.mean[c])
         set_coefficient(job, NORM_SCALE, c, scale_of(job, c))
         set_coefficient(job, NORM_OFFSET, c, bias - rounding_error(job, job.norm.mean[c]) * scale_of(job, c))
@@ -291,11 +182,12 @@ cdef void find_gradients(const Job* job, Size first, Size end, Size _band) noexc
     cdef double count = job.norm.outer * job.norm.inner, dweight, dbias, rest
     cdef Size c
     for c in range(first, end):
-        dbias, dweight = total(job, 0, c), total(job, 1, c) * job.inv_std[c]
+        dbias = total(&job.tiles, job.sums, 0, c)
+        dweight = total(&job.tiles, job.sums, 1, c) * job.inv_std[c]
         if job.dweight:
-            set_element(job.dweight, c, job.itemsize, dweight)
+            set_element(job.dweight, c, job.tiles.itemsize, dweight)
         if job.dbias:
-            set_element(job.dbias, c, job.itemsize, dbias)
+            set_element(job.dbias, c, job.tiles.itemsize, dbias)
         rest = rounding_error(job, job.norm.mean[c]) * job.inv_std[c] * dweight / count
         set_coefficient(job, NORM_INV_STD, c, job.inv_std[c])
         set_coefficient(job, NORM_DY_CENTRE, c, dbias / count)
@@ -312,6 +204,14 @@ cdef void keep_only_scale(const Job* job, Size first, Size end, Size _band) noex
 
 # ---- Running the steps ----
 
+cdef void plan(Job* job, const Norm* norm, bint summing) noexcept nogil:
+    job.norm, job.passes = norm[0], <const Passes*>norm.backend.kernels.norm
+    job.tiles = cut(norm.outer, norm.channels, norm.inner, norm.backend.kernels.itemsize, summing)
+    job.summing, job.step_count, job.wide_math = summing, 0, NULL
+    if norm.backend.math:
+        job.wide_math = find_backend(MKL, 8, FULL).math
+
+
 cdef void on_channels(Job* job, Action action) noexcept nogil:
     job.steps[job.step_count] = Step(action, False)
     job.step_count += 1
@@ -323,8 +223,8 @@ cdef void on_tiles(Job* job, Action action) noexcept nogil:
 
 
 cdef inline void run_step(const Job* job, int step, Size group, Size band) noexcept nogil:
-    cdef Size first = group * job.group_size
-    job.steps[step].action(job, first, min(first + job.group_size, job.norm.channels), band)
+    cdef Size first = group * job.tiles.group_size
+    job.steps[step].action(job, first, min(first + job.tiles.group_size, job.norm.channels), band)
 
 
 cdef void run_all_steps(void* context, Size group, int _thread) noexcept nogil:
@@ -335,30 +235,38 @@ cdef void run_all_steps(void* context, Size group, int _thread) noexcept nogil:
 
 cdef void run_current_step(void* context, Size index, int _thread) noexcept nogil:
     cdef const Job* job = <Job*>context
-    run_step(job, job.current, index % job.groups, index // job.groups)
+    if job.backwards:
+        index = job.tiles.groups * job.tiles.bands - 1 - index
+    run_step(job, job.current, index % job.tiles.groups, index // job.tiles.groups)
 
 
-cdef int run(Job* job, bint summing) noexcept nogil:
-    cdef Size padded = round_up(job.slots, 16), sums = 2 * job.bands * job.slots if summing else 0
+cdef int run(Job* job, int flags) noexcept nogil:
+    cdef Size padded = round_up(job.tiles.slots, 16), sums = 2 * job.tiles.bands * job.tiles.slots if job.summing else 0
     cdef double elements = job.norm.outer * job.norm.channels * job.norm.inner
+    cdef int step, visits = 0
+    cdef bint tiled
     cdef Team team
     cdef char* scratch = <char*>block_new(8 * ((NORM_COEFFICIENTS + 2) * padded + sums), False)
     if not scratch:
-        return -1
-    job.coefficients = dense(scratch, padded * job.itemsize)
+        return 1
+    job.coefficients = dense(scratch, padded * job.tiles.itemsize)
     job.inv_std = <double*>scratch + NORM_COEFFICIENTS * padded
     job.shift, job.sums = job.inv_std + padded, job.inv_std + 2 * padded
-    team_begin(&team, elements * (3 * job.step_count), 0)
-    if job.bands == 1:
-        team_run(&team, run_all_steps, job, job.groups)
+    team_begin(&team, elements * (3 * job.step_count), flags)
+    if job.tiles.bands == 1:
+        team_run(&team, run_all_steps, job, job.tiles.groups)
     else:
-        job.current = 0
-        while job.current < job.step_count:
-            team_run(&team, run_current_step, job, job.groups * (job.bands if job.steps[job.current].on_tiles else 1))
-            job.current += 1
+        for step in range(job.step_count):
+            # Alternate visits go in opposite orders, and so begin with what the cache still holds.
+            tiled = job.steps[step].on_tiles
+            job.current, job.backwards = step, tiled and visits % 2
+            team_run(&team, run_current_step, job, job.tiles.groups * (job.tiles.bands if tiled else 1))
+            visits += tiled
+            if team.stopped:
+                break
     team_end(&team)
     block_free(scratch)
-    return 0
+    return -1 if team.stopped else 0
 
 
 cdef void fill(void* data, Size count, Size itemsize, double value) noexcept nogil:
@@ -367,30 +275,30 @@ cdef void fill(void* data, Size count, Size itemsize, double value) noexcept nog
         set_element(data, i, itemsize, value)
 
 
-cdef int norm_forward(const Norm* norm, const void* x, void* y, void* copy) noexcept nogil:
+cdef int norm_forward(const Norm* norm, const void* x, void* y, void* copy, int flags=0) noexcept nogil:
     cdef Job job
     if norm.outer == 0 or norm.inner == 0:
         if norm.batch_statistics:
             fill(norm.mean, norm.channels, 8, NAN)
             fill(norm.var, norm.channels, 8, NAN)
         return 0
-    plan(&job, norm)
-    job.x, job.out, job.copy = <const char*>x, <char*>y, <char*>copy
+    plan(&job, norm, norm.batch_statistics)
+    job.arrays.x, job.arrays.dy, job.arrays.out, job.arrays.copy = <const char*>x, NULL, <char*>y, <char*>copy
     if norm.batch_statistics:
         on_channels(&job, guess_mean)
         on_tiles(&job, sum_input)
         on_channels(&job, find_statistics)
-        if job.itemsize == 8:  # the sums have no digits to spare for a poor guess, so they are taken again
+        if job.tiles.itemsize == 8:  # the sums have no digits to spare for a poor guess, so they are taken again
             on_channels(&job, shift_by_mean)
             on_tiles(&job, sum_input)
             on_channels(&job, find_statistics)
     on_channels(&job, prepare_affine)
     on_tiles(&job, normalize)
-    return run(&job, norm.batch_statistics)
+    return run(&job, flags)
 
 
 cdef int norm_backward(const Norm* norm, const void* x, const void* dy, void* dx, void* dweight,
-                       void* dbias) noexcept nogil:
+                       void* dbias, int flags=0) noexcept nogil:
     cdef Job job
     cdef bint summing = dweight or dbias or (dx and norm.batch_statistics)
     cdef void* spare = NULL
@@ -399,16 +307,17 @@ cdef int norm_backward(const Norm* norm, const void* x, const void* dy, void* dx
         fill(dweight, norm.channels, norm.backend.kernels.itemsize, 0)
         fill(dbias, norm.channels, norm.backend.kernels.itemsize, 0)
         return 0
-    plan(&job, norm)
-    job.x, job.dy, job.out, job.dweight, job.dbias = <const char*>x, <const char*>dy, <char*>dx, dweight, dbias
+    plan(&job, norm, summing)
+    job.arrays.x, job.arrays.dy, job.arrays.out, job.arrays.copy = <const char*>x, <const char*>dy, <char*>dx, NULL
+    job.dweight, job.dbias = dweight, dbias
     on_channels(&job, prepare_affine)
     if norm.activation.kind != ACT_IDENTITY:
         on_tiles(&job, normalize)
         if not dx:
-            spare = block_new(norm.outer * norm.channels * norm.inner * job.itemsize, False)
+            spare = block_new(norm.outer * norm.channels * norm.inner * job.tiles.itemsize, False)
             if not spare:
-                return -1
-            job.out = <char*>spare
+                return 1
+            job.arrays.out = <char*>spare
     if summing:
         on_channels(&job, shift_by_mean)
         on_tiles(&job, sum_gradient)
@@ -418,7 +327,7 @@ cdef int norm_backward(const Norm* norm, const void* x, const void* dy, void* dx
     elif dx:
         on_channels(&job, keep_only_scale)
         on_tiles(&job, scale_gradient)
-    status = run(&job, summing)
+    status = run(&job, flags)
     block_free(spare)
     return status
 
@@ -445,74 +354,3 @@ cdef void norm_update_running(const Norm* norm, double momentum, bint unbiased, 
     for c in range(norm.channels):
         blend(running_mean, c, itemsize, momentum, norm.mean[c])
         blend(running_var, c, itemsize, momentum, norm.var[c] * correction)
-
-
-# ---- For Python ----
-
-cdef class Running:
-    """Running statistics. The arrays change in place, but only with the GIL held, so each use of them is atomic."""
-
-    cdef readonly cnp.ndarray mean, var, batches
-
-    def __cinit__(self, cnp.ndarray mean not None, cnp.ndarray var not None, cnp.ndarray batches not None):
-        self.mean, self.var, self.batches = mean, var, batches
-
-    def copies(self):
-        """(mean, var, batches) at one instant."""
-        cdef cnp.ndarray array
-        cdef tuple arrays = (self.mean, self.var, self.batches)
-        cdef list copies = [new_array(array.ndim, array.shape, cnp.PyArray_TYPE(array)) for array in arrays]
-        for i in range(3):  # NumPy's own copy would release the GIL
-            memcpy(data_of(copies[i]), data_of(arrays[i]), cnp.PyArray_NBYTES(arrays[i]))
-        return copies
-
-
-cdef class Pass:
-    """One normalisation of an (outer, channels, inner) array: by `running`, or by its own statistics if that is None."""
-
-    cdef Norm norm
-    cdef tuple owners
-    cdef cnp.ndarray moments
-
-    def __cinit__(self, Engine engine not None, tuple shape not None, double eps, cnp.ndarray weight, cnp.ndarray bias,
-                  activation, Running running):
-        self.owners = engine, weight, bias
-        self.norm.backend, self.norm.eps, self.norm.batch_statistics = &engine.backend, eps, running is None
-        self.norm.outer, self.norm.channels, self.norm.inner = shape
-        self.norm.weight, self.norm.bias, self.norm.activation = data_of(weight), data_of(bias), activation_of(activation)
-        self.moments = new_array(2, [2, self.norm.channels], cnp.NPY_DOUBLE)
-        self.norm.mean = <double*>data_of(self.moments)
-        self.norm.var = self.norm.mean + self.norm.channels
-        if running is not None:
-            norm_read_running(&self.norm, data_of(running.mean), data_of(running.var))
-
-    def statistic(self, Size which):
-        """A copy of the mean (0) or the variance (1)."""
-        return self.moments[which].copy()
-
-    def forward(self, cnp.ndarray x not None, cnp.ndarray y not None, cnp.ndarray copy=None):
-        cdef void* source = data_of(x)
-        cdef void* target = data_of(y)
-        cdef void* kept = data_of(copy)
-        cdef int failed
-        with nogil:
-            failed = norm_forward(&self.norm, source, target, kept)
-        if failed:
-            raise MemoryError("no memory for batch normalisation")
-
-    def backward(self, cnp.ndarray x not None, cnp.ndarray dy not None, cnp.ndarray dx, cnp.ndarray dweight,
-                 cnp.ndarray dbias):
-        cdef void* data[5]
-        data[:] = [data_of(x), data_of(dy), data_of(dx), data_of(dweight), data_of(dbias)]
-        cdef int failed
-        with nogil:
-            failed = norm_backward(&self.norm, data[0], data[1], data[2], data[3], data[4])
-        if failed:
-            raise MemoryError("no memory for batch normalisation's gradients")
-
-    def update(self, Running running not None, momentum, bint unbiased):
-        """Counts this batch into `running`. Without a momentum, all batches weigh the same."""
-        cdef int64_t* batches = <int64_t*>data_of(running.batches)
-        cdef double weight = 1 / (batches[0] + 1.0) if momentum is None else momentum
-        norm_update_running(&self.norm, weight, unbiased, data_of(running.mean), data_of(running.var))
-        batches[0] += 1

@@ -8,6 +8,7 @@ namespace {
 
 using Wide = Vec<double>;
 constexpr Size wide_lanes = lanes<double>;
+template <class T> constexpr Size line = 64 / sizeof(T);
 
 template <class T>
 MKLPACK_INLINE const T* start_of(const char* data, const NormTile& t, Size row) {
@@ -33,6 +34,14 @@ MKLPACK_INLINE Wide load_wide(const float* p, Whole) {
 #endif
 }
 
+// A tile's rows are too short, and too far apart, for the processor to foresee the next.
+template <bool with_dy, class T>
+MKLPACK_INLINE void fetch_ahead(const T* x, const T* dy, Size bytes) {
+    // Added as integers, since the address may lie past the array.
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(x) + size_t(bytes)));
+    if constexpr (with_dy) fetch_ahead<false>(dy, dy, bytes);
+}
+
 template <bool with_dy>
 struct Sums {
     Wide plain{}, products{};
@@ -54,14 +63,18 @@ void sum_columns(const NormTile t, const double* shift, double* plain, double* p
         for_vectors<double>(t.slots, [&](Size i, auto count) MKLPACK_LAMBDA {
             Sums<with_dy> sums{load(plain + i, count), load(products + i, count)};
             const Wide centre = load(shift + i, count);
-            for (Size r = first; r < first + rows; ++r)
-                sums.add(start_of<T>(t.x, t, r) + i, start_of<T>(t.dy, t, r) + i, centre, count);
+            for (Size r = first; r < first + rows; ++r) {
+                const T *x = start_of<T>(t.x, t, r) + i, *dy = start_of<T>(t.dy, t, r) + i;
+                sums.add(x, dy, centre, count);
+                if (i % line<T> == 0) fetch_ahead<with_dy>(x, dy, 2 * rows_at_once * t.stride);
+            }
             store(plain + i, sums.plain, count);
             store(products + i, sums.products, count);
         });
     };
     Size row = 0;
-    for (; row + rows_at_once <= t.rows; row += rows_at_once) add_rows(row, std::integral_constant<Size, rows_at_once>{});
+    for (; row + rows_at_once <= t.rows; row += rows_at_once)
+        add_rows(row, std::integral_constant<Size, rows_at_once>{});
     if (row < t.rows) add_rows(row, t.rows - row);
 }
 
@@ -78,7 +91,10 @@ void sum_runs(const NormTile t, const double* shift, double* plain, double* prod
             Size i = 0;
             while (i + chains * wide_lanes <= t.run) {
                 MKLPACK_UNROLL
-                for (Size c = 0; c < chains; ++c, i += wide_lanes) sums[c].add(x + i, dy + i, centre, Whole{});
+                for (Size c = 0; c < chains; ++c, i += wide_lanes) {
+                    sums[c].add(x + i, dy + i, centre, Whole{});
+                    if (c * wide_lanes % line<T> == 0) fetch_ahead<with_dy>(x + i, dy + i, t.stride);
+                }
             }
             for (; i + wide_lanes <= t.run; i += wide_lanes) sums[0].add(x + i, dy + i, centre, Whole{});
             for (; i < t.run; ++i) {

@@ -40,7 +40,9 @@ MKLPACK_INLINE Vec<T> lane_maxima(const T* x, Size n) {
     constexpr Size w = lanes<T>;
     Size i = 0;
     for (; i + 4 * w <= n; i += 4 * w) top = at_least(at_least(larger(i, i + w), larger(i + 2 * w, i + 3 * w)), top);
-    for_vectors<T>(n - i, [&](Size j, auto count) MKLPACK_LAMBDA { top = at_least(load_logits(x + i + j, count), top); });
+    for_vectors<T>(n - i, [&](Size j, auto count) MKLPACK_LAMBDA {
+        top = at_least(load_logits(x + i + j, count), top);
+    });
     return top;
 }
 
@@ -92,6 +94,34 @@ __attribute__((flatten)) void normalize(const T* x, const T* dy, T* out, T* e, S
     } else {
         emit([=, share = 1 / sum](Size i, auto) { return load(e + i) * share; });
     }
+}
+
+// The gradient, given softmax's output y. The lines are as in normalize.
+template <class T>
+__attribute__((flatten)) void from_output(const T* y, const T* dy, T* out, T*, Size n, bool one_line, VectorMath) {
+    using V = Vec<T>;
+    const V sums = pairwise<T>(0, n, [=](Size first, Size end) __attribute__((flatten)) {
+        V sum{};
+        for_vectors<T>(end - first, [&sum, y = y + first, dy = dy + first](Size i, auto count) {
+            sum += load(y + i, count) * load(dy + i, count);
+        });
+        return Totals<V>{V{}, sum};
+    }).gradients;
+    const V mean = one_line ? across_lanes(sums, [](V a, V b) { return a + b; }) : sums;
+    for_vectors<T>(n, [=](Size i, auto count) {
+        store(out + i, load(y + i, count) * (load(dy + i, count) - mean), count);
+    });
+}
+
+// The same for neighbouring strided lines where they lie: so little arithmetic does not pay for gathering them.
+template <class T>
+void from_output_strided(const T* y, const T* dy, T* out, Size length, Size inner, Size lines) {
+    for_vectors<T>(lines, [=](Size l, auto count) {
+        Vec<T> mean{};
+        for (Size i = l; i < length * inner; i += inner) mean += load(y + i, count) * load(dy + i, count);
+        for (Size i = l; i < length * inner; i += inner)
+            store(out + i, load(y + i, count) * (load(dy + i, count) - mean), count);
+    });
 }
 
 // Copies between up to lanes<T> short lines that follow each other, and `length` vectors with a line in each lane.
@@ -167,8 +197,9 @@ size_t scratch_bytes(const Softmax* s) {
 template <class T>
 void run(const Softmax* softmax, Size first, Size end, void* scratch) {
     const Softmax s = *softmax;
-    const auto kernel = s.dy ? (s.logarithm ? normalize<T, true, true> : normalize<T, false, true>)
-                             : (s.logarithm ? normalize<T, true, false> : normalize<T, false, false>);
+    const auto kernel = s.form == SOFTMAX_FROM_OUTPUT ? from_output<T>
+                        : s.form == SOFTMAX_LOGARITHM ? (s.dy ? normalize<T, true, true> : normalize<T, true, false>)
+                                                      : (s.dy ? normalize<T, false, true> : normalize<T, false, false>);
     const T *x = static_cast<const T*>(s.x), *dy = static_cast<const T*>(s.dy);
     T *out = static_cast<T*>(s.out), *e = static_cast<T*>(scratch);
     if (lies_well<T>(s)) {
@@ -184,17 +215,21 @@ void run(const Softmax* softmax, Size first, Size end, void* scratch) {
         for (Size i = 0; i < layout.lines * s.length; i += lanes<T> * s.length)
             kernel(values + i, dy ? gradients + i : nullptr, values + i, e, lanes<T> * s.length, false, s.math);
         layout.scatter(values, out + at);
-        return layout.lines;
     };
     while (first < end) {
         const Size lines = lesser(most, end - first);
         if (s.inner == 1) {
-            first += side_by_side(ShortLines<T>{s.length, lines}, first * s.length);
-        } else {
-            const Size column = first % s.inner;
-            first += side_by_side(StridedLines<T>{s.length, lesser(lines, s.inner - column), s.inner},
-                                  (first - column) * s.length + column);
+            side_by_side(ShortLines<T>{s.length, lines}, first * s.length);
+            first += lines;
+            continue;
         }
+        const Size column = first % s.inner, at = (first - column) * s.length + column;
+        const Size neighbours = lesser(lines, s.inner - column);
+        if (s.form == SOFTMAX_FROM_OUTPUT && s.length <= 128)  // a longer sum must be pairwise
+            from_output_strided(x + at, dy + at, out + at, s.length, s.inner, neighbours);
+        else
+            side_by_side(StridedLines<T>{s.length, neighbours, s.inner}, at);
+        first += neighbours;
     }
 }
 

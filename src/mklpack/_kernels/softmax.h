@@ -4,10 +4,13 @@
 
 #include "kernels.h"
 
+/* SOFTMAX_FROM_OUTPUT is for the gradient only: x then holds the softmax's output. */
+enum { SOFTMAX_PLAIN, SOFTMAX_LOGARITHM, SOFTMAX_FROM_OUTPUT };
+
 /* A line is the `length` values that are normalised together; line l starts at [l / inner, 0, l % inner]. */
 typedef struct {
     ptrdiff_t length, inner;
-    int logarithm;
+    int form;
     VectorMath math;
     const void* x;
     const void* dy; /* NULL going forward */
