@@ -20,8 +20,9 @@ from mklpack.arrays import Array
 
 VALUE_LIMIT = 4  # ulp
 SLOPE_LIMIT = 2e-6  # of max(1, |slope|)
-BLOCK = 2**15  # a power of two below 2**23, so that a block of neighbouring floats is evenly spaced
+BLOCK = 2**16  # a power of two below 2**23, so that a block of neighbouring floats is evenly spaced
 SMALLEST_NORMAL = 2.0**-126
+NEGLIGIBLE = 2.0**-34  # relative: a thousandth of an ulp
 RAMP = np.arange(float(BLOCK))
 
 Formula = Callable[[Array], Array]
@@ -103,26 +104,31 @@ def exact(formula: Formula, x: Array) -> Array:
     return np.where(np.isnan(x), np.nan, formula(x))
 
 
-def reference(formula: Formula, x: Array, neighbours: bool) -> Array:
-    """The float64 results; just one if they are all the same.
+def shortcut(formula: Formula, x: Array, floor: float) -> Array:
+    """The results on a block of neighbours; just one if they are all the same.
 
-    Most floats are tiny or huge, and there every formula is a straight line over a block of neighbours.
+    Most floats are tiny or huge, and there every formula is flat, or a straight line, to within NEGLIGIBLE.
     """
-    if neighbours:
-        probes = exact(formula, x[[0, BLOCK // 2, -1]])
-        first, middle, last = probes.tolist()
-        if first == middle == last or np.isnan(probes).all():
-            return probes[:1]
-        step = (last - first) / (BLOCK - 1)
-        if abs(first + step * (BLOCK // 2) - middle) < 1e-12 * abs(middle):
-            line = step * RAMP
-            line += first
-            return line
-    return exact(formula, x)
+    ends = x[[0, BLOCK // 2, -1]]
+    probes = exact(formula, ends)
+    first, middle, last = probes.tolist()
+    slack = NEGLIGIBLE * max(abs(middle), floor)
+    if math.isinf(middle):
+        return exact(formula, x)
+    if abs(first - middle) + abs(last - middle) < slack or np.isnan(probes).all():
+        return probes[1:2]
+    step = (last - first) / (BLOCK - 1)
+    if not abs(first + step * (BLOCK // 2) - middle) < slack:
+        return exact(formula, x)
+    for ratio in 1, 0.5, -1:  # float32 holds these lines exactly, and is quicker to compare
+        if np.abs(probes - ends * ratio).max() < slack and abs(middle) > 2 * SMALLEST_NORMAL:
+            return x * ratio
+    return first + step * RAMP
 
 
 def errors(got: Array, want: Array, floor: float, in_ulp: bool) -> Array:
     """A NaN or inf must match exactly. A subnormal result may be zero."""
+    want = want.astype(np.float64)
     size = np.maximum(np.abs(want), floor)
     unit = (size.view(np.int64) & (0x7FF << 52)).view(np.float64) * 2.0**-23 if in_ulp else size
     error = np.nan_to_num(np.abs(got - want) / unit, nan=np.inf, posinf=np.inf)
@@ -139,19 +145,20 @@ def may_exceed(error: float, got: Array, want: Array, floor: float, in_ulp: bool
     else:
         difference = got - want
         gap = max(difference.max(), -difference.min())
-    size = max(floor, want.min(), -want.max())
-    return not gap <= error * (2.0 ** (math.frexp(size)[1] - 24) if in_ulp else size)
+    size = max(floor, float(want.min()), -float(want.max()))
+    return not float(gap) <= error * (2.0 ** (math.frexp(size)[1] - 24) if in_ulp else size)
 
 
 def sweep(case: Case, gradient: bool, backends: Sequence[str], stride: int) -> list[Worst]:
     """The worst error on each backend. The last one is left as the default."""
     function = getattr(mp, case.name + "_backward" * gradient)
-    measure = (1.0, False) if gradient else (case.floor, True)
+    formula, measure = (case.slope, (1.0, False)) if gradient else (case.value, (case.floor, True))
     ones = np.ones(BLOCK, np.float32)
-    worst = [Worst(0, 0)] * len(backends)
+    # Starting from a sample's worst lets may_exceed clear the early blocks too.
+    worst = sweep(case, gradient, backends, 4001) if stride == 1 else [Worst(0, 0)] * len(backends)
     with np.errstate(all="ignore"):
         for x in blocks(stride):
-            want = reference(case.slope if gradient else case.value, x, stride == 1)
+            want = shortcut(formula, x, measure[0]) if stride == 1 else exact(formula, x)
             for i, backend in enumerate(backends):
                 mp.set_backend(backend)
                 got = function(x, *[ones[: x.size]] * gradient, **case.parameters)
