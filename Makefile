@@ -4,8 +4,12 @@ SOURCES := pyproject.toml meson.build meson.options tools/find_mkl.py \
 	$(shell find src -type f -not -name '*.so' -not -name '*.pyc')
 # Installed for their files alone, so without what they depend on.
 DATA := examples/requirements-data.txt
+# The test build treats warnings as errors, and has the 64-byte kernels in a form that runs without AVX-512.
+TEST_BUILD := -Csetup-args=-Demulate_avx512=true -Csetup-args=-Dcpp_args=-Werror
+# A wheel from `make test-wheel`, for `test`, `lint` and `installs` to use instead of compiling.
+WHEEL ?=
 
-.PHONY: demo test lint sanitize clean
+.PHONY: demo test lint test-wheel installs sanitize clean
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py
@@ -18,6 +22,17 @@ lint: .venv-test/ready
 	.venv-test/bin/ruff format --check
 	.venv-test/bin/cython-lint $$(git ls-files '*.pyx' '*.pxd' '*.pxi')
 	.venv-test/bin/mypy
+
+# An sdist of the last commit, and the test build of that sdist.
+test-wheel:
+	rm -rf build/test-wheel
+	$(PYTHON) -m venv .venv-build
+	.venv-build/bin/python -m pip install -q build
+	.venv-build/bin/python -m build --outdir build/test-wheel $(TEST_BUILD)
+
+# Every way to install the last commit, or those in MODES.
+installs:
+	$(PYTHON) tools/check_installs.py $(if $(WHEEL),--wheel $(WHEEL)) $(MODES)
 
 # Python itself is not instrumented, so the run-time library is preloaded, with libstdc++ for PyTorch's exceptions.
 # Python frees little at exit, which would pass for leaks; benchmarks/stress.py looks for real ones.
@@ -35,12 +50,12 @@ clean:
 	.venv/bin/python -m pip install -q --no-deps -r $(DATA)
 	touch $@
 
-# The test build treats warnings as errors, and has the 64-byte kernels in a form that runs without AVX-512.
-.venv-test/ready: $(SOURCES) $(DATA)
+# pip would not replace an installed mklpack by a wheel of the same version.
+.venv-test/ready: $(SOURCES) $(DATA) $(WHEEL)
 	$(PYTHON) -m venv .venv-test
 	.venv-test/bin/python -m pip install -q 'pip>=23.1'
-	.venv-test/bin/python -m pip install -q '.[test,lint]' \
-		-Csetup-args=-Demulate_avx512=true -Csetup-args=-Dcpp_args=-Werror
+	.venv-test/bin/python -m pip uninstall -qq -y mklpack
+	.venv-test/bin/python -m pip install -q '$(or $(WHEEL),.)[test,lint]' $(TEST_BUILD)
 	.venv-test/bin/python -m pip install -q --no-deps -r $(DATA)
 	touch $@
 
