@@ -9,9 +9,12 @@ from libc.math cimport isfinite
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
 
-from ._core cimport backend as core
-from ._core cimport elementwise, norm
-from ._core cimport weight as packing
+# Cython leaves `from ._core cimport module` out of its dependency file, and a rebuild would then be stale.
+cimport mklpack._core.backend as core
+cimport mklpack._core.elementwise as elementwise
+cimport mklpack._core.norm as norm
+cimport mklpack._core.weight as packing
+
 from ._core.extents cimport Extent, clashes, is_possible, matrix, overlap, vector
 from ._core.kernels cimport ACT_IDENTITY, Activation, Rows, Size, below, dense
 from ._core.stepper cimport Stack, Stepper, advance
