@@ -1,7 +1,7 @@
 """Loads the shared libraries that the mkl backend needs, before the module that links them is imported.
 
-pip puts them where the dynamic loader does not look. Once one is loaded, its name is enough. MKL picks its layers
-from environment variables, and ends the process if the pick lacks a library or a function.
+pip puts them where the dynamic loader does not look. Once one is loaded, its name is enough. MKL picks its
+layers from environment variables, and ends the process if the pick lacks a library or a function.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ def preload() -> str | None:
 
 
 def _complete_gnu_layer(runtime: ctypes.CDLL) -> str | None:
-    """GNU's interface layer, which conda selects, has no cblas _64 functions, so we take them from Intel's."""
+    """GNU's interface layer, which conda selects, has no cblas _64 functions; Intel's supplies them."""
     runtime.MKL_Get_Max_Threads()  # the first call loads the layer, which so stays ahead for everybody else
     if not runtime.MKL_Set_Interface_Layer(0) & _INTERFACE_GNU:  # too late to set anything: this only asks
         return None
