@@ -125,7 +125,7 @@ def test_no_sum_saturates_with_every_value_at_its_extreme(every_build, precision
 
 
 def test_the_longest_int8_sum_does_not_overflow(every_build):
-    """127 * 127 * 2**17 just fits in 32 bits; an unsigned input of 255 would not."""
+    """2**16 pairs of 255 * 127 just fit in 32 bits."""
     a = extremes(4, 2**17)[:2]
     assert_close(multiplier("linear", a, "int8")(a), a @ a.T, 1e-6)
 

@@ -295,7 +295,7 @@ Narrow = TypeVar("Narrow", bound="Quantizable[Any]")
 class Quantizable(Layer[Packing]):
     """A layer whose products can run on narrow weights."""
 
-    _MOST_INT8_INPUTS = 2**17  # 127 * 127 * 2**17 is just under 2**31
+    _MOST_INT8_INPUTS = 2**17  # so that a sum fits 32 bits; see _kernels/narrowing.h
 
     def quantize(self: Narrow, precision: str) -> Narrow:
         """A new layer, for inference only, with "bfloat16" or "int8" weights. It takes and gives float32."""

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from . import activation_spec, checks
 from ._core import dense
 from ._core.backend import Engine
+from ._core.elementwise import activation_gradient
 from ._core.memory import empty
 from ._core.weight import Packed
 from .activation_spec import ActivationLike
@@ -144,7 +145,7 @@ class Linear(Quantizable[_Packing]):
             -1, self.out_features
         )
         if tape._z is not None and self._activation:
-            dz = dense.chain(weights.engine, self._activation, tape._z, dz)
+            dz = activation_gradient(weights.engine, self._activation, tape._z, dz)
         dx = params = None
         if checks.flag("input_grad", input_grad):
             dx = empty(x_shape, self.dtype)

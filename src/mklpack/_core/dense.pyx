@@ -5,7 +5,7 @@ from libc.string cimport memset
 
 from .backend cimport Backend, Engine, activation_of
 from .kernels cimport ACT_IDENTITY, OUTER_SCRATCH_BYTES, Activation, Outer, Rows, Size, Tile, below, divide_up
-from .memory cimport block_free, block_new, data_of, new_array, rows_of
+from .memory cimport block_free, block_new, data_of, rows_of
 from .team cimport (
     FLUSH_SUBNORMALS, INTERRUPTIBLE, Team, raise_if_stopped, team_begin, team_end, team_run, team_stopped,
 )
@@ -87,7 +87,7 @@ cdef int run_sums(Sums* job, double work, bint flush) except -1:
     with nogil:
         team_begin(&team, work, INTERRUPTIBLE | (FLUSH_SUBNORMALS if flush else 0))
         # Long sums are cut further, so that a signal is heard between the parts.
-        job.parts = min(team.size * <Size>(1 + work / team.size / 4e9), divide_up(job.whole.m, 16))
+        job.parts = min(team.size * <Size>(1 + work / team.size / 1e9), divide_up(job.whole.m, 16))
         job.scratch = NULL
         if job.whole.b.data:
             job.scratch = <char*>block_new(team.size * <Size>OUTER_SCRATCH_BYTES, False)
@@ -118,16 +118,3 @@ def column_sums(Engine engine not None, cnp.ndarray a not None, cnp.ndarray out 
     job.backend, job.whole = &engine.backend, Outer(a.shape[0], a.shape[1], 1, rows_of(a), rows_of(None), rows_of(None))
     job.whole.c.data = <char*>data_of(out)
     run_sums(&job, 8.0 * job.whole.rows * job.whole.m, flush)
-
-
-def chain(Engine engine not None, activation, cnp.ndarray z not None, cnp.ndarray dy not None):
-    """The gradient of z, given that of activation(z). Both are contiguous."""
-    cdef Activation f = activation_of(activation)
-    cdef cnp.ndarray dz = new_array(z.ndim, z.shape, cnp.PyArray_TYPE(z))
-    cdef const void* x = data_of(z)
-    cdef const void* upstream = data_of(dy)
-    cdef void* out = data_of(dz)
-    cdef Size size = cnp.PyArray_SIZE(z)
-    with nogil:
-        engine.backend.kernels.activations.backward(&f, engine.backend.math, x, NULL, upstream, out, size)
-    return dz

@@ -6,7 +6,7 @@ call thus pays for no checks in Python.
 
 cimport numpy as cnp
 
-from .backend cimport FULL, MKL, NATIVE, activation_of, find_backend
+from .backend cimport FULL, MKL, NATIVE, Engine, activation_of, find_backend
 from .kernels cimport ACT_ABS, ACT_HARD_SIGMOID, ACT_LEAKY_RELU, ACT_RELU, VectorMath, divide_up, round_up
 from .memory cimport block_free, block_new, data_of, new_array
 from .team cimport INTERRUPTIBLE, Team, team_begin, team_end, team_run
@@ -175,6 +175,11 @@ def try_activation(bint on_mkl, tuple code, x, dy, out):
 def try_from_output(bint on_mkl, tuple code, y, dy, out):
     """The gradient of tanh or sigmoid, given its output."""
     return map_arrays(on_mkl, code, y, dy, out, True)
+
+
+def activation_gradient(Engine engine not None, tuple code, cnp.ndarray x not None, cnp.ndarray dy not None):
+    """For a layer, whose arrays are already fit: contiguous, and alike."""
+    return map_arrays(engine.backend.math != NULL, code, x, dy, None, False)
 
 
 def try_softmax(bint on_mkl, tuple code, x, dy, out):

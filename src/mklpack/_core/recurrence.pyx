@@ -15,11 +15,13 @@ from .team cimport (
     FLUSH_SUBNORMALS, INTERRUPTIBLE, Team, raise_if_stopped, team_begin, team_end, team_member, team_run,
 )
 from .timeloop cimport Lane, lane_scratch_bytes, run_lane, sweep_work
+from .weight cimport threads_for
 
 cdef enum:
-    CHUNK_ROWS = 96  # enough to hide the cost of fetching the input weights
+    CHUNK_ROWS = 120  # enough to hide the cost of fetching the input weights
     SMALL_WEIGHT_BYTES = 320 * 1024  # each core can keep a copy in its L2
     ROWS_TO_STREAM = 8  # with this many rows, larger weights arrive as fast as they are used
+    INPUTS_TO_SHARE = 256  # with fewer, a projected row costs as much to fetch from another core as to compute
 
 
 cdef struct Job:
@@ -55,13 +57,20 @@ cdef Size lanes_for(const Sweep* sweep, Size directions, Size threads, double li
     return splits if splits * directions > 1 else 0
 
 
+cdef bint threads_can_help(const Sweep* sweep, Size directions, double live) noexcept nogil:
+    return (lanes_for(sweep, directions, 2, live) or threads_for(sweep.stages[0], <Size>(live + 0.5), 2) > 1
+            or (sweep.input and sweep.input.k >= INPUTS_TO_SHARE))
+
+
 cdef bint run_job(Job* job, Size directions) noexcept nogil:
     cdef Lane* first = &job.directions[0]
     cdef Size steps = first.order.sequences[0].length, rows = 0, i
     for i in range(first.order.count):
         rows += first.order.sequences[i].length
-    team_begin(job.team, directions * sweep_work(first.sweep, steps, rows), FLUSH_SUBNORMALS | INTERRUPTIBLE)
-    cdef Size lanes = lanes_for(first.sweep, directions, job.team.size, <double>rows / max(steps, 1))
+    cdef double live = <double>rows / max(steps, 1), work = directions * sweep_work(first.sweep, steps, rows)
+    team_begin(job.team, work if threads_can_help(first.sweep, directions, live) else 0,
+               FLUSH_SUBNORMALS | INTERRUPTIBLE)
+    cdef Size lanes = lanes_for(first.sweep, directions, job.team.size, live)
     job.splits = max(lanes, 1)
     for i in range(directions):
         job.directions[i].skip = job.splits

@@ -4,7 +4,6 @@ import os
 import threading
 
 
-
 cdef extern from "Python.h":
     int check_signals "PyErr_CheckSignals"()
     unsigned long PyThread_get_thread_ident() nogil

@@ -29,6 +29,7 @@ cdef void free_weight(Weight* weight) noexcept nogil
 cdef Size weight_columns(const Weight* weight) noexcept nogil
 cdef Size narrowed_bytes(const Weight* weight, Size rows) noexcept nogil
 cdef double multiply_work(const Weight* weight, Size rows) noexcept nogil
+cdef Size threads_for(const Weight* weight, Size rows, Size most) noexcept nogil
 cdef void multiply(Team* team, const Multiply* m) noexcept nogil
 
 

@@ -12,7 +12,7 @@ from .team cimport TEAM_MOST_TASKS, team_begin, team_end, team_run
 cdef enum:
     OPERAND_ROWS = 132  # of a, that pass over the weights together; one span of them stays in L2 meanwhile
     FINISH_BYTES = 64 * 1024  # of c, between its product and its finish
-    SHARE_WORK = 60000  # multiply-adds that pay for handing a task to a spinning thread
+    SHARE_WORK = 100000  # multiply-adds that pay for handing a task to a spinning thread
     STEAL_WORK = 4000000  # and for moving a task's weights to another core's cache
 
 
@@ -138,6 +138,10 @@ cdef double multiply_work(const Weight* weight, Size rows) noexcept nogil:
     return <double>weight.k * weight.units * weight.gates * (max(rows, 4) if rows else 0)
 
 
+cdef Size threads_for(const Weight* weight, Size rows, Size most) noexcept nogil:
+    return <Size>max(1.0, min(<double>most, multiply_work(weight, rows) / <double>SHARE_WORK))
+
+
 cdef void multiply_blocks(const Multiply* m, Rows a, Size row, Size rows, Size first, Size end) noexcept nogil:
     cdef const Weight* w = m.weight
     cdef Size item = w.backend.kernels.itemsize, i, block, unit, pending = 0
@@ -197,7 +201,7 @@ cdef void multiply(Team* team, const Multiply* m) noexcept nogil:
 
     cdef double work = multiply_work(w, m.rows)
     plan.row_parts = divide_up(m.rows, OPERAND_ROWS)
-    cdef Size threads = <Size>max(1.0, min(<double>team.size, work / <double>SHARE_WORK))
+    cdef Size threads = threads_for(w, m.rows, team.size)
     if threads > 1 and m.rows >= 8 * threads and not columns_divide_well(w, threads):
         plan.row_parts = min(round_up(plan.row_parts, threads), m.rows)
     else:

@@ -31,6 +31,7 @@ MKLPACK_INLINE Floats low_halves(Words pairs) { return Floats(Vec<uint32_t>(pair
 struct Bfloat16 {
     using Out = float;
     using Sum = Floats;
+    static constexpr bool cached = false;
     static constexpr Size depth = 2, span = 256, header = 0, left_header = 0;
 
     static MKLPACK_INLINE Floats result(Sum sum, const char*, const char*) { return sum; }
@@ -72,6 +73,7 @@ struct Bfloat16 {
 struct Int8 {
     using Out = float;
     using Sum = Words;
+    static constexpr bool cached = false;
     static constexpr Size depth = 4, span = PTRDIFF_MAX / 2, header = 2 * line_bytes;
     static constexpr Size left_bytes = 4, left_header = sizeof(Levels);
     static constexpr int parts = 1, sums = registers == 32 ? 24 : 10, rows = lesser(6, sums / line_vectors);
@@ -98,7 +100,7 @@ struct Int8 {
 #elif defined(MKLPACK_VNNI)
         return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
 #elif defined(__AVX2__)
-        return in_register(sum + by_halves([](auto x, auto y) MKLPACK_LAMBDA {
+        return in_register(sum) + (by_halves([](auto x, auto y) MKLPACK_LAMBDA {
             using Integers = typename VectorOf<long long, sizeof x>::type;
             const Integers pairs = MKLPACK_X86(maddubs_epi16)(Integers(x), Integers(y));
             return MKLPACK_X86(madd_epi16)(pairs, MKLPACK_X86(set1_epi16)(1));

@@ -10,6 +10,7 @@
 //   Out, Sum        the output element and the accumulator vector
 //   depth, span     the k in one lane, and the lines summed before the accumulators are added to the output
 //   sums, rows      the accumulators and the rows that a tile has registers for
+//   cached          whether the panels are in cache already
 //   header          bytes in front of each panel, such as scales
 //   left_bytes, left_header   bytes of a row for each line, and in front of the row
 //   parts           the multiply-adds that a line's vector is taken apart into
@@ -67,10 +68,10 @@ __attribute__((noinline)) void tile(const Span& span, const char* a, const char*
     const char* ahead = line + span.ahead;
     const Size ahead_step = span.ahead_step;
     _Pragma("GCC unroll 4")
-    for (Size left = span.lines; left > 0; --left, line += line_bytes, values += Scheme::left_bytes) {
-        if constexpr (rows > 1) {
+    for (Size left = span.lines; left > 0; --left) {
+        if constexpr (rows > 1 && !Scheme::cached) {
             MKLPACK_UNROLL
-            for (int p = 0; p < panels; ++p) __builtin_prefetch(ahead + p * panel_stride, 0, 2);
+            for (int p = 0; p < panels; ++p) __builtin_prefetch(ahead + p * panel_stride);
             ahead += ahead_step;
         }
         MKLPACK_UNROLL
@@ -102,6 +103,7 @@ __attribute__((noinline)) void tile(const Span& span, const char* a, const char*
             // Read again, a line need not keep registers from one part to the next.
             if constexpr (Scheme::parts > 1) asm("" : "+r"(line));
         }
+        line += line_bytes, values += Scheme::left_bytes;
     }
 
     const Size c_stride = span.c_stride, add_stride = span.add_stride;
@@ -188,7 +190,7 @@ void multiply(const Product* product) {
             const char* b = static_cast<const char*>(p.packed) + panel * span.panel_stride;
             const char* bias = p.bias ? static_cast<const char*>(p.bias) + panel * line_bytes : nullptr;
             // A lone tile fetches just ahead of itself. Several share out the fetching of what they read next.
-            if (tiles == 1) span.ahead = 16 * line_bytes;
+            if (tiles == 1) span.ahead = 24 * line_bytes;
             else if (g < groups - 1) span.ahead = next_group;
             else if (span.first + span_lines < lines) span.ahead = span_lines * line_bytes - g * next_group;
             else span.ahead = next_group - span.first * line_bytes;  // the next block follows this one

@@ -20,17 +20,21 @@ struct Cursor {
     Count count;
     V* slot;
     Size plane_vectors;
+    bool looks_ahead;  // fetch the same units of the next row, in matrices that have a stride
 
     MKLPACK_INLINE V& operator[](int plane) const { return slot[plane * plane_vectors]; }
 
     // Matrices and parameters with their gates one after another, as PyTorch has them.
-    MKLPACK_INLINE V get(const Rows& m, int gate = 0) const { return get(row_of<const T>(m, row), gate); }
+    MKLPACK_INLINE T* find(const Rows& m, int gate) const {
+        T* p = row_of<T>(m, row) + gate * hidden + unit;
+        if (looks_ahead && m.stride) __builtin_prefetch(reinterpret_cast<char*>(p) + m.stride);
+        return p;
+    }
+    MKLPACK_INLINE V get(const Rows& m, int gate = 0) const { return load(find(m, gate), count); }
     MKLPACK_INLINE V get(const void* p, int gate = 0) const {
         return load(static_cast<const T*>(p) + gate * hidden + unit, count);
     }
-    MKLPACK_INLINE void set(const Rows& m, V v, int gate = 0) const {
-        store(row_of<T>(m, row) + gate * hidden + unit, v, count);
-    }
+    MKLPACK_INLINE void set(const Rows& m, V v, int gate = 0) const { store(find(m, gate), v, count); }
     MKLPACK_INLINE void set_if_wanted(const Rows& m, V v, int gate = 0) const {
         if (m.data) set(m, v, gate);
     }
@@ -55,7 +59,7 @@ struct Buffered {
         Vec<T>* slot = planes;
         for (Size row = tile.row; row < tile.row + tile.rows; ++row) {
             for_vectors<T>(tile.units, [&](Size i, auto count) MKLPACK_LAMBDA {
-                body(Cursor<T, decltype(count)>{row, tile.unit + i, cell.hidden, count, slot++, vectors});
+                body(Cursor<T, decltype(count)>{row, tile.unit + i, cell.hidden, count, slot++, vectors, false});
             });
         }
     }
@@ -82,7 +86,7 @@ struct Fused {
     MKLPACK_INLINE void pass(Body body) const {
         MKLPACK_UNROLL
         for (int v = 0; v < vectors; ++v)
-            body(Cursor<T, Count>{0, unit + v * lanes<T>, hidden, count, planes + v, vectors});
+            body(Cursor<T, Count>{0, unit + v * lanes<T>, hidden, count, planes + v, vectors, v * vector_bytes % 64 == 0});
     }
 
     // f is known to the compiler.
@@ -130,13 +134,18 @@ __attribute__((flatten, noinline)) void run_fused(const Step& step, const Tile& 
     constexpr int vectors = Equations::fused_vectors;
     constexpr Activation sigmoid{ACT_SIGMOID, 0, 0}, tanh{ACT_TANH, 0, 0};
     const Cell cell{step.cell->hidden, sigmoid, tanh, tanh, 0, step.cell->bias, step.cell->candidate_bias, nullptr, nullptr};
-    const Size end = tile.unit + tile.units;
-    for (Size row = tile.row; row < tile.row + tile.rows; ++row) {
+    const Size end = tile.unit + tile.units, last = tile.row + tile.rows - 1;
+    for (Size row = tile.row; row <= last; ++row) {
         const auto one = [row](const Rows& m) MKLPACK_LAMBDA { return Rows{row_of<char>(m, row), 0, nullptr}; };
+        // For those that are too large to be in cache; the stride leads to the next row.
+        const auto far = [&](const Rows& m) MKLPACK_LAMBDA {
+            char* data = row_of<char>(m, row);
+            return Rows{data, row_of<char>(m, lesser(row + 1, last)) - data, nullptr};
+        };
         const Tape& t = step.tape;
         const Step s{&cell, one(step.product), one(step.relay), one(step.next), one(step.inner), one(step.c),
-                     one(step.dh), one(step.input), one(step.y), one(step.cells),
-                     Tape{one(t.z), one(t.h), one(t.memo), one(t.inner), one(t.dz), one(t.dinner)}};
+                     one(step.dh), far(step.input), far(step.y), one(step.cells),
+                     Tape{far(t.z), far(t.h), far(t.memo), one(t.inner), far(t.dz), far(t.dinner)}};
         Size unit = tile.unit;
         for (; unit + vectors * lanes<T> <= end; unit += vectors * lanes<T>)
             run_piece<T, Equations, vectors>(s, unit, Whole{});

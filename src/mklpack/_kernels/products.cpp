@@ -11,6 +11,7 @@ struct Floats {
     using Sum = Vec<T>;
     // Restarting the sum every 512 terms keeps the error of a long one near that of a short one.
     static constexpr Size depth = 1, span = 512, header = 0, left_bytes = sizeof(T), left_header = 0;
+    static constexpr bool cached = false;
     static constexpr int parts = 1, sums = registers * 3 / 4, rows = lesser(6, sums / line_vectors);
 
     static MKLPACK_INLINE Sum left(const char* p) { return splat(*reinterpret_cast<const T*>(p)); }
@@ -18,6 +19,28 @@ struct Floats {
     static MKLPACK_INLINE Sum step(Sum sum, Sum a, Sum b) { return fma(a, b, sum); }
     static MKLPACK_INLINE Sum result(Sum sum, const char*, const char*) { return sum; }
 };
+
+// For a left operand that is stored transposed: a tile's values for one k lie side by side.
+template <class T>
+struct Columns : Floats<T> {
+    static constexpr Size left_bytes = Floats<T>::rows * sizeof(T);
+    static constexpr bool cached = true;
+};
+
+// Copies k rows of m columns into the operands of Columns tiles, which are tile_bytes apart.
+template <class T>
+MKLPACK_INLINE void copy_strip(const char* a, Size stride, Size k, Size m, char* strip, Size tile_bytes) {
+    constexpr Size bytes = Columns<T>::left_bytes;
+    const Size tiles = m / Columns<T>::rows, rest = m % Columns<T>::rows;
+    const Size padded = bytes <= vector_bytes && m >= lanes<T> ? (m - lanes<T>) / Columns<T>::rows + 1 : 0;
+    for (Size line = 0; line < k; ++line, a += stride, strip += bytes) {
+        // Whole vectors where the row has them; the next line overwrites the excess.
+        for (Size t = 0; t < padded; ++t)
+            store(reinterpret_cast<T*>(strip + t * tile_bytes), load(reinterpret_cast<const T*>(a + t * bytes)));
+        for (Size t = padded; t < tiles; ++t) memcpy(strip + t * tile_bytes, a + t * bytes, bytes);
+        if (rest) memcpy(strip + tiles * tile_bytes, a + tiles * bytes, size_t(rest) * sizeof(T));
+    }
+}
 
 // Writes the transpose of up to lanes<T> rows of `length` elements: `length` vectors, zero beyond `rows`.
 template <class T>
@@ -72,32 +95,43 @@ const Format* float_format() {
     return &format;
 }
 
-// A piece of b is packed to stay in L2 while strips of a, transposed, pass over it as an ordinary product.
+// A piece of b is packed to stay in L2, and strips of a's columns pass over it.
 template <class T>
 void outer_product(const Outer* outer, void* scratch) {
+    using Scheme = Columns<T>;
     const Outer o = *outer;
-    constexpr Size depth = 256, width = 16 * panel_columns<T>, height = 48, item = sizeof(T);
-    constexpr Size piece_bytes = 16 * panel_bytes<Floats<T>>(depth), strip_stride = depth * item + line_bytes;
-    static_assert(piece_bytes + height * strip_stride <= OUTER_SCRATCH_BYTES);
+    constexpr Size item = sizeof(T), depth = 256, width = 16 * panel_columns<T>, height = 48;
+    constexpr Size piece_bytes = 16 * panel_bytes<Scheme>(depth), tile_bytes = depth * Scheme::left_bytes + line_bytes;
+    constexpr Size group_columns = panels_for<Scheme>(Scheme::rows) * panel_columns<T>;
+    static_assert(piece_bytes + height / Scheme::rows * tile_bytes <= OUTER_SCRATCH_BYTES);
     char* strip = static_cast<char*>(scratch) + piece_bytes;
 
     const Size even_depth = divide_up(o.rows, divide_up(o.rows, depth));
     const Size even_width = round_up(divide_up(o.n, divide_up(o.n, width)), panel_columns<T>);
     for (Size row = 0; row < o.rows; row += even_depth) {
         const Size k = lesser(even_depth, o.rows - row);
+        const Span span{0, k, item, panel_bytes<Scheme>(k), o.c.stride, o.c.stride, 0, 0};
         for (Size j = 0; j < o.n; j += even_width) {
             const Size n = lesser(even_width, o.n - j);
             pack<T>(Rows{o.b.data + row * o.b.stride + j * item, o.b.stride, nullptr}, 0, k, n, scratch);
+            const Size fetches = divide_up(k, divide_up(n, group_columns) * (height / Scheme::rows));
             for (Size i = 0; i < o.m; i += height) {
                 const Size m = lesser(height, o.m - i);
-                for (Size r = 0; r < k; r += lanes<T>) {
-                    transpose_strip<T>(o.a.data + (row + r) * o.a.stride + i * item, o.a.stride,
-                                       lesser(lanes<T>, k - r), m, strip + r * item, strip_stride);
+                const char* a = o.a.data + row * o.a.stride + i * item;
+                copy_strip<T>(a, o.a.stride, k, m, strip, tile_bytes);
+                // A few rows of the next strip are fetched before each tile: the processor cannot guess them.
+                Size fetched = i + height < o.m ? 0 : k;
+                for (Size column = 0; column < n; column += group_columns) {
+                    const char* b = static_cast<char*>(scratch) + column / panel_columns<T> * span.panel_stride;
+                    for (Size r = 0; r < m; r += Scheme::rows) {
+                        for (const Size end = lesser(fetched + fetches, k); fetched < end; ++fetched)
+                            for (Size byte = height * item; byte < 2 * height * item; byte += line_bytes)
+                                __builtin_prefetch(a + fetched * o.a.stride + byte, 0, 2);
+                        char* c = o.c.data + (i + r) * o.c.stride + (j + column) * item;
+                        tile_row_of<Scheme>(lesser(Scheme::rows, m - r), span, strip + r / Scheme::rows * tile_bytes, b, c,
+                                            row ? c : nullptr, lesser(group_columns, n - column));
+                    }
                 }
-                const Product product{scratch, m, k, n, Rows{strip, strip_stride, nullptr},
-                                      Rows{o.c.data + i * o.c.stride + j * item, o.c.stride, nullptr},
-                                      nullptr, row > 0, 0};
-                multiply<Floats<T>>(&product);
             }
         }
     }

@@ -19,6 +19,7 @@ using namespace std::chrono_literals;
 // Python between two calls, and is short enough that busy neighbours lose little.
 constexpr auto spin_alone = 5us, spin_limit = 200us;
 constexpr auto poll_interval = 200ms;
+constexpr int64_t poll_nanoseconds = std::chrono::nanoseconds(poll_interval).count();
 
 int64_t now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
@@ -166,7 +167,7 @@ std::atomic<bool> taken{false};
 }  // namespace
 
 void mp_team_begin(Team* team, int threads, int flush, Poll poll) {
-    *team = Team{1, 0, team, poll, 0, float_mode()};
+    *team = Team{1, 0, team, poll, poll ? roughly_now() + poll_nanoseconds : 0, float_mode()};
     if (threads > 1 && !taken.exchange(true)) {
         if (!pool) pool = new (std::nothrow) Pool;
         if (pool) team->size = pool->grow(threads < TEAM_MOST_THREADS ? threads : TEAM_MOST_THREADS);
@@ -203,15 +204,12 @@ int mp_team_stopped(Team* team) {
     if (!team->poll) return 0;
     const int64_t time = roughly_now();
     if (time < root->next_poll) return 0;
-    int stop = 0;
-    if (root->next_poll) {
-        const uint64_t mode = float_mode();
-        set_float_mode(root->callers_mode);
-        stop = team->poll();
-        set_float_mode(mode);
-        __atomic_store_n(&root->stopped, stop, __ATOMIC_RELAXED);
-    }
-    root->next_poll = time + std::chrono::nanoseconds(poll_interval).count();
+    const uint64_t mode = float_mode();
+    set_float_mode(root->callers_mode);
+    const int stop = team->poll();
+    set_float_mode(mode);
+    __atomic_store_n(&root->stopped, stop, __ATOMIC_RELAXED);
+    root->next_poll = time + poll_nanoseconds;
     return stop;
 }
 

@@ -168,6 +168,13 @@ SUITES: dict[str, list[Comparison]] = {
         Comparison("element-wise gradients", _grid(ELEMENTWISE, "backward"), TORCH),
         Comparison("softmaxes", _grid(SOFTMAXES, "inference"), TORCH_OR_NUMPY),
         Comparison("softmax gradients", _grid(SOFTMAXES, "backward"), TORCH),
+        # PyTorch's gradients of these read the saved output.
+        Comparison(
+            "gradients from the output",
+            _grid(["tanh", "sigmoid", "softmax"], "backward"),
+            TORCH,
+            "from-output",
+        ),
     ],
     "batchnorm": [
         Comparison("batch norm, forward and backward", _grid(["batchnorm"], "training"), TORCH_OR_NUMPY),

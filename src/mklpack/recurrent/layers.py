@@ -52,7 +52,10 @@ class RNN(Recurrent):
         rng: Any = None,
     ) -> None:
         activation = parse("nonlinearity", nonlinearity)
-        gate, output = parse("gate", "sigmoid"), parse("output", "tanh")  # unused, but the fused cell expects them
+        gate, output = (
+            parse("gate", "sigmoid"),
+            parse("output", "tanh"),
+        )  # unused, but the fused cell expects them
         self._build("rnn", [gate, activation, output], locals(), nonlinearity=activation.option)
 
 

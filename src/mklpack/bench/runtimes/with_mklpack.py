@@ -19,7 +19,7 @@ set_threads = mp.set_num_threads
 def prepare(case: Case, data: Data, entrant: Entrant, threads: int) -> Call:
     mp.set_backend(entrant.runtime)
     if case.family == "activation":
-        return _activation(case, data)
+        return _activation(case, data, from_output=entrant.variant == "from-output")
     if case.family == "matmul":
         weight = mp.PackedWeight(data.weights["weight"], transpose=True)
         return Call(partial(weight.matmul, data.x, out=np.empty_like(data.dy)))
@@ -79,13 +79,15 @@ def _streaming(layer: Any, data: Data) -> Call:
     return Call(run)
 
 
-def _activation(case: Case, data: Data) -> Call:
+def _activation(case: Case, data: Data, from_output: bool) -> Call:
     name, options = ("gelu", {"approximate": "tanh"}) if case.layer == "gelu_tanh" else (case.layer, {})
-    if case.mode == "backward":
-        return Call(
-            partial(getattr(mp, f"{name}_backward"), data.x, data.dy, **options), lambda dx: {"dx": dx}
-        )
-    return Call(partial(getattr(mp, name), data.x, **options))
+    forward = partial(getattr(mp, name), data.x, **options)
+    if case.mode != "backward":
+        return Call(forward)
+    backward = partial(
+        getattr(mp, f"{name}_backward"), forward() if from_output else data.x, data.dy, **options
+    )
+    return Call(partial(backward, from_output=True) if from_output else backward, lambda dx: {"dx": dx})
 
 
 def _decay(case: Case, start: float) -> Call:
