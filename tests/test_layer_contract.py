@@ -113,6 +113,23 @@ def test_results_are_new_arrays_of_the_layers_dtype(engine, make, dtype):
         assert not np.shares_memory(a, b)
 
 
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn"])
+def test_real_types_from_outside_numpy_are_converted(make, name):
+    dtype = getattr(pytest.importorskip("ml_dtypes"), name)  # as Keras, JAX and ONNX hand them out
+    layer, want, x = make(), make(), X.astype(dtype)
+    weights = {key: array.astype(dtype) for key, array in random_weights(layer, 2).items()}
+    layer.load_state_dict(weights)
+    want.load_state_dict({key: array.astype(np.float32) for key, array in weights.items()})
+    assert_same_layer(layer, want)
+    assert_all_equal(arrays_in(layer(x)), arrays_in(layer(x.astype(np.float32))))
+
+
+@pytest.mark.parametrize("dtype", [[("value", "f4")], "V4", "m8[s]"], ids=str)
+def test_records_bytes_and_times_are_not_real_numbers(make, dtype):
+    with pytest.raises(TypeError, match="x must hold real numbers"):
+        make()(np.zeros(X.shape, dtype))
+
+
 def test_inference_and_backward_change_nothing(engine, make):
     layer = make()
     _, tape = layer.forward(X)

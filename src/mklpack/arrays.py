@@ -24,7 +24,8 @@ def as_array(name: str, value: Any) -> Array:
 def as_real(name: str, value: Any) -> Array:
     """An array of real numbers, of any type and layout."""
     array = as_array(name, value)
-    if array.dtype.kind not in "fiub":
+    # bfloat16 and its like come from outside NumPy, and have no kind of their own.
+    if array.dtype.kind not in "fiub" and not np.can_cast(array.dtype, FLOAT64):
         raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
     return array
 
@@ -92,7 +93,7 @@ def compute_into(
     *,
     reads_out: bool = False,
 ) -> Array:
-    """Has `compute` fill a contiguous array that overlaps no input, and returns it as `out` if there is one."""
+    """Has `compute` fill a contiguous array that overlaps no input, and returns it, as `out` if given."""
     if out is None:
         result = empty(shape, dtype)
         compute(result)
