@@ -1,4 +1,4 @@
-"""Checks of scalar arguments. Each returns a plain Python value, or raises an error that names the argument."""
+"""Checks of scalar arguments. Each returns a plain Python value, or raises an error naming the argument."""
 
 import math
 import numbers
@@ -26,11 +26,8 @@ def real(name: str, value: Any, minimum: float = -math.inf, maximum: float = mat
     """A finite number within the bounds."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if (
-        not -sys.float_info.max
-        <= (value.item() if isinstance(value, np.generic) else value)
-        <= sys.float_info.max
-    ):
+    plain: Any = value.item() if isinstance(value, np.generic) else value
+    if not -sys.float_info.max <= plain <= sys.float_info.max:
         raise ValueError(f"{name} must be finite, got {value}")
     if not minimum <= float(value) <= maximum:
         raise ValueError(f"{name} must be between {minimum} and {maximum}, got {value}")
@@ -70,7 +67,7 @@ def generator(value: Any) -> "np.random.Generator":
 
 
 def fits_memory(what: str, size: int) -> None:
-    """Refuses at once what could never be held, where the system would let it be allocated and kill us later."""
+    """Refuses at once what could never be held, where the system would allocate it and kill us later."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if size > memory:
         raise MemoryError(f"{what} would take {size // 2**20} MiB; this machine has {memory // 2**20} MiB")

@@ -12,9 +12,10 @@ from ..arrays import Array, DType, as_integers, contiguous, copy_of
 
 
 class Batch:
-    """`shape` is that of x without its features, `count` is N, and `batched` is whether states have an N axis."""
+    """`shape` is that of x without its features, `count` is N, and `batched` is whether states have N."""
 
     __slots__ = "_first", "_lengths", "_live", "_stride", "batched", "count", "schedule", "shape"
+    count: int
 
     def __init__(self, x: Array, features: int, batch_first: bool, lengths: Any, offsets: Any) -> None:
         ndim = x.ndim
@@ -56,7 +57,7 @@ class Batch:
         self.schedule = Schedule.ragged(offsets[:-1], lengths, 1)
 
     def compact(self) -> None:
-        """From now on the rows are the sequences end to end, so that whole-matrix products meet no padding."""
+        """From now on the rows are the sequences end to end, so whole-matrix products meet no padding."""
         if self._lengths is None:
             return
         offsets = np.concatenate([[0], np.cumsum(self._lengths)])

@@ -62,8 +62,8 @@ class RNN(Recurrent):
 class LSTM(Recurrent):
     """c' = f c + i g and h' = o tanh(c'), with the gates stored in the order i, f, g, o.
 
-    `proj_size` multiplies h' by `weight_hr`. `peepholes` let i and f see c, and o see c'. `activations` are those
-    of the gates, the candidate g and the cell output. `clip` clamps the pre-activations, never c.
+    `proj_size` multiplies h' by `weight_hr`. `peepholes` let i and f see c, and o see c'. `activations` are
+    those of the gates, the candidate g and the cell output. `clip` clamps the pre-activations, never c.
     """
 
     proj_size: int
@@ -107,7 +107,7 @@ class LSTM(Recurrent):
         offsets: ArrayLike | None = None,
         return_cells: bool = False,
     ) -> Any:
-        """Inference. Returns y and (h, c); with `return_cells`, also the last layer's c at every step, as y is."""
+        """Inference: y and (h, c); with `return_cells`, also the last layer's c at every step, as y is."""
         layers, design = self._current().packed, self._design
         batch, x, h, c = self._arguments(x, state, lengths, offsets)
         wanted = checks.flag("return_cells", return_cells)
@@ -119,7 +119,8 @@ class LSTM(Recurrent):
 class GRU(Recurrent):
     """h' = (1 - z) n + z h, with the gates stored in the order r, z, n.
 
-    n = tanh(W_in x + b_in + r (W_hn h + b_hn)), or without `reset_after`, tanh(W_in x + b_in + W_hn (r h) + b_hn).
+    n = tanh(W_in x + b_in + r (W_hn h + b_hn)), or without `reset_after`,
+    tanh(W_in x + b_in + W_hn (r h) + b_hn).
     `activations` are those of the gates and the candidate n. `clip` clamps the pre-activations.
     """
 

@@ -11,7 +11,7 @@ from .. import checks
 from .._core.stepper import Stepper, StreamBase, Use
 from ..arrays import Array, as_integers, as_real, compute_into, contiguous
 from .batch import Batch
-from .design import public_state
+from .design import Design, public_state
 from .inference import infer
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ class Stream(StreamBase):
     """Made by `layer.stream()`. Each call runs on the layer's current weights. For one thread at a time."""
 
     _layer: Recurrent
+    _design: Design
 
     def __init__(self, layer: Recurrent, batch: int = 1, state: Any = None) -> None:
         if self._stepper is not None:

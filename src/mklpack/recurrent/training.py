@@ -1,4 +1,4 @@
-"""The training passes of a stack: what goes on the tape, and the whole-matrix products after the time loop."""
+"""The training passes of a stack: what goes on the tape, and the products after the time loop."""
 
 from __future__ import annotations
 
