@@ -398,3 +398,9 @@ def test_the_dropout_generator_travels_with_a_copy(clone):
     twin = clone(layer)
     for _ in range(2):
         assert_all_close(arrays_in(twin.forward(X)[0]), arrays_in(layer.forward(X)[0]), 1e-6)
+
+
+def test_a_tape_says_that_it_cannot_be_copied():
+    _, tape = mp.GRU(2, 2).forward(np.ones((1, 2)))
+    with pytest.raises(TypeError, match="tape"):
+        copy.deepcopy(tape)

@@ -145,6 +145,19 @@ def test_each_row_and_each_unit_has_its_own_scale(every_build, precision, produc
 
 
 @each_product
+def test_huge_weights_do_not_overflow_before_the_result_does(every_build, precision, product):
+    got = multiplier(product, np.full((8, 8), 2.0**120), precision)(np.ones((1, 8)))
+    assert_close(got / 2.0**123, np.ones((1, 8)), 1e-6)
+
+
+@each_product
+def test_int8_spends_every_level_on_a_one_sided_row(every_build, product):
+    """Whole numbers from 0 to 254 are exact only if no level is kept for negative values."""
+    a = np.array([[0, 1, 127, 253, 254], [-254, -253, -127, -1, 0], [-54, -1, 0, 1, 200]])
+    assert_close(multiplier(product, np.eye(5), "int8")(a), a, 1e-6)
+
+
+@each_product
 def test_zero_and_vanishing_rows_and_units_stay_finite(every_build, precision, product):
     a, weight = normal(4, 9), normal(9, 9)
     a[0] = weight[0] = 0

@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
@@ -43,6 +43,9 @@ class Tape(Generic[Packing]):
     def __init__(self, layer: Layer[Packing], weights: Snapshot[Packing]) -> None:
         self._owner = layer._identity
         self._weights = weights
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a tape cannot be copied or pickled; one tape serves any number of backward calls")
 
 
 class Layer(Closeable[Snapshot[Packing]]):

@@ -113,6 +113,10 @@ class Linear(Quantizable[_Packing]):
     def __call__(self, x: ArrayLike, out: Array | None = None) -> Array:
         """(..., in_features) to (..., out_features)."""
         weights = self._current()
+        if not self.flatten:
+            y = dense.try_matmul(weights.packed.forward, x, out, weights.arrays.get("bias"), self._activation)
+            if y is not None:
+                return y
         x = as_real("x", x)
         shape = self._output_shape(x)
         rows = contiguous(x, self.dtype).reshape(-1, self.in_features)

@@ -63,6 +63,8 @@ class PackedWeight(Closeable[_Matrix]):
     def matmul(self, a: ArrayLike, *, out: Array | None = None, accumulate: bool = False) -> Array:
         """(..., K) to (..., M). With `accumulate`, the product is added to `out`."""
         packed = self._current().packed
+        if accumulate is False and (product := dense.try_matmul(packed, a, out)) is not None:
+            return product
         k, m = self._shape
         a = as_real("a", a)
         if a.shape[-1:] != (k,):

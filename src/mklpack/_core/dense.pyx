@@ -1,15 +1,17 @@
 """Whole-matrix operations for Python: a product with bias and activation, and the sums behind weight gradients."""
 
 cimport numpy as cnp
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from .backend cimport Backend, Engine, activation_of
-from .kernels cimport ACT_IDENTITY, OUTER_SCRATCH_BYTES, Activation, Outer, Rows, Size, Tile, below, divide_up
-from .memory cimport block_free, block_new, data_of, rows_of
+from .kernels cimport ACT_IDENTITY, OUTER_SCRATCH_BYTES, Activation, Outer, Rows, Size, Tile, below, dense, divide_up
+from .memory cimport apart, block_free, block_new, data_of, is_plain, new_array, rows_of
 from .team cimport (
     FLUSH_SUBNORMALS, INTERRUPTIBLE, Team, raise_if_stopped, team_begin, team_end, team_run, team_stopped,
 )
-from .weight cimport Multiply, Packed, multiply, multiply_work, narrowed_bytes
+from .weight cimport Multiply, Packed, Weight, multiply, multiply_work, narrowed_bytes
+
+cnp.import_array()
 
 cdef enum:
     NARROWED_ROWS = 528  # at a time, so that the scratch does not grow with the input
@@ -32,14 +34,41 @@ cdef void activate_tile(const void* context, const Tile* tile) noexcept nogil:
 def matmul(Packed packed not None, cnp.ndarray a not None, cnp.ndarray out not None, *, bint accumulate=False,
            cnp.ndarray bias=None, activation=None, cnp.ndarray activated=None, bint flush=False):
     """out = a @ packed, plus out or a bias. An activation of that goes to `activated`, or else replaces it."""
-    cdef Size rows = a.shape[0], step = rows, row = 0
-    cdef Rows left = rows_of(a), z = rows_of(out), y = z if activated is None else rows_of(activated)
+    run_product(packed, a.shape[0], rows_of(a), rows_of(out), rows_of(out if activated is None else activated),
+                accumulate, bias, activation, flush)
+
+
+def try_matmul(Packed packed not None, a, out, cnp.ndarray bias=None, activation=None):
+    """activation(a @ packed + bias), or None unless a and out are fit as they are: a short cut past Python."""
+    cdef const Weight* w = &packed.weight
+    cdef Size item = w.backend.kernels.itemsize
+    cdef cnp.npy_intp[3] shape
+    if not is_plain(a, item):
+        return None
+    cdef int ndim = cnp.PyArray_NDIM(a)
+    if not (1 <= ndim <= 3 and cnp.PyArray_SIZE(a) and cnp.PyArray_DIM(a, ndim - 1) == w.k):
+        return None
+    memcpy(shape, cnp.PyArray_DIMS(a), ndim * sizeof(cnp.npy_intp))
+    shape[ndim - 1] = w.units
+    if out is None:
+        out = new_array(ndim, shape, cnp.PyArray_TYPE(a))
+    elif not (is_plain(out, item) and cnp.PyArray_ISWRITEABLE(out) and cnp.PyArray_NDIM(out) == ndim
+              and cnp.PyArray_CompareLists(cnp.PyArray_DIMS(out), shape, ndim) and apart(a, out)):
+        return None
+    cdef Rows y = dense(data_of(out), w.units * item)
+    run_product(packed, cnp.PyArray_SIZE(a) // w.k, dense(data_of(a), w.k * item), y, y, False, bias, activation, False)
+    return out
+
+
+cdef int run_product(Packed packed, Size rows, Rows left, Rows z, Rows y, bint accumulate, cnp.ndarray bias, activation,
+                     bint flush) except -1:
+    cdef Size step = rows, row = 0
     cdef Finish finish
     cdef Multiply m = Multiply(&packed.weight, 0, left, z, data_of(bias), accumulate, False, NULL, NULL, &finish)
     cdef Team team
     if activation is not None:
         finish.backend, finish.activation = &packed.weight.backend, activation_of(activation)
-        if finish.activation.kind != ACT_IDENTITY or activated is not None:
+        if finish.activation.kind != ACT_IDENTITY or y.data != z.data:
             m.finish = activate_tile
     if narrowed_bytes(m.weight, rows):
         step = min(rows, NARROWED_ROWS)
@@ -57,7 +86,7 @@ def matmul(Packed packed not None, cnp.ndarray a not None, cnp.ndarray out not N
             row += step
         team_end(&team)
         block_free(m.narrowed)
-    raise_if_stopped(&team)
+    return raise_if_stopped(&team)
 
 
 cdef struct Sums:
@@ -105,7 +134,8 @@ def outer(Engine engine not None, cnp.ndarray a not None, cnp.ndarray b not None
           bint flush=False):
     """out = a.T @ b, with out contiguous."""
     cdef Sums job
-    job.backend, job.whole = &engine.backend, Outer(a.shape[0], a.shape[1], b.shape[1], rows_of(a), rows_of(b), rows_of(out))
+    job.backend = &engine.backend
+    job.whole = Outer(a.shape[0], a.shape[1], b.shape[1], rows_of(a), rows_of(b), rows_of(out))
     if job.whole.rows == 0:
         memset(data_of(out), 0, cnp.PyArray_NBYTES(out))
     else:

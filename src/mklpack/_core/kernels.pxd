@@ -20,7 +20,8 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct ActivationKernels:
         void (*forward)(const Activation*, VectorMath, const void*, void*, Size) noexcept nogil
-        void (*backward)(const Activation*, VectorMath, const void*, const void*, const void*, void*, Size) noexcept nogil
+        void (*backward)(const Activation*, VectorMath, const void*, const void*, const void*, void*,
+                         Size) noexcept nogil
 
     ctypedef struct Product:
         const void* packed

@@ -29,3 +29,15 @@ cdef inline Rows plane_of(cnp.ndarray array, Size index) noexcept:
         return dense(NULL, 0)
     cdef Size stride = cnp.PyArray_DIM(array, 2) * cnp.PyArray_ITEMSIZE(array)
     return dense(cnp.PyArray_BYTES(array) + index * cnp.PyArray_DIM(array, 1) * stride, stride)
+
+
+cdef inline bint is_plain(object value, Size itemsize) noexcept:
+    """Whether it is an ordinary array of floats of this size: contiguous, aligned and in this machine's byte order."""
+    return (cnp.PyArray_CheckExact(value) and cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>value)
+            and cnp.PyArray_TYPE(<cnp.ndarray>value) == (cnp.NPY_FLOAT32 if itemsize == 4 else cnp.NPY_FLOAT64))
+
+
+cdef inline bint apart(cnp.ndarray a, cnp.ndarray b) noexcept:
+    """Whether two contiguous arrays share no byte."""
+    return (cnp.PyArray_BYTES(a) + cnp.PyArray_NBYTES(a) <= cnp.PyArray_BYTES(b)
+            or cnp.PyArray_BYTES(b) + cnp.PyArray_NBYTES(b) <= cnp.PyArray_BYTES(a))

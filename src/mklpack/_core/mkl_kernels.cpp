@@ -191,7 +191,7 @@ struct Int8 {
                 const float* add = p->accumulate ? c : static_cast<const float*>(p->bias);
                 for (Size j = 0; j < p->m; ++j) {
                     const float sum = float(sums[r * p->m + j] - row.zero * units[j].sum);
-                    c[j] = sum * units[j].scale * row.scale + (add ? add[j] : 0);
+                    c[j] = sum * (units[j].scale * row.scale) + (add ? add[j] : 0);
                 }
             }
         }

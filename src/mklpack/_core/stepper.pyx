@@ -4,7 +4,7 @@ cimport cython
 from libc.string cimport memset
 
 from .kernels cimport dense
-from .memory cimport block_free, block_new, data_of, new_array, plane_of
+from .memory cimport apart, block_free, block_new, data_of, is_plain, new_array, plane_of
 from .schedule cimport Order
 from .sweep cimport Direction
 from .team cimport FLUSH_SUBNORMALS, team_begin, team_end
@@ -116,18 +116,12 @@ cdef class Use:
 
 cdef inline bint is_ready(const Stack* stack, object array, Size width) noexcept:
     """Whether the loop can take an array as it is."""
-    if not (cnp.PyArray_CheckExact(array) and cnp.PyArray_ISCARRAY_RO(array)):
-        return False
-    if cnp.PyArray_TYPE(array) != (cnp.NPY_FLOAT32 if stack.itemsize == 4 else cnp.NPY_FLOAT64):
+    if not is_plain(array, stack.itemsize):
         return False
     if cnp.PyArray_NDIM(array) == 1:
         return stack.batch == 1 and cnp.PyArray_DIM(array, 0) == width
-    return cnp.PyArray_NDIM(array) == 2 and cnp.PyArray_DIM(array, 0) == stack.batch and cnp.PyArray_DIM(array, 1) == width
-
-
-cdef inline bint apart(cnp.ndarray a, cnp.ndarray b) noexcept:
-    return (cnp.PyArray_BYTES(a) + cnp.PyArray_NBYTES(a) <= cnp.PyArray_BYTES(b)
-            or cnp.PyArray_BYTES(b) + cnp.PyArray_NBYTES(b) <= cnp.PyArray_BYTES(a))
+    return (cnp.PyArray_NDIM(array) == 2 and cnp.PyArray_DIM(array, 0) == stack.batch
+            and cnp.PyArray_DIM(array, 1) == width)
 
 
 cdef void step_once(Stepper stepper, cnp.ndarray x, cnp.ndarray y, const Size* rows, Size count) noexcept:

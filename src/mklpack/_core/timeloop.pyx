@@ -137,7 +137,8 @@ cdef Size project_input(Team* team, const Lane* lane, const Buffers* b, Size tim
         rows += live
         time += 1
         live = still_live(lane, live, time)
-    cdef Multiply m = Multiply(weight, rows, b.gathered, b.projected, NULL, False, lane.backwards, b.narrowed, NULL, NULL)
+    cdef Multiply m = Multiply(weight, rows, b.gathered, b.projected, NULL, False, lane.backwards, b.narrowed,
+                               NULL, NULL)
     multiply(team, &m)
     return time
 

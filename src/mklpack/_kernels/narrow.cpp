@@ -45,7 +45,7 @@ struct Bfloat16 {
     static constexpr int parts = 1, sums = 24, rows = 6;
 
     static MKLPACK_INLINE Words left(const char* p) { return splat_word(p); }
-    static MKLPACK_INLINE Words right(const char* p, int) { return in_register(read<Words>(p)); }
+    static MKLPACK_INLINE Words right(const char* p, int) { return read<Words>(p); }
     static MKLPACK_INLINE Sum step(Sum sum, Words a, Words b) {
 #ifdef MKLPACK_EMULATED
         return fma(low_halves(a), low_halves(b), fma(Floats(a & -0x10000), Floats(b & -0x10000), sum));
@@ -62,7 +62,7 @@ struct Bfloat16 {
     static MKLPACK_INLINE Floats left(const char* p) { return splat(read<float>(p)); }
     static MKLPACK_INLINE Floats right(const char* p, int part) {
         static const volatile Words high = Words{} - 0x10000;  // read each time: a full tile has no register for it
-        return in_register(part ? Floats(read<Words>(p) & high) : low_halves(read<Words>(p)));
+        return part ? Floats(read<Words>(p) & high) : low_halves(read<Words>(p));
     }
     static MKLPACK_INLINE Sum step(Sum sum, Floats a, Floats b) { return fma(a, b, sum); }
     static void narrow_row(const float* row, Size k, char* out) { memcpy(out, row, size_t(k) * sizeof(float)); }
@@ -90,7 +90,7 @@ struct Int8 {
     }
 
     static MKLPACK_INLINE Words left(const char* p) { return splat_word(p); }
-    static MKLPACK_INLINE Words right(const char* p, int) { return in_register(read<Words>(p)); }
+    static MKLPACK_INLINE Words right(const char* p, int) { return read<Words>(p); }
 
     // Adds the four products of unsigned bytes in a with signed bytes in b to each lane.
     static MKLPACK_INLINE Sum step(Sum sum, Words a, Words b) {
@@ -100,11 +100,11 @@ struct Int8 {
 #elif defined(MKLPACK_VNNI)
         return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
 #elif defined(__AVX2__)
-        return in_register(sum) + (by_halves([](auto x, auto y) MKLPACK_LAMBDA {
+        return in_register(sum) + by_halves([](auto x, auto y) MKLPACK_LAMBDA {
             using Integers = typename VectorOf<long long, sizeof x>::type;
             const Integers pairs = MKLPACK_X86(maddubs_epi16)(Integers(x), Integers(y));
             return MKLPACK_X86(madd_epi16)(pairs, MKLPACK_X86(set1_epi16)(1));
-        }, a, b));
+        }, a, b);
 #else
         using Signed = Vec<int16_t>;
         using Unsigned = Vec<uint16_t>;
@@ -116,7 +116,8 @@ struct Int8 {
 
     static MKLPACK_INLINE Floats result(Sum sum, const char* a, const char* b) {
         const Levels row = read<Levels>(a - left_header);
-        return __builtin_convertvector(sum - row.zero * read<Words>(b + line_bytes), Floats) * read<Floats>(b) * row.scale;
+        const Floats scale = read<Floats>(b) * row.scale;  // first: either alone could overflow the sum
+        return __builtin_convertvector(sum - row.zero * read<Words>(b + line_bytes), Floats) * scale;
     }
 };
 

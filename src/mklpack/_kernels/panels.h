@@ -69,7 +69,7 @@ __attribute__((noinline)) void tile(const Span& span, const char* a, const char*
     const Size ahead_step = span.ahead_step;
     _Pragma("GCC unroll 4")
     for (Size left = span.lines; left > 0; --left) {
-        if constexpr (rows > 1 && !Scheme::cached) {
+        if constexpr (rows > 1 && panels < 8 && !Scheme::cached) {  // the widest keep memory busy by themselves
             MKLPACK_UNROLL
             for (int p = 0; p < panels; ++p) __builtin_prefetch(ahead + p * panel_stride);
             ahead += ahead_step;
@@ -77,7 +77,10 @@ __attribute__((noinline)) void tile(const Span& span, const char* a, const char*
         MKLPACK_UNROLL
         for (int part = 0; part < Scheme::parts; ++part) {
             const auto value = [&](int r) MKLPACK_LAMBDA { return Scheme::left(values + r * a_stride + part * 4); };
-            const auto weights = [&](int v) MKLPACK_LAMBDA { return Scheme::right(line + offset(v), part); };
+            const auto weights = [&](int v) MKLPACK_LAMBDA {
+                const auto vector = Scheme::right(line + offset(v), part);
+                return rows > 1 ? in_register(vector) : vector;  // one row can take it straight from memory
+            };
             // Whichever operand needs fewer registers is held while the other passes through one.
             if constexpr (rows < width) {
                 decltype(value(0)) held[rows];

@@ -15,7 +15,7 @@ struct Floats {
     static constexpr int parts = 1, sums = registers * 3 / 4, rows = lesser(6, sums / line_vectors);
 
     static MKLPACK_INLINE Sum left(const char* p) { return splat(*reinterpret_cast<const T*>(p)); }
-    static MKLPACK_INLINE Sum right(const char* p, int) { return in_register(load(reinterpret_cast<const T*>(p))); }
+    static MKLPACK_INLINE Sum right(const char* p, int) { return load(reinterpret_cast<const T*>(p)); }
     static MKLPACK_INLINE Sum step(Sum sum, Sum a, Sum b) { return fma(a, b, sum); }
     static MKLPACK_INLINE Sum result(Sum sum, const char*, const char*) { return sum; }
 };
