@@ -102,6 +102,10 @@ cdef inline double total(const Tiles* t, const double* sums, int which, Size cha
     """The channel's plain sum (0) or sum of products (1), over all its slots in sums, which is (bands, 2, slots)."""
     cdef double result = 0, part
     cdef Size band, slot, end, i
+    if t.slots == t.channels:
+        for band in range(t.bands):
+            result += sums[(2 * band + which) * t.slots + channel]
+        return result
     for band in range(t.bands):
         part, slot, end = 0, channel * t.spread, slots_in(t, band)
         while slot < end:

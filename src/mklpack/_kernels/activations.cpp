@@ -1,6 +1,7 @@
 // Runs the activation formulas over arrays.
 #include "activation_formulas.h"
 #include "parts.h"
+#include "streaming.h"
 
 namespace MKLPACK_ISA {
 namespace {
@@ -11,6 +12,10 @@ MKLPACK_INLINE V value_of(const F& formula, V x) {
     return formula.finish(x, evaluate<F::second>(evaluate<F::first>(formula.argument(x))));
 }
 
+template <class F, class V>
+constexpr bool needs_few_registers =
+    is_float<V> && (std::is_base_of_v<Tanh<V>, F> || std::is_base_of_v<Sigmoid<V>, F>);
+
 // Calls emit(offset, count, value) with the formula's value on each vector of x.
 template <class F, class T, class Emit>
 __attribute__((flatten)) void evaluate_array(const Activation& f, VectorMath math, const T* x, Size n, Emit emit) {
@@ -18,18 +23,10 @@ __attribute__((flatten)) void evaluate_array(const Activation& f, VectorMath mat
     formula.alpha = splat(T(f.alpha));
     formula.beta = splat(T(f.beta));
     if (F::first == MATH_NONE || !math) {
-        constexpr Size together = 4;  // each is one long chain of dependent operations
-        Size start = 0;
-        for (; start + together * lanes<T> <= n; start += together * lanes<T>) {
-            Vec<T> values[together];
-            MKLPACK_UNROLL
-            for (Size v = 0; v < together; ++v) values[v] = value_of(formula, load(x + start + v * lanes<T>));
-            MKLPACK_UNROLL
-            for (Size v = 0; v < together; ++v) emit(start + v * lanes<T>, Whole{}, values[v]);
-        }
-        for_vectors<T>(n - start, [=](Size i, auto count) {
-            emit(start + i, count, value_of(formula, load(x + start + i, count)));
-        });
+        const auto value = [=](Size i, auto count) { return value_of(formula, load(x + i, count)); };
+        const auto nothing = [](Size) {};  // the processor foresees so plain a walk
+        if constexpr (needs_few_registers<F, Vec<T>>) for_chains<T, 6, 4>(0, n, nothing, value, emit);
+        else for_chains<T, 4>(0, n, nothing, value, emit);
         return;
     }
     constexpr Size piece = 8192 / sizeof(T);

@@ -5,7 +5,7 @@ all_sources = ['activations', 'cells', 'narrow', 'norm', 'products', 'softmax', 
 
 # GCC interleaves independent chains of vector maths only when asked. In a product's tile that would cause spills.
 interleave = meson.get_compiler('cpp').get_supported_arguments('-fschedule-insns', '-fsched-pressure')
-source_flags = {'activations': interleave, 'cells': interleave}
+source_flags = {'activations': interleave, 'cells': interleave, 'softmax': interleave}
 
 # name: [vector bytes, sources, compiler flags]. dispatch.cpp lists the same builds.
 builds = {'generic': [16, all_sources, []]}

@@ -2,13 +2,13 @@
 #include "norm.h"
 
 #include "parts.h"
+#include "streaming.h"
 
 namespace MKLPACK_ISA {
 namespace {
 
 using Wide = Vec<double>;
 constexpr Size wide_lanes = lanes<double>;
-template <class T> constexpr Size line = 64 / sizeof(T);
 
 template <class T>
 MKLPACK_INLINE const T* start_of(const char* data, const NormTile& t, Size row) {
@@ -34,12 +34,14 @@ MKLPACK_INLINE Wide load_wide(const float* p, Whole) {
 #endif
 }
 
-// A tile's rows are too short, and too far apart, for the processor to foresee the next.
-template <bool with_dy, class T>
-MKLPACK_INLINE void fetch_ahead(const T* x, const T* dy, Size bytes) {
-    // Added as integers, since the address may lie past the array.
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(x) + size_t(bytes)));
-    if constexpr (with_dy) fetch_ahead<false>(dy, dy, bytes);
+// How many rows make up the distance to fetch ahead by, if `count` elements are read from each.
+template <class T>
+Size rows_ahead(Size count) { return divide_up(ahead_bytes, count * Size(sizeof(T))); }
+
+// That distance. What is fetched from beyond a very long row would not stay in cache, so there it is along the row.
+template <class T>
+Size bytes_ahead(const NormTile& t, Size count) {
+    return count * Size(sizeof(T)) > 8 * ahead_bytes ? ahead_bytes : rows_ahead<T>(count) * t.stride;
 }
 
 template <bool with_dy>
@@ -57,20 +59,31 @@ struct Sums {
 template <class T, bool with_dy>
 void sum_columns(const NormTile t, const double* shift, double* plain, double* products) {
     constexpr Size rows_at_once = 4;  // in registers, between two visits to the sums in memory
+    const Size ahead = round_up(rows_ahead<T>(t.slots), rows_at_once) * t.stride;
     memset(plain, 0, size_t(t.slots) * sizeof(double));
     memset(products, 0, size_t(t.slots) * sizeof(double));
     const auto add_rows = [&](Size first, auto rows) MKLPACK_LAMBDA {
-        for_vectors<double>(t.slots, [&](Size i, auto count) MKLPACK_LAMBDA {
+        const T *x = start_of<T>(t.x, t, first), *dy = start_of<T>(t.dy, t, first);
+        const Size step = t.stride / Size(sizeof(T));
+        const auto add = [&](Size i, auto count) MKLPACK_LAMBDA {
             Sums<with_dy> sums{load(plain + i, count), load(products + i, count)};
             const Wide centre = load(shift + i, count);
-            for (Size r = first; r < first + rows; ++r) {
-                const T *x = start_of<T>(t.x, t, r) + i, *dy = start_of<T>(t.dy, t, r) + i;
-                sums.add(x, dy, centre, count);
-                if (i % line<T> == 0) fetch_ahead<with_dy>(x, dy, 2 * rows_at_once * t.stride);
-            }
+            for (Size r = 0; r < rows; ++r) sums.add(x + r * step + i, dy + r * step + i, centre, count);
             store(plain + i, sums.plain, count);
             store(products + i, sums.products, count);
-        });
+        };
+        Size i = 0;
+        for (; i + line<T> <= t.slots; i += line<T>) {
+            for (Size r = 0; r < rows; ++r) {
+                // Rows that touch are fetched in the order of their addresses, which memory serves faster.
+                const Size at = step == t.slots ? i * rows + r * line<T> : r * step + i;
+                fetch(ahead, x + at);
+                if (with_dy) fetch(ahead, dy + at);
+            }
+            MKLPACK_UNROLL
+            for (Size j = 0; j < line<T>; j += wide_lanes) add(i + j, Whole{});
+        }
+        for_vectors<double>(t.slots - i, [&](Size j, auto count) MKLPACK_LAMBDA { add(i + j, count); });
     };
     Size row = 0;
     for (; row + rows_at_once <= t.rows; row += rows_at_once)
@@ -78,36 +91,53 @@ void sum_columns(const NormTile t, const double* shift, double* plain, double* p
     if (row < t.rows) add_rows(row, t.rows - row);
 }
 
+// Adds one slot of rows [first, end) to its two sums.
 template <class T, bool with_dy>
-void sum_runs(const NormTile t, const double* shift, double* plain, double* products) {
+MKLPACK_INLINE void sum_slot(const NormTile& t, Size slot, Size first, Size end, Size ahead, double shift,
+                             double& plain, double& products) {
     constexpr Size chains = 4;  // to cover the latency of an addition
-    const auto add = [](Wide a, Wide b) { return a + b; };
-    for (Size slot = 0; slot < t.slots; ++slot) {
-        const Wide centre = splat(shift[slot]);
-        Sums<with_dy> sums[chains];
-        double last_plain = 0, last_products = 0;
-        for (Size r = 0; r < t.rows; ++r) {
-            const T *x = start_of<T>(t.x, t, r) + slot * t.run, *dy = start_of<T>(t.dy, t, r) + slot * t.run;
-            Size i = 0;
-            while (i + chains * wide_lanes <= t.run) {
-                MKLPACK_UNROLL
-                for (Size c = 0; c < chains; ++c, i += wide_lanes) {
-                    sums[c].add(x + i, dy + i, centre, Whole{});
-                    if (c * wide_lanes % line<T> == 0) fetch_ahead<with_dy>(x + i, dy + i, t.stride);
-                }
-            }
-            for (; i + wide_lanes <= t.run; i += wide_lanes) sums[0].add(x + i, dy + i, centre, Whole{});
-            for (; i < t.run; ++i) {
-                const double centred = x[i] - shift[slot], a = with_dy ? dy[i] : centred;
-                last_plain += a;
-                last_products += a * centred;
+    const Wide centre = splat(shift);
+    Sums<with_dy> sums[chains];
+    double last_plain = 0, last_products = 0;
+    for (Size r = first; r < end; ++r) {
+        const T *x = start_of<T>(t.x, t, r) + slot * t.run, *dy = start_of<T>(t.dy, t, r) + slot * t.run;
+        const auto fetch_for = [=](Size i) MKLPACK_LAMBDA {
+            fetch(ahead, x + i);
+            if (with_dy) fetch(ahead, dy + i);
+        };
+        Size i = 0;
+        while (i + chains * wide_lanes <= t.run) {
+            MKLPACK_UNROLL
+            for (Size c = 0; c < chains; ++c, i += wide_lanes) {
+                sums[c].add(x + i, dy + i, centre, Whole{});
+                if (c * wide_lanes % line<T> == 0) fetch_for(i);
             }
         }
-        MKLPACK_UNROLL
-        for (Size c = 1; c < chains; ++c) sums[0].plain += sums[c].plain, sums[0].products += sums[c].products;
-        plain[slot] = across_lanes(sums[0].plain, add)[0] + last_plain;
-        products[slot] = across_lanes(sums[0].products, add)[0] + last_products;
+        fetch_for(i);
+        for (; i + wide_lanes <= t.run; i += wide_lanes) sums[0].add(x + i, dy + i, centre, Whole{});
+        for (; i < t.run; ++i) {
+            const double centred = x[i] - shift, a = with_dy ? dy[i] : centred;
+            last_plain += a;
+            last_products += a * centred;
+        }
     }
+    MKLPACK_UNROLL
+    for (Size c = 1; c < chains; ++c) sums[0].plain += sums[c].plain, sums[0].products += sums[c].products;
+    const auto add = [](Wide a, Wide b) { return a + b; };
+    plain += across_lanes(sums[0].plain, add)[0] + last_plain;
+    products += across_lanes(sums[0].products, add)[0] + last_products;
+}
+
+// A few rows at a time, while the next few are fetched.
+template <class T, bool with_dy>
+void sum_runs(const NormTile t, const double* shift, double* plain, double* products) {
+    const Size rows = rows_ahead<T>(t.run), ahead = bytes_ahead<T>(t, t.run);
+    memset(plain, 0, size_t(t.slots) * sizeof(double));
+    memset(products, 0, size_t(t.slots) * sizeof(double));
+    for (Size first = 0; first < t.rows; first += rows)
+        for (Size slot = 0; slot < t.slots; ++slot)
+            sum_slot<T, with_dy>(t, slot, first, lesser(first + rows, t.rows), ahead, shift[slot], plain[slot],
+                                 products[slot]);
 }
 
 template <class T>
@@ -119,27 +149,29 @@ void sums(const NormTile* tile, const double* shift, double* plain, double* prod
     kernel(t, shift, plain, products);
 }
 
-// Calls body(at, count, coefficient) on each vector of the tile, `at` elements from its start. coefficient(which)
-// gives one of the first `used` rows of coefficients for that vector.
-template <class T, int used, class Body>
-MKLPACK_INLINE void for_tile(const NormTile t, const Rows coefficients, Body body) {
+// Writes value(at, count, coefficient) to each vector of the tile's output, `at` elements from its start.
+// coefficient(which) gives one of the first `used` rows of coefficients for that vector. `arrays` are fetched ahead.
+template <class T, int used, class Value, class... Arrays>
+MKLPACK_INLINE void map_tile(const NormTile t, const Rows coefficients, Value value, Arrays... arrays) {
     const auto from = [=](int which) MKLPACK_LAMBDA {
         return reinterpret_cast<const T*>(coefficients.data + which * coefficients.stride);
     };
+    const Size ahead = bytes_ahead<T>(t, t.slots * t.run);
+    T* out = reinterpret_cast<T*>(t.out);
     for (Size r = 0, start = 0; r < t.rows; ++r, start += t.stride / Size(sizeof(T))) {
         if (t.run == 1) {
-            for_vectors<T>(t.slots, [&](Size i, auto count) MKLPACK_LAMBDA {
-                body(start + i, count, [&](int which) MKLPACK_LAMBDA { return load(from(which) + i, count); });
-            });
+            map_vectors(out + start, t.slots, [&](Size i, auto count) MKLPACK_LAMBDA {
+                return value(start + i, count, [&](int which) MKLPACK_LAMBDA { return load(from(which) + i, count); });
+            }, ahead, (arrays + start)...);
             continue;
         }
-        for (Size slot = 0; slot < t.slots; ++slot) {
+        for (Size slot = 0, at = start; slot < t.slots; ++slot, at += t.run) {
             Vec<T> held[used];
             MKLPACK_UNROLL
             for (int which = 0; which < used; ++which) held[which] = splat(from(which)[slot]);
-            for_vectors<T>(t.run, [&](Size i, auto count) MKLPACK_LAMBDA {
-                body(start + slot * t.run + i, count, [&](int which) MKLPACK_LAMBDA { return held[which]; });
-            });
+            map_vectors(out + at, t.run, [&](Size i, auto count) MKLPACK_LAMBDA {
+                return value(at + i, count, [&](int which) MKLPACK_LAMBDA { return held[which]; });
+            }, ahead, (arrays + at)...);
         }
     }
 }
@@ -147,28 +179,26 @@ MKLPACK_INLINE void for_tile(const NormTile t, const Rows coefficients, Body bod
 template <class T>
 void affine(const NormTile* tile, Rows coefficients) {
     const T* x = reinterpret_cast<const T*>(tile->x);
-    T *out = reinterpret_cast<T*>(tile->out), *copy = reinterpret_cast<T*>(tile->copy);
-    const auto pass = [=](auto keep) MKLPACK_LAMBDA {
-        for_tile<T, NORM_OFFSET + 1>(*tile, coefficients, [=](Size at, auto count, auto k) MKLPACK_LAMBDA {
+    const auto pass = [=](auto... copy) MKLPACK_LAMBDA {
+        map_tile<T, NORM_OFFSET + 1>(*tile, coefficients, [=](Size at, auto count, auto k) MKLPACK_LAMBDA {
             const Vec<T> v = load(x + at, count), y = fma(v - k(NORM_CENTRE), k(NORM_SCALE), k(NORM_OFFSET));
-            if constexpr (keep) store(copy + at, v, count);
-            store(out + at, y, count);
-        });
+            (store(copy + at, v, count), ...);
+            return y;
+        }, x, copy...);
     };
-    if (copy) pass(std::true_type{});
-    else pass(std::false_type{});
+    if (tile->copy) pass(reinterpret_cast<T*>(tile->copy));
+    else pass();
 }
 
 template <class T>
 void input_gradient(const NormTile* tile, Rows coefficients) {
     const T *x = reinterpret_cast<const T*>(tile->x), *dy = reinterpret_cast<const T*>(tile->dy);
-    T* out = reinterpret_cast<T*>(tile->out);
-    for_tile<T, NORM_COEFFICIENTS>(*tile, coefficients, [=](Size at, auto count, auto k) MKLPACK_LAMBDA {
+    map_tile<T, NORM_COEFFICIENTS>(*tile, coefficients, [=](Size at, auto count, auto k) MKLPACK_LAMBDA {
         // Not one coefficient of x - centre: that is of the order of 1 / variance, which leaves float32's range.
         const Vec<T> normalized = (load(x + at, count) - k(NORM_CENTRE)) * k(NORM_INV_STD);
         const Vec<T> residual = fma(-normalized, k(NORM_DY_SLOPE), load(dy + at, count) - k(NORM_DY_CENTRE));
-        store(out + at, fma(residual, k(NORM_SCALE), k(NORM_DX_OFFSET)), count);
-    });
+        return fma(residual, k(NORM_SCALE), k(NORM_DX_OFFSET));
+    }, x, dy);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "softmax.h"
 
 #include "parts.h"
+#include "streaming.h"
 #include "vmath.h"
 
 namespace MKLPACK_ISA {
@@ -46,6 +47,10 @@ MKLPACK_INLINE Vec<T> lane_maxima(const T* x, Size n) {
     return top;
 }
 
+// How far to fetch ahead: into the next line of n elements, unless that is more than the nearest cache would keep.
+template <class T>
+Size to_next_line(Size n) { return lesser(n * Size(sizeof(T)), 4 * ahead_bytes); }
+
 // n elements that are one line, or else a line in each lane. e has room for them, rounded up to whole vectors.
 template <class T, bool logarithm, bool backward>
 __attribute__((flatten)) void normalize(const T* x, const T* dy, T* out, T* e, Size n, bool one_line, VectorMath math) {
@@ -58,13 +63,20 @@ __attribute__((flatten)) void normalize(const T* x, const T* dy, T* out, T* e, S
     const auto totals_of = [=](auto exponential) {
         return pairwise<T>(0, n, [=](Size first, Size end) __attribute__((flatten)) {
             Totals<V> sums{};
-            for_vectors<T>(end - first, [&, x = x, dy = dy, e = e, top = top](Size offset, auto count) {
-                const Size i = first + offset;
-                const V value = exponential(load_logits(x + i, count) - top, e + i);
+            const auto value_at = [x = x, e = e, top = top, exponential](Size i, auto count) {
+                return exponential(load_logits(x + i, count) - top, e + i);
+            };
+            const auto keep = [&sums, dy = dy, e = e](Size i, auto count, V value) {
                 if constexpr (backward || !logarithm) store(e + i, value);
                 sums.exponentials += value;
                 if constexpr (backward) sums.gradients += logarithm ? load(dy + i, count) : load(dy + i, count) * value;
-            });
+            };
+            // Only this pass has the arithmetic to hide a wait for memory, so it fetches for the next line's passes.
+            const auto fetch_next = [x = x, dy = dy, out = out, ahead = to_next_line<T>(n)](Size i) {
+                fetch(ahead, x + i, out + i);
+                if (backward) fetch(ahead, dy + i);
+            };
+            for_chains<T, is_float<V> ? 6 : 4>(first, end, fetch_next, value_at, keep);
             return sums;
         });
     };
@@ -80,9 +92,7 @@ __attribute__((flatten)) void normalize(const T* x, const T* dy, T* out, T* e, S
     }
 
     const V sum = over_line(totals.exponentials, add);
-    const auto emit = [=](auto value) {
-        for_vectors<T>(n, [=](Size i, auto count) { store(out + i, value(i, count), count); });
-    };
+    const auto emit = [=](auto value) { map_vectors(out, n, value, 0); };
     if constexpr (backward) {
         const V share = 1 / sum, mean = over_line(totals.gradients, add) / sum;
         emit([=](Size i, auto count) {
@@ -101,16 +111,16 @@ template <class T>
 __attribute__((flatten)) void from_output(const T* y, const T* dy, T* out, T*, Size n, bool one_line, VectorMath) {
     using V = Vec<T>;
     const V sums = pairwise<T>(0, n, [=](Size first, Size end) __attribute__((flatten)) {
+        const auto product = [=](Size i, auto count) { return load(y + i, count) * load(dy + i, count); };
+        const auto pair = [=](Size i) { return product(i, Whole{}) + product(i + lanes<T>, Whole{}); };
         V sum{};
-        for_vectors<T>(end - first, [&sum, y = y + first, dy = dy + first](Size i, auto count) {
-            sum += load(y + i, count) * load(dy + i, count);
-        });
+        for (; first + 4 * lanes<T> <= end; first += 4 * lanes<T>) sum += pair(first) + pair(first + 2 * lanes<T>);
+        for_vectors<T>(end - first, [&](Size i, auto count) { sum += product(first + i, count); });
         return Totals<V>{V{}, sum};
     }).gradients;
     const V mean = one_line ? across_lanes(sums, [](V a, V b) { return a + b; }) : sums;
-    for_vectors<T>(n, [=](Size i, auto count) {
-        store(out + i, load(y + i, count) * (load(dy + i, count) - mean), count);
-    });
+    const auto gradient = [=](Size i, auto count) { return load(y + i, count) * (load(dy + i, count) - mean); };
+    map_vectors(out, n, gradient, to_next_line<T>(n), y, dy);
 }
 
 // The same for neighbouring strided lines where they lie: so little arithmetic does not pay for gathering them.
@@ -178,9 +188,8 @@ bool lies_well(const Softmax& s) { return s.inner == 1 && s.length >= 48; }
 // How many lines are gathered at a time: as many as fit 64 KB, but from one to sixteen cache lines of them.
 template <class T>
 Size lines_at_once(const Softmax& s) {
-    constexpr Size line = 64 / sizeof(T);
     if (s.inner == 1) return lanes<T>;
-    return lesser(round_up(s.inner, lanes<T>), line * lesser(divide_up(1024, s.length), 16));
+    return lesser(round_up(s.inner, lanes<T>), line<T> * lesser(divide_up(1024, s.length), 16));
 }
 
 // The elements in each of the scratch's parts: x, the exponentials and dy.
