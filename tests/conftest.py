@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 
 import mklpack as mp
+from mklpack import backends
 from mklpack._core import backend as core
 
 # The peers report their use over the network unless told not to.
@@ -30,14 +31,20 @@ def native_engines():
 MKL = [Engine("mkl", core.instruction_sets()[0])] if mp.info()["mkl_version"] else []
 
 
+@pytest.fixture(autouse=True)
+def keep_the_default_backend():
+    before = backends._default  # which may be "auto", unlike get_backend()
+    yield
+    mp.set_backend(before)
+
+
 def engine_fixture(name, engines):
     @pytest.fixture(name=name, params=engines, ids=lambda e: "mkl" if e.backend == "mkl" else e.isa)
     def fixture(request):
-        backend, isa = mp.get_backend(), core.get_instruction_set()
+        isa = core.get_instruction_set()
         mp.set_backend(request.param.backend)
         core.set_instruction_set(request.param.isa)
         yield request.param
-        mp.set_backend(backend)
         core.set_instruction_set(isa)
 
     return fixture

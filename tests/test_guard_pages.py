@@ -84,7 +84,7 @@ def test_the_guard_is_really_there(side, inside, outside):
 
 def test_the_layers_own_arrays_are_guarded_too(check):
     def work(place):
-        y = mp.Linear(3, 3, rng=0)(values((2, 3)))
+        y, _ = mp.Linear(3, 3, rng=0).forward(values((2, 3)))
         assert y.flags.owndata == (place is np.array)
         return [y]
 
@@ -97,7 +97,7 @@ def test_packed_weight(engine, check, dtype):
         for k in SIZES:
             for rows, m in zip((1, 2, 5, 7, 13, 3, 1), (*SIZES, 130), strict=True):
                 b, a = values((k, m)).astype(dtype), place(values((rows, k)), dtype)
-                yield a @ mp.PackedWeight(b)
+                yield mp.PackedWeight(b).matmul(a, out=place(values((rows, m)), dtype))
                 out = place(values((rows, m)), dtype)
                 yield mp.PackedWeight(b.T, transpose=True).matmul(a, out=out, accumulate=True)
 
@@ -113,7 +113,7 @@ def test_linear(engine, check, dtype):
                 x = place(values((rows, inputs)), dtype)
                 y, tape = layer.forward(x)
                 g = layer.backward(tape, place(y))
-                yield from (layer(x), y, g.input, g.params)
+                yield from (layer(x, out=place(y)), y, g.input, g.params)
 
     check(work)
 
@@ -123,7 +123,8 @@ def test_narrow_weights(every_build, check, precision):
     def work(place):
         for rows, inputs, outputs in zip(SIZES, SIZES[::-1], SIZES[2:] + SIZES[:2], strict=True):
             x = place(values((rows, inputs)))
-            yield mp.Linear(inputs, outputs, rng=0).quantize(precision)(x)
+            out = place(values((len(x), outputs)), "float32")
+            yield mp.Linear(inputs, outputs, rng=0).quantize(precision)(x, out=out)
             yield mp.GRU(inputs, outputs, rng=0).quantize(precision)(x[:1])[0]
 
     check(work)

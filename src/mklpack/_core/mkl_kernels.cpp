@@ -157,8 +157,10 @@ struct Int8 {
     static Size stride(Size k) { return row_header + round_up(k, 64); }
 
     static void narrow(Rows a, Size rows, Size k, Rows out) {
-        for (Size r = 0; r < rows; ++r)
-            *row_of<Levels>(out, r) = narrow_to_unsigned(row_of<const float>(a, r), k, row_of<uint8_t>(out, r) + row_header);
+        for (Size r = 0; r < rows; ++r) {
+            uint8_t* bytes = row_of<uint8_t>(out, r) + row_header;
+            *row_of<Levels>(out, r) = narrow_to_unsigned(row_of<const float>(a, r), k, bytes);
+        }
     }
 
     static int pack(Rows b, int, Size k, Size m, void* packed) {

@@ -269,10 +269,10 @@ MKLPACK_INLINE void reset_first_backward(const Step& s, const Piece& p) {
 }  // namespace gru
 
 // Names a stage's equations, and the vectors that they work on at once when fused; 0 if they never are.
-#define STAGE(Name, function, vectors)                                          \
-    struct Name {                                                               \
-        static constexpr int fused_vectors = vectors;                           \
-        template <class Piece>                                                  \
+#define STAGE(Name, function, vectors)                                                    \
+    struct Name {                                                                         \
+        static constexpr int fused_vectors = vectors;                                     \
+        template <class Piece>                                                            \
         static MKLPACK_INLINE void run(const Step& s, const Piece& p) { function(s, p); } \
     };
 

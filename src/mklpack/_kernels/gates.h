@@ -22,13 +22,15 @@ struct PowerOfTwo {
 
 MKLPACK_INLINE Vec<float> gate_sigmoid(Vec<float> x) {
     const PowerOfTwo e(clamp(x, -89, 87), -1.4426950408889634);  // at -89 the scale is inf
-    const auto power = polynomial(e.fraction, 1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151279, 0.00132647273);
+    const auto power =
+        polynomial(e.fraction, 1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151279, 0.00132647273);
     return 1 / fma(power, e.scale, splat(1.0f));
 }
 
 MKLPACK_INLINE Vec<float> gate_tanh(Vec<float> x) {
     const PowerOfTwo e(clamp(x, -20, 20), 2 * 1.4426950408889634);
-    const auto ratio = polynomial(e.fraction, 0.693147188, 0.240226498, 0.0555035743, 0.00961823749, 0.00133907356, 0.000154035128);
+    const auto ratio =  // (2^f - 1) / f
+        polynomial(e.fraction, 0.693147188, 0.240226498, 0.0555035743, 0.00961823749, 0.00133907356, 0.000154035128);
     const auto t = fma(ratio, e.fraction * e.scale, e.scale - 1);  // exp(2 x) - 1
     return t / (t + 2);
 }

@@ -129,9 +129,11 @@ int pack(Rows b, int, Size k, Size m, void* packed) {
     if (!values) return 1;
     memset(packed, 0, packed_bytes<Scheme>(k, m));
     for (Size column = 0; column < m; ++column) {
-        char* lane = static_cast<char*>(packed) + column / panel_columns<float> * stride + column % panel_columns<float> * 4;
+        constexpr Size wide = panel_columns<float>;
+        char* lane = static_cast<char*>(packed) + column / wide * stride + column % wide * 4;
         Scheme::narrow_weights(row_of<const float>(b, column), k, values, lane);
-        for (Size line = 0; line < lines; ++line) memcpy(lane + Scheme::header + line * line_bytes, values + line * 4, 4);
+        for (Size line = 0; line < lines; ++line)
+            memcpy(lane + Scheme::header + line * line_bytes, values + line * 4, 4);
     }
     __builtin_free(values);
     return 0;
@@ -139,7 +141,8 @@ int pack(Rows b, int, Size k, Size m, void* packed) {
 
 template <class Scheme>
 Size narrow_stride(Size k) {
-    return (divide_up(Scheme::left_header + divide_up(k, Scheme::depth) * Scheme::left_bytes, line_bytes) | 1) * line_bytes;
+    const Size bytes = Scheme::left_header + divide_up(k, Scheme::depth) * Scheme::left_bytes;
+    return (divide_up(bytes, line_bytes) | 1) * line_bytes;
 }
 
 template <class Scheme>

@@ -85,8 +85,10 @@ struct Fused {
     template <class Body>
     MKLPACK_INLINE void pass(Body body) const {
         MKLPACK_UNROLL
-        for (int v = 0; v < vectors; ++v)
-            body(Cursor<T, Count>{0, unit + v * lanes<T>, hidden, count, planes + v, vectors, v * vector_bytes % 64 == 0});
+        for (int v = 0; v < vectors; ++v) {
+            const bool new_line = v * vector_bytes % 64 == 0;
+            body(Cursor<T, Count>{0, unit + v * lanes<T>, hidden, count, planes + v, vectors, new_line});
+        }
     }
 
     // f is known to the compiler.
@@ -133,7 +135,8 @@ template <class T, class Equations>
 __attribute__((flatten, noinline)) void run_fused(const Step& step, const Tile& tile) {
     constexpr int vectors = Equations::fused_vectors;
     constexpr Activation sigmoid{ACT_SIGMOID, 0, 0}, tanh{ACT_TANH, 0, 0};
-    const Cell cell{step.cell->hidden, sigmoid, tanh, tanh, 0, step.cell->bias, step.cell->candidate_bias, nullptr, nullptr};
+    const Cell cell{step.cell->hidden, sigmoid, tanh, tanh, 0, step.cell->bias,
+                    step.cell->candidate_bias, nullptr, nullptr};
     const Size end = tile.unit + tile.units, last = tile.row + tile.rows - 1;
     for (Size row = tile.row; row <= last; ++row) {
         const auto one = [row](const Rows& m) MKLPACK_LAMBDA { return Rows{row_of<char>(m, row), 0, nullptr}; };
@@ -149,7 +152,9 @@ __attribute__((flatten, noinline)) void run_fused(const Step& step, const Tile& 
         Size unit = tile.unit;
         for (; unit + vectors * lanes<T> <= end; unit += vectors * lanes<T>)
             run_piece<T, Equations, vectors>(s, unit, Whole{});
-        for_vectors<T>(end - unit, [&](Size i, auto count) MKLPACK_LAMBDA { run_piece<T, Equations, 1>(s, unit + i, count); });
+        for_vectors<T>(end - unit, [&](Size i, auto count) MKLPACK_LAMBDA {
+            run_piece<T, Equations, 1>(s, unit + i, count);
+        });
     }
 }
 

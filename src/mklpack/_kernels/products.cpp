@@ -80,8 +80,9 @@ int pack(Rows b, int transposed, Size k, Size m, void* packed) {
     }
     for (Size line = 0; line < k; ++line) {
         const T* row = row_of<const T>(b, line);
-        for_vectors<T>(m, [&](Size i, auto count) { store(reinterpret_cast<T*>(place(line, i)), load(row + i, count)); });
-        for (Size i = round_up(m, lanes<T>); i < padded; i += lanes<T>) store(reinterpret_cast<T*>(place(line, i)), Vec<T>{});
+        const auto put = [&](Size i, Vec<T> v) { store(reinterpret_cast<T*>(place(line, i)), v); };
+        for_vectors<T>(m, [&](Size i, auto count) { put(i, load(row + i, count)); });
+        for (Size i = round_up(m, lanes<T>); i < padded; i += lanes<T>) put(i, Vec<T>{});
     }
     return 0;
 }
@@ -128,8 +129,8 @@ void outer_product(const Outer* outer, void* scratch) {
                             for (Size byte = height * item; byte < 2 * height * item; byte += line_bytes)
                                 __builtin_prefetch(a + fetched * o.a.stride + byte, 0, 2);
                         char* c = o.c.data + (i + r) * o.c.stride + (j + column) * item;
-                        tile_row_of<Scheme>(lesser(Scheme::rows, m - r), span, strip + r / Scheme::rows * tile_bytes, b, c,
-                                            row ? c : nullptr, lesser(group_columns, n - column));
+                        tile_row_of<Scheme>(lesser(Scheme::rows, m - r), span, strip + r / Scheme::rows * tile_bytes,
+                                            b, c, row ? c : nullptr, lesser(group_columns, n - column));
                     }
                 }
             }
