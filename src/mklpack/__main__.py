@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, ImportError) as error:
         bench.error(str(error))
 
-    from mklpack.bench.command import run  # needs the bench extra
+    from mklpack.bench.command import run  # imports rich, which `info` can do without
 
     try:
         return run(plan)

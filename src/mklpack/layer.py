@@ -58,9 +58,8 @@ class Layer(Closeable[Snapshot[Packing]]):
     backend: str
     precision: str | None
 
-    _kind: ClassVar[
-        type[Layer[Any]]
-    ]  # the class whose constructor takes `options`, under any user's subclass
+    # The class whose constructor takes `options`, under any user's subclass.
+    _kind: ClassVar[type[Layer[Any]]]
     _options: Mapping[str, Any] = {}
     _saved: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None  # set only while `_revive` runs
     _rng: np.random.Generator | None = None

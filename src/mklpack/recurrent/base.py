@@ -91,9 +91,8 @@ class Recurrent(Quantizable[list[PackedLayer]]):
         first, later = (
             sum(map(math.prod, design.direction_shapes(layer).values())) + 512 for layer in (0, 1)
         )
-        size = (
-            2 * design.directions * (first + later * (design.layers - 1)) * self.dtype.itemsize
-        )  # plain and packed
+        # Twice: plain and packed.
+        size = 2 * design.directions * (first + later * (design.layers - 1)) * self.dtype.itemsize
         checks.fits_memory(
             f"input_size={design.inputs}, hidden_size={design.hidden}, num_layers={design.layers}", size
         )
