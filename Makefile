@@ -1,5 +1,7 @@
 # Each target sets up what it needs in a virtual environment of its own.
 PYTHON ?= python3
+# pip is told not to compile whole packages, so the few modules that are used must be able to cache their bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 SOURCES := pyproject.toml meson.build meson.options tools/find_mkl.py \
 	$(shell find src -type f -not -name '*.so' -not -name '*.pyc')
 # Installed for their files alone, so without what they depend on.

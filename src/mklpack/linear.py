@@ -16,7 +16,8 @@ from ._core.memory import empty
 from ._core.weight import Packed
 from .activation_spec import ActivationLike
 from .arrays import Array, as_real, check_shape, compute_into, contiguous, copy_of
-from .layer import Gradients, Quantizable, Snapshot, Tape
+from .layer import Gradients, Snapshot, Tape
+from .quantizable import Quantizable
 
 
 class _Packing:

@@ -98,7 +98,7 @@ cdef void free_weight(Weight* weight) noexcept nogil:
 
 @cython.auto_pickle(False)
 cdef class Packed:
-    """Owns one packed weight, which never changes. Whoever computes with it holds a reference."""
+    """Owns one packed weight, whose values never change. Whoever computes with it holds a reference."""
 
     def __cinit__(self, Engine engine not None, cnp.ndarray b not None, bint transposed, Size gates=1):
         cdef Size k = b.shape[<int>transposed], units = b.shape[1 - <int>transposed] // gates

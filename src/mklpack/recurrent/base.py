@@ -14,7 +14,8 @@ from .._core.backend import Engine
 from .._core.memory import empty
 from ..activation_spec import Activation
 from ..arrays import Array, as_real, check_shape
-from ..layer import Gradients, Quantizable
+from ..layer import Gradients
+from ..quantizable import Quantizable
 from . import training
 from .batch import Batch
 from .design import Design, public_state
