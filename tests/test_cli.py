@@ -14,6 +14,7 @@ from contextlib import closing, suppress
 import numpy as np
 import pytest
 from matplotlib.image import imread
+from workload import SANITIZED
 
 import mklpack as mp
 from mklpack.__main__ import main
@@ -148,15 +149,17 @@ def test_everyone_gives_the_right_answer_on_every_kind_of_case():
     flags = [list(SUITES), ["--modes", "inference", "streaming", "--precisions", "bfloat16", "int8"]]
     flags += [["--lengths", "spread"], ["--layers", "linear", "--modes", "training"]]
     flags += [["--layers", "linear", "--precisions", "bfloat16", "int8"]]
+    # OpenVINO loads a library with RTLD_DEEPBIND, which AddressSanitizer refuses.
+    peers = [peer for peer in PEERS if not (SANITIZED and peer == "openvino")]
     kinds = {}
     for each in flags:
-        for case, its_entrants in plan_of(*each, "--peers", *PEERS).entrants().items():
+        for case, its_entrants in plan_of(*each, "--peers", *peers).entrants().items():
             kinds.setdefault(shrunk(case), {}).update(dict.fromkeys(its_entrants))
     offered = {(layer, mode) for layer, family in LAYERS.items() for mode in FAMILIES[family].modes}
     assert offered <= {(case.layer, case.mode) for case in kinds}
 
     runtimes = list({entrant.runtime for its_entrants in kinds.values() for entrant in its_entrants})
-    assert set(runtimes) == {"native", "mkl", *PEERS} - (set() if HAS_MKL else {"mkl", "sgemm"})
+    assert set(runtimes) == {"native", "mkl", *peers} - (set() if HAS_MKL else {"mkl", "sgemm"})
     with closing(harness.Harness(runtimes, threads=[1], seconds=1e-6, rounds=1)) as bench:
         assert not any("failed" in version for version in bench.versions().values())
         rows = [row for case, its_entrants in kinds.items() for row in bench.run(case, list(its_entrants))]
