@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import torch
 import torch.nn.functional as F
+from support import unaligned
 
 FUNCTIONS = {
     "identity": lambda x: x,
@@ -52,12 +53,6 @@ def train(layer, x, dy, **options):
 def noise(seed, *shape):
     """float32, so that both dtypes and the reference start from the same values."""
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
-
-
-def unaligned(array):
-    moved = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
-    moved[...] = array
-    return moved
 
 
 # Each gives the same values in memory that the kernels cannot read as it is, or may not write.

@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 from capi import api
 from reference import CELLS
+from workload import SANITIZED
 
 import mklpack as mp
 from mklpack._core import backend as core
@@ -67,7 +68,7 @@ def main():
     print(json.dumps({"calls": calls, "control": control[1:]}))
 
 
-@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="the sanitizer has the allocator")
+@pytest.mark.skipif(SANITIZED, reason="the sanitizer has the allocator")
 def test_a_stream_neither_allocates_nor_locks(tmp_path):
     library, source = tmp_path / "count_calls.so", Path(__file__).with_name("count_calls.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-fno-builtin", "-o", library, source, "-ldl"], check=True)

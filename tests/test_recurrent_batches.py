@@ -15,7 +15,7 @@ from reference import (
     rows_of,
     state_of,
 )
-from support import assert_close
+from support import assert_close, unaligned
 
 import mklpack as mp
 
@@ -177,12 +177,6 @@ def test_one_sequence_needs_no_batch_axis(engine, cell, batch_first):
     assert_all_close(got, want, 1e-6)
 
 
-def misaligned(a):
-    copy = np.empty(a.nbytes + 1, np.uint8)[1:].view(a.dtype).reshape(a.shape)
-    copy[...] = a
-    return copy
-
-
 STORAGES = {
     "fortran": np.asfortranarray,
     "transposed": lambda a: a.swapaxes(0, 1).copy().swapaxes(0, 1),
@@ -193,7 +187,7 @@ STORAGES = {
     "broadcast-batch": lambda a: np.broadcast_to(a[:, :1], a.shape),
     "broadcast-scalar": lambda a: np.broadcast_to(a.flat[0], a.shape),
     "byte-swapped": lambda a: a.astype(a.dtype.newbyteorder()),
-    "misaligned": misaligned,
+    "misaligned": unaligned,
     "list": np.ndarray.tolist,
     "float16": lambda a: a.astype(np.float16),
     "integers": lambda a: (3 * a).astype(np.int8),

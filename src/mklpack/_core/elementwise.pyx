@@ -8,7 +8,7 @@ cimport numpy as cnp
 
 from .backend cimport FULL, MKL, NATIVE, Engine, activation_of, find_backend
 from .kernels cimport ACT_ABS, ACT_HARD_SIGMOID, ACT_LEAKY_RELU, ACT_RELU, VectorMath, divide_up, round_up
-from .memory cimport block_free, block_new, data_of, new_array
+from .memory cimport block_free, block_new, data_of, is_plain, new_array
 from .team cimport INTERRUPTIBLE, Team, team_begin, team_end, team_run
 
 cnp.import_array()
@@ -121,10 +121,8 @@ cdef int check(int status) except -1:
 
 
 cdef inline bint is_like(object value, cnp.ndarray x) noexcept:
-    """Whether it is a plain array of x's type and shape, contiguous, aligned and in this machine's byte order."""
-    return (cnp.PyArray_CheckExact(value) and cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>value)
-            and cnp.PyArray_TYPE(<cnp.ndarray>value) == cnp.PyArray_TYPE(x)
-            and cnp.PyArray_SAMESHAPE(<cnp.ndarray>value, x))
+    """Whether it is a plain array of x's type and shape."""
+    return is_plain(value, cnp.PyArray_ITEMSIZE(x)) and cnp.PyArray_SAMESHAPE(<cnp.ndarray>value, x)
 
 
 cdef inline bint is_shifted(cnp.ndarray a, cnp.ndarray b) noexcept:
@@ -135,11 +133,9 @@ cdef inline bint is_shifted(cnp.ndarray a, cnp.ndarray b) noexcept:
 
 cdef cnp.ndarray target_for(object value, object dy, object out):
     """The array to write to, or None if any argument needs converting or is wrong."""
-    if not cnp.PyArray_CheckExact(value):
+    if not (is_plain(value, 4) or is_plain(value, 8)):
         return None
     cdef cnp.ndarray x = <cnp.ndarray>value
-    if cnp.PyArray_TYPE(x) not in (cnp.NPY_FLOAT, cnp.NPY_DOUBLE) or not cnp.PyArray_ISCARRAY_RO(x):
-        return None
     if dy is not None and not is_like(dy, x):
         return None
     if out is None:
