@@ -1,0 +1,46 @@
+"""Pickles that a released version wrote still open, and give the answers that they gave."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import assert_close
+
+import mklpack as mp
+
+PICKLES = sorted((Path(__file__).parent / "files").glob("*.pickle"))
+
+
+def answer(stored, x):
+    if isinstance(stored, torch.nn.Module):
+        with torch.no_grad():
+            return stored(torch.from_numpy(x.copy()))[0].numpy()
+    if isinstance(stored, mp.Gradients):
+        return stored.input
+    if isinstance(stored, mp.Stream):
+        return stored.run(x)
+    if isinstance(stored, mp.PackedWeight):
+        return x @ stored
+    y = stored(x)
+    return y if isinstance(y, np.ndarray) else y[0]
+
+
+def opened(name):
+    return pickle.loads((Path(__file__).parent / "files" / name).read_bytes())
+
+
+@pytest.mark.parametrize("path", PICKLES, ids=lambda path: path.stem)
+def test_a_released_pickle_gives_its_answer(native, path):
+    stored = opened(path.name)
+    # Whether bfloat16 rounds the rows too depends on the instruction set.
+    tolerance = 1e-2 if "bfloat16" in path.stem else 1e-6
+    assert_close(answer(stored["object"], stored["x"]), stored["y"], tolerance)
+    again = pickle.loads(pickle.dumps(opened(path.name)["object"]))
+    assert_close(answer(again, stored["x"]), stored["y"], tolerance)
+
+
+def test_a_released_pickle_keeps_its_options_and_attributes():
+    layer = opened("pickle1_lstm.pickle")["object"]
+    assert (layer.note, layer.dropout, layer.clip, layer.proj_size) == ("kept", 0.25, 3.0, 2)
