@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 import mklpack as mp
-from mklpack import backends
+from mklpack._base import backends
 from mklpack._core import backend as core
 
 # The peers report their use over the network unless told not to.

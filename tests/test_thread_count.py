@@ -7,7 +7,7 @@ import threadpoolctl
 from workload import run
 
 import mklpack as mp
-from mklpack.threads import _default_count
+from mklpack._base.threads import _default_count
 
 V1 = "4:cpuset:/\n3:cpu,cpuacct:/pod/box\n0::/\n"
 V2 = "0::/pod/box\n"

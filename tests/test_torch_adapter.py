@@ -56,13 +56,13 @@ def seed():
 @pytest.fixture
 def packs(monkeypatch):
     """The LSTMs that mklpack packs during a test."""
-    made, restore = [], mp.LSTM._restore
+    made, restore = [], mp.LSTM._adopt
 
-    def record(*args):
-        made.append(restore(*args))
-        return made[-1]
+    def record(layer, *args):
+        restore(layer, *args)
+        made.append(layer)
 
-    monkeypatch.setattr(mp.LSTM, "_restore", record)
+    monkeypatch.setattr(mp.LSTM, "_adopt", record)
     return made
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 import mklpack as mp
-from mklpack.arrays import Array
+from mklpack._base.arrays import Array
 
 VALUE_LIMIT = 4  # ulp
 SLOPE_LIMIT = 2e-6  # of max(1, |slope|)

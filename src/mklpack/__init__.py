@@ -3,6 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ._base.backends import get_backend, info, set_backend
+from ._base.layer import Gradients
+from ._base.threads import get_num_threads, set_num_threads
 from .activations import (
     abs,
     abs_backward,
@@ -31,13 +34,10 @@ from .activations import (
     tanh,
     tanh_backward,
 )
-from .backends import get_backend, info, set_backend
 from .batchnorm import BatchNorm, fold_batch_norm
-from .layer import Gradients
 from .linear import Linear
 from .packed import PackedWeight
 from .recurrent import GRU, LSTM, RNN, Stream
-from .threads import get_num_threads, set_num_threads
 
 if TYPE_CHECKING:
     from .storage import load, save

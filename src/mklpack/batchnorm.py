@@ -4,22 +4,37 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import activation_spec, checks
+from ._base import activation_spec, checks
+from ._base.activation_spec import ActivationLike
+from ._base.arrays import FLOAT64, Array, as_real, check_shape, compute_into, contiguous
+from ._base.layer import Gradients, Layer, Snapshot, Tape, from_arrays
+from ._base.options import Options, fraction, option, optional
 from ._core.backend import Engine
 from ._core.memory import empty
 from ._core.norm_pass import Pass, Running
-from .activation_spec import ActivationLike
-from .arrays import FLOAT64, Array, as_real, check_shape, compute_into, contiguous
-from .layer import Gradients, Layer, Snapshot, Tape
 from .linear import Linear
 
 _RUNNING = "running_mean", "running_var", "num_batches_tracked"
 _MOST_AXES = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchNormOptions(Options):
+    num_features: int = option(checks.integer)
+    eps: float = option(partial(checks.real, minimum=0), 1e-5)
+    momentum: float | None = option(optional(fraction), 0.1)
+    affine: bool = option(checks.flag, True)
+    axis: int = option(partial(checks.integer, minimum=-_MOST_AXES, maximum=_MOST_AXES - 1), 1)
+    activation: ActivationLike | None = option(optional(activation_spec.checked), None)
+    fix_gamma: bool = option(checks.flag, False)
+    unbiased_running_var: bool = option(checks.flag, True)
 
 
 class BatchNormTape(Tape[Running]):
@@ -54,6 +69,8 @@ class BatchNorm(Layer[Running]):
     fix_gamma: bool
     unbiased_running_var: bool
 
+    _Options = BatchNormOptions
+
     def __init__(
         self,
         num_features: int,
@@ -68,21 +85,22 @@ class BatchNorm(Layer[Running]):
         dtype: DTypeLike = "float32",
         backend: str | None = None,
     ) -> None:
-        parsed = activation_spec.parse("activation", "identity" if activation is None else activation)
-        self._activation = parsed.code
-        self._configure(
-            backend,
-            dtype,
-            num_features=checks.integer("num_features", num_features),
-            eps=checks.real("eps", eps, 0),
-            momentum=None if momentum is None else checks.real("momentum", momentum, 0, 1),
-            affine=checks.flag("affine", affine),
-            axis=checks.integer("axis", axis, -_MOST_AXES, _MOST_AXES - 1),
-            activation=None if activation is None else parsed.option,
-            fix_gamma=checks.flag("fix_gamma", fix_gamma),
-            unbiased_running_var=checks.flag("unbiased_running_var", unbiased_running_var),
+        options = BatchNormOptions(
+            num_features=num_features,
+            eps=eps,
+            momentum=momentum,
+            affine=affine,
+            axis=axis,
+            activation=activation,
+            fix_gamma=fix_gamma,
+            unbiased_running_var=unbiased_running_var,
+            dtype=dtype,
         )
-        self._start()
+        self._create(options, backend)
+
+    def _configure(self, options: Options, backend: str | None) -> None:
+        super()._configure(options, backend)
+        self._activation = activation_spec.parse("activation", self.activation or "identity").code
 
     def _trainable(self) -> dict[str, tuple[int, ...]]:
         return dict.fromkeys(("weight", "bias") if self.affine else (), (self.num_features,))
@@ -199,4 +217,4 @@ def fold_batch_norm(linear: Linear, bn: BatchNorm) -> Linear:
         centred = first.get("bias", 0) - second["running_mean"].astype(FLOAT64)
         arrays = {"weight": first["weight"] * scale[:, None], "bias": centred * scale + second.get("bias", 0)}
     options = linear.options | {"bias": True, "activation": bn.options["activation"]}
-    return Linear._restore({"options": options}, arrays, linear.backend)
+    return from_arrays(Linear, {"options": options}, arrays, linear.backend)

@@ -20,7 +20,7 @@ from ._core.kernels cimport ACT_IDENTITY, Activation, Rows, Size, below, dense
 from ._core.stepper cimport Stack, Stepper, advance
 from ._core.team cimport FLUSH_SUBNORMALS, Team, team_begin, team_end
 
-from . import backends
+from ._base import backends
 from .recurrent.base import Recurrent
 
 

@@ -4,20 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import activation_spec, checks
+from ._base import activation_spec, checks
+from ._base.activation_spec import ActivationLike
+from ._base.arrays import Array, as_real, check_shape, compute_into, contiguous, copy_of
+from ._base.layer import Gradients, Snapshot, Tape
+from ._base.options import Options, option, optional
+from ._base.quantizable import Quantizable
 from ._core import dense
 from ._core.backend import Engine
 from ._core.elementwise import activation_gradient
 from ._core.memory import empty
 from ._core.weight import Packed
-from .activation_spec import ActivationLike
-from .arrays import Array, as_real, check_shape, compute_into, contiguous, copy_of
-from .layer import Gradients, Snapshot, Tape
-from .quantizable import Quantizable
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearOptions(Options):
+    in_features: int = option(checks.integer)
+    out_features: int = option(checks.integer)
+    bias: bool = option(checks.flag, True)
+    activation: ActivationLike | None = option(optional(activation_spec.checked), None)
+    flatten: bool = option(checks.flag, False)
 
 
 class _Packing:
@@ -51,6 +62,8 @@ class Linear(Quantizable[_Packing]):
     activation: ActivationLike | None
     flatten: bool
 
+    _Options = LinearOptions
+
     def __init__(
         self,
         in_features: int,
@@ -63,18 +76,21 @@ class Linear(Quantizable[_Packing]):
         backend: str | None = None,
         rng: Any = None,
     ) -> None:
-        parsed = None if activation is None else activation_spec.parse("activation", activation)
-        self._activation = parsed.code if parsed else None
-        self._configure(
-            backend,
-            dtype,
-            in_features=checks.integer("in_features", in_features),
-            out_features=checks.integer("out_features", out_features),
-            bias=checks.flag("bias", bias),
-            activation=parsed.option if parsed else None,
-            flatten=checks.flag("flatten", flatten),
+        options = LinearOptions(
+            in_features=in_features,
+            out_features=out_features,
+            bias=bias,
+            activation=activation,
+            flatten=flatten,
+            dtype=dtype,
         )
-        self._start(rng)
+        self._create(options, backend, rng)
+
+    def _configure(self, options: Options, backend: str | None) -> None:
+        super()._configure(options, backend)
+        self._activation = (
+            activation_spec.parse("activation", self.activation).code if self.activation else None
+        )
 
     def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield "weight", (self.out_features, self.in_features)

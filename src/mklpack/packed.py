@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
-from . import backends, checks
+from ._base import backends, checks
+from ._base.arrays import Array, DType, as_real, check_shape, compute_into, contiguous, copy_of, natural_dtype
+from ._base.closing import Closeable
 from ._core import dense
 from ._core.weight import Packed
-from .arrays import Array, DType, as_real, check_shape, compute_into, contiguous, copy_of, natural_dtype
-from .closing import Closeable
 
 
 class _Matrix(NamedTuple):

@@ -6,7 +6,7 @@ from . cimport kernels as k
 from .kernels cimport InstructionSet, MklKernels
 
 
-cdef extern from "kernels.h":
+cdef extern from "_kernels/kernels.h":
     const InstructionSet mklpack_instruction_sets[]
 
 ACTIVATIONS = {

@@ -1,4 +1,4 @@
-from ..arrays import Array
+from .._base.arrays import Array
 from .backend import Engine
 from .weight import Packed
 

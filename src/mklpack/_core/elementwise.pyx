@@ -14,7 +14,7 @@ from .team cimport INTERRUPTIBLE, Team, team_begin, team_end, team_run
 cnp.import_array()
 
 
-cdef extern from "softmax.h" nogil:
+cdef extern from "_kernels/pointwise/softmax.h" nogil:
     enum:
         SOFTMAX_PLAIN, SOFTMAX_LOGARITHM, SOFTMAX_FROM_OUTPUT
 

@@ -1,6 +1,6 @@
 # The C interface of the kernels; kernels.h documents it.
 
-cdef extern from "kernels.h" nogil:
+cdef extern from "_kernels/kernels.h" nogil:
     ctypedef Py_ssize_t Size "ptrdiff_t"
 
     ctypedef struct Rows:

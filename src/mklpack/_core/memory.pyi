@@ -2,6 +2,6 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array
+from .._base.arrays import Array
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array: ...

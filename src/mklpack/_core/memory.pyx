@@ -6,7 +6,7 @@ from libc.string cimport memcpy, memset, strcpy
 cnp.import_array()
 
 
-cdef extern from "blocks.h" nogil:
+cdef extern from "_runtime/blocks.h" nogil:
     enum:
         BLOCK_LARGE_BYTES
     void* mp_block_new(size_t, bint)

@@ -1,6 +1,6 @@
 numpy_include = run_command(py, '-c', 'import numpy; print(numpy.get_include())', check: true).stdout().strip()
 core = declare_dependency(
-  include_directories: [kernel_includes, include_directories('../_runtime')],
+  include_directories: kernel_includes,
   compile_args: [
     '-isystem', numpy_include,
     '-DNPY_NO_DEPRECATED_API=NPY_1_23_API_VERSION',
@@ -31,7 +31,7 @@ mkl_paths = mkl.allowed() ? run_command(py, meson.project_source_root() / 'tools
 if mkl.require(mkl_paths.length() == 2, error_message: 'the mkl and mkl-include packages are not installed').allowed()
   # Linked by name with no run path: mklpack.backends loads the library before it imports this module.
   modules += {'mkl': {
-    'sources': files('mkl_kernels.cpp'),
+    'sources': files('../_kernels/gemm/mkl.cpp'),
     'c_args': ['-isystem', mkl_paths[0]],
     'cpp_args': ['-isystem', mkl_paths[0], '-DMKLPACK_ISA=mkl_side', '-DMKLPACK_VECTOR_BYTES=16'],
     'link_args': ['-Wl,-L,' + import('fs').parent(mkl_paths[1]), '-l:' + import('fs').name(mkl_paths[1])],

@@ -15,7 +15,7 @@ from .norm_tiles cimport (
 from .team cimport Team, team_begin, team_end, team_run
 
 
-cdef extern from "kernels.h":
+cdef extern from "_kernels/kernels.h":
     enum:
         MATH_INV_SQRT
 

@@ -4,7 +4,7 @@
 from .kernels cimport Rows, Size, divide_up, round_up
 
 
-cdef extern from "norm.h" nogil:
+cdef extern from "_kernels/pointwise/norm.h" nogil:
     ctypedef struct NormTile:
         Size rows, slots, run, stride
         const char* x

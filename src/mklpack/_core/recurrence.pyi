@@ -1,6 +1,6 @@
 from collections.abc import Mapping, Sequence
 
-from ..arrays import Array
+from .._base.arrays import Array
 from .schedule import Schedule
 from .sweep import Direction
 

@@ -1,4 +1,4 @@
-from ..arrays import Array
+from .._base.arrays import Array
 
 class Schedule:
     @staticmethod

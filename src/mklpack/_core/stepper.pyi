@@ -2,7 +2,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ..arrays import Array
+from .._base.arrays import Array
 
 class Stepper:
     weights: Any

@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from ..arrays import Array
+from .._base.arrays import Array
 from .weight import Packed
 
 class Direction:

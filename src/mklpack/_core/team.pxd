@@ -1,7 +1,7 @@
 from .kernels cimport Size
 
 
-cdef extern from "team.h" nogil:
+cdef extern from "_runtime/team.h" nogil:
     ctypedef struct Team:
         int size
         bint stopped

@@ -8,7 +8,7 @@ cdef extern from "Python.h":
     int check_signals "PyErr_CheckSignals"()
     unsigned long PyThread_get_thread_ident() nogil
 
-cdef extern from "team.h" nogil:
+cdef extern from "_runtime/team.h" nogil:
     ctypedef int (*Poll)() noexcept
     void mp_team_begin(Team*, int, bint, Poll)
     void mp_team_run(Team*, Task, void*, Size)

@@ -1,5 +1,5 @@
 // Lists the kernel builds and what each needs of the processor. This file is compiled for the baseline.
-#include "kernels.h"
+#include "_kernels/kernels.h"
 
 #define DECLARE(isa)                          \
     namespace isa {                           \

@@ -1,11 +1,11 @@
-kernel_includes = include_directories('.')
+kernel_includes = include_directories('..')
 
-narrow_sources = ['narrow']
-all_sources = ['activations', 'cells', 'narrow', 'norm', 'products', 'softmax', 'table']
+narrow_sources = ['gemm/narrow']
+all_sources = ['gemm/floats', 'gemm/narrow', 'pointwise/activations', 'pointwise/norm', 'pointwise/softmax', 'rnn/cells', 'table']
 
 # GCC interleaves independent chains of vector maths only when asked. In a product's tile that would cause spills.
 interleave = meson.get_compiler('cpp').get_supported_arguments('-fschedule-insns', '-fsched-pressure')
-source_flags = {'activations': interleave, 'cells': interleave, 'softmax': interleave}
+source_flags = {'pointwise/activations': interleave, 'pointwise/softmax': interleave, 'rnn/cells': interleave}
 
 # name: [vector bytes, sources, compiler flags]. dispatch.cpp lists the same builds.
 builds = {'generic': [16, all_sources, []]}
@@ -33,13 +33,14 @@ if x86
 endif
 
 kernel_libraries = [
-  static_library('dispatch', 'dispatch.cpp', cpp_args: dispatch_flags, gnu_symbol_visibility: 'hidden'),
+  static_library('dispatch', 'dispatch.cpp', include_directories: kernel_includes, cpp_args: dispatch_flags, gnu_symbol_visibility: 'hidden'),
 ]
 foreach name, build : builds
   flags = ['-DMKLPACK_ISA=' + name, '-DMKLPACK_VECTOR_BYTES=@0@'.format(build[0])] + build[2]
   foreach source : build[1]
     kernel_libraries += static_library(
-      name + '_' + source, source + '.cpp',
+      name + '_' + source.underscorify(), source + '.cpp',
+      include_directories: kernel_includes,
       cpp_args: flags + source_flags.get(source, []),
       gnu_symbol_visibility: 'hidden',
     )

@@ -1,5 +1,5 @@
 // Gathers this build's kernels into tables.
-#include "parts.h"
+#include "_kernels/exports.h"
 
 namespace MKLPACK_ISA {
 namespace {

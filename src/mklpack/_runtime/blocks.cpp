@@ -1,4 +1,4 @@
-#include "blocks.h"
+#include "_runtime/blocks.h"
 
 #include <sys/mman.h>
 

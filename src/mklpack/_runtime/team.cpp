@@ -1,4 +1,4 @@
-#include "team.h"
+#include "_runtime/team.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -9,7 +9,7 @@
 #include <mutex>
 #include <new>
 
-#include "float_mode.h"
+#include "_runtime/float_mode.h"
 
 namespace {
 

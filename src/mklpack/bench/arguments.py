@@ -10,11 +10,11 @@ import textwrap
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mklpack.backends import load_mkl
+from mklpack._base.backends import load_mkl
+from mklpack._base.extras import require
 from mklpack.bench.cases import FAMILIES, LAYERS, RECURRENT, Case, Shape
 from mklpack.bench.entrants import ACCELERATED, BACKENDS, PEERS, PRECISIONS, Entrant, missing_packages
 from mklpack.bench.suites import SUITES, Comparison, quantized, usual_shapes
-from mklpack.extras import require
 
 STDOUT = Path("-")
 MODES = ("inference", "streaming", "training", "backward")

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array
+from .._base.arrays import Array
+from .._base.extras import require
 from ..batchnorm import BatchNorm
-from ..extras import require
 from ..linear import Linear
 from ..recurrent import GRU, LSTM, RNN
 from ._weights import Arrays, Description, build

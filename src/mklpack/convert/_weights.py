@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..arrays import Array
-from ..layer import Layer
+from .._base import checks
+from .._base.arrays import Array
+from .._base.layer import Layer, from_arrays
 
 Arrays = dict[str, Array]
 Description = tuple[type[Layer[Any]], dict[str, Any]]  # a class and its constructor's keywords
@@ -27,4 +27,4 @@ def build(cls: type[Layer[Any]], options: Mapping[str, Any], arrays: Arrays) -> 
     options = {"dtype": "float64" if double else "float32", **options}
     backend, rng = options.pop("backend", None), options.pop("rng", None)
     dropout_rng = np.random.PCG64(checks.generator(rng).integers(2**63, size=2))
-    return cls._restore({"options": options, "rng": dropout_rng.state}, arrays, backend)
+    return from_arrays(cls, {"options": options, "rng": dropout_rng.state}, arrays, backend)

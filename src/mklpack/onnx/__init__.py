@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ..extras import require
+from .._base.extras import require
 
 require("onnx", extra="onnx")
 

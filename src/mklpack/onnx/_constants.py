@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 from onnx.reference import ReferenceEvaluator
 
-from ..arrays import Array
+from .._base.arrays import Array
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper
 
+from .._base.layer import Layer
 from ..convert._weights import Arrays, build, reorder_gates
-from ..layer import Layer
 from ..recurrent import GRU, LSTM, RNN
 from ._constants import STANDARD_DOMAINS, Reader, Scope
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .. import checks
+from .._base import checks
+from .._base.activation_spec import parse
+from .._base.arrays import Array, as_real, check_shape
+from .._base.layer import Gradients
+from .._base.quantizable import Quantizable
 from .._core.backend import Engine
 from .._core.memory import empty
-from ..activation_spec import Activation
-from ..arrays import Array, as_real, check_shape
-from ..layer import Gradients
-from ..quantizable import Quantizable
 from . import training
 from .batch import Batch
 from .design import Design, public_state
@@ -45,29 +45,10 @@ class Recurrent(Quantizable[list[PackedLayer]]):
     reverse: bool
     clip: float | None
 
-    def _build(
-        self, cell: str, activations: Sequence[Activation], given: Mapping[str, Any], /, **own: Any
-    ) -> None:
-        """`given` has the constructor's arguments; `own` the checked options that only this cell has."""
-        inputs, clip = given["input_size"], given["clip"]
-        if clip is not None and checks.real("clip", clip) <= 0:
-            raise ValueError(f"clip must be positive or None, got {clip}")
-        self._configure(
-            given["backend"],
-            given["dtype"],
-            input_size=None if inputs is None else checks.integer("input_size", inputs),
-            hidden_size=checks.integer("hidden_size", given["hidden_size"]),
-            num_layers=checks.integer("num_layers", given["num_layers"]),
-            **own,
-            **{
-                name: checks.flag(name, given[name])
-                for name in ("bias", "batch_first", "bidirectional", "reverse")
-            },
-            dropout=checks.real("dropout", given["dropout"], 0, 1),
-            clip=None if clip is None else float(clip),
-        )
-        if self.bidirectional and self.reverse:
-            raise ValueError("reverse and bidirectional cannot both be set")
+    def _configure(self, options: Any, backend: str | None) -> None:
+        super()._configure(options, backend)
+        cell, activations = options.cell()
+        own = options.as_dict()
         self._design = Design(
             cell=cell,
             inputs=self.input_size,
@@ -79,10 +60,9 @@ class Recurrent(Quantizable[list[PackedLayer]]):
             bias=self.bias,
             peepholes=own.get("peepholes", False),
             clip=self.clip or 0.0,
-            activations=tuple(activation.code for activation in activations),
+            activations=tuple(parse("activations", activation).code for activation in activations),
             dtype=self.dtype,
         )
-        self._start(given["rng"])
 
     def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         return self._design.shapes()

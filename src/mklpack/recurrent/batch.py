@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from .._base.arrays import Array, DType, as_integers, contiguous, copy_of
 from .._core.memory import empty
 from .._core.schedule import Schedule
-from ..arrays import Array, DType, as_integers, contiguous, copy_of
 
 
 class Batch:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import Array, DType, as_real, check_shape, copy_of
+from .._base.arrays import Array, DType, as_real, check_shape, copy_of
 
 _GATES = {"rnn": 1, "lstm": 4, "lstm_projected": 4, "gru": 3, "gru_reset_first": 3}
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .._base.arrays import Array
 from .._core import recurrence
 from .._core.memory import empty
-from ..arrays import Array
 from .batch import Batch
 from .design import Design
 from .packing import PackedLayer

@@ -7,23 +7,12 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from .. import checks
-from ..activation_spec import Activation, ActivationLike, parse
+from .._base import checks
+from .._base.activation_spec import ActivationLike
 from .base import Recurrent
 from .design import public_state
 from .inference import infer
-
-
-def _activations(
-    value: Any, defaults: tuple[str, ...]
-) -> tuple[list[Activation], tuple[ActivationLike, ...] | None]:
-    """The parsed activations, and the option as it is kept."""
-    if value is not None and (not isinstance(value, (tuple, list)) or len(value) != len(defaults)):
-        raise ValueError(
-            f"activations must be None or {len(defaults)} activations like {defaults}, got {value!r}"
-        )
-    parsed = [parse("activations", item) for item in value or defaults]
-    return parsed, None if value is None else tuple(activation.option for activation in parsed)
+from .options import GRUOptions, LSTMOptions, RNNOptions
 
 
 class RNN(Recurrent):
@@ -33,6 +22,8 @@ class RNN(Recurrent):
     """
 
     nonlinearity: ActivationLike
+
+    _Options = RNNOptions
 
     def __init__(
         self,
@@ -51,12 +42,20 @@ class RNN(Recurrent):
         backend: str | None = None,
         rng: Any = None,
     ) -> None:
-        activation = parse("nonlinearity", nonlinearity)
-        gate, output = (
-            parse("gate", "sigmoid"),
-            parse("output", "tanh"),
-        )  # unused, but the fused cell expects them
-        self._build("rnn", [gate, activation, output], locals(), nonlinearity=activation.option)
+        options = RNNOptions(
+            input_size=input_size,
+            hidden_size=hidden_size,
+            num_layers=num_layers,
+            bias=bias,
+            batch_first=batch_first,
+            dropout=dropout,
+            bidirectional=bidirectional,
+            reverse=reverse,
+            clip=clip,
+            dtype=dtype,
+            nonlinearity=nonlinearity,
+        )
+        self._create(options, backend, rng)
 
 
 class LSTM(Recurrent):
@@ -69,6 +68,8 @@ class LSTM(Recurrent):
     proj_size: int
     peepholes: bool
     activations: tuple[ActivationLike, ...] | None
+
+    _Options = LSTMOptions
 
     def __init__(
         self,
@@ -89,14 +90,22 @@ class LSTM(Recurrent):
         backend: str | None = None,
         rng: Any = None,
     ) -> None:
-        proj_size = checks.integer("proj_size", proj_size, 0, checks.integer("hidden_size", hidden_size) - 1)
-        parsed, option = _activations(activations, ("sigmoid", "tanh", "tanh"))
-        own = {
-            "proj_size": proj_size,
-            "peepholes": checks.flag("peepholes", peepholes),
-            "activations": option,
-        }
-        self._build("lstm_projected" if proj_size else "lstm", parsed, locals(), **own)
+        options = LSTMOptions(
+            input_size=input_size,
+            hidden_size=hidden_size,
+            num_layers=num_layers,
+            bias=bias,
+            batch_first=batch_first,
+            dropout=dropout,
+            bidirectional=bidirectional,
+            reverse=reverse,
+            clip=clip,
+            dtype=dtype,
+            proj_size=proj_size,
+            peepholes=peepholes,
+            activations=activations,
+        )
+        self._create(options, backend, rng)
 
     def __call__(
         self,
@@ -127,6 +136,8 @@ class GRU(Recurrent):
     reset_after: bool
     activations: tuple[ActivationLike, ...] | None
 
+    _Options = GRUOptions
+
     def __init__(
         self,
         input_size: int | None,
@@ -145,7 +156,18 @@ class GRU(Recurrent):
         backend: str | None = None,
         rng: Any = None,
     ) -> None:
-        reset_after = checks.flag("reset_after", reset_after)
-        parsed, option = _activations(activations, ("sigmoid", "tanh"))
-        cell = "gru" if reset_after else "gru_reset_first"
-        self._build(cell, [*parsed, parsed[1]], locals(), reset_after=reset_after, activations=option)
+        options = GRUOptions(
+            input_size=input_size,
+            hidden_size=hidden_size,
+            num_layers=num_layers,
+            bias=bias,
+            batch_first=batch_first,
+            dropout=dropout,
+            bidirectional=bidirectional,
+            reverse=reverse,
+            clip=clip,
+            dtype=dtype,
+            reset_after=reset_after,
+            activations=activations,
+        )
+        self._create(options, backend, rng)

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from .._base.arrays import Array
 from .._core.backend import Engine
 from .._core.sweep import Direction
 from .._core.weight import Packed
-from ..arrays import Array
 from .design import Design
 
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .. import checks
+from .._base import checks
+from .._base.arrays import Array, as_integers, as_real, compute_into, contiguous
 from .._core.stepper import Stepper, StreamBase, Use
-from ..arrays import Array, as_integers, as_real, compute_into, contiguous
 from .batch import Batch
 from .design import Design, public_state
 from .inference import infer

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._base.arrays import Array
+from .._base.layer import Tape
 from .._core import dense, recurrence
 from .._core.backend import Engine
 from .._core.memory import empty
-from ..arrays import Array
-from ..layer import Tape
 from .batch import Batch
 from .design import Design
 from .packing import PackedLayer

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import backends
-from ..layer import Layer
+from .._base import backends
+from .._base.layer import Layer
 from . import _contents, _file
 
 __all__ = ["load", "save"]

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array
+from .._base.arrays import Array
+from .._base.layer import Layer, from_arrays
 from ..batchnorm import BatchNorm
-from ..layer import Layer
 from ..linear import Linear
 from ..recurrent import GRU, LSTM, RNN
 from ._file import DTYPES
@@ -75,7 +75,7 @@ def decode(node: Any, tensors: Tensors, backend: str | None) -> Any:
             if kind not in _LAYERS:
                 raise ValueError(f"it has a layer of the unknown kind {kind!r:.100}")
             arrays = {key: _take(name, tensors) for key, name in names.items()}
-            return _LAYERS[kind]._restore(config, arrays, backend)
+            return from_arrays(_LAYERS[kind], config, arrays, backend)
         case {"array": name}:
             return _take(name, tensors)
         case {"dict": dict(items)}:

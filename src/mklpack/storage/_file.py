@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..arrays import Array
-from ..extras import require
+from .._base.arrays import Array
+from .._base.extras import require
 
 # The types that safetensors and NumPy share.
 DTYPES = {

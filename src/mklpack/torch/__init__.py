@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from .. import checks
-from ..extras import require
+from .._base import checks
+from .._base.extras import require
 
 require("torch", extra="torch")
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..arrays import Array
+from .._base.arrays import Array
 
 _FROZEN = "this module was accelerated with frozen=True, which is for inference only; to train, leave it out"
 _TWICE = (

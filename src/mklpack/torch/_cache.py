@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from ..arrays import Array
+from .._base.arrays import Array
+from .._base.layer import from_arrays
 from ..convert._torch import describe_recurrent
 
 
@@ -51,7 +52,7 @@ class LayerCache:
         arrays = {name: weight.numpy(force=True) for name, weight in zip(names, weights, strict=True)}
         cls, options = describe_recurrent(module)
         options.update(dropout=dropout, dtype=arrays[names[0]].dtype.name)
-        layer = cls._restore({"options": options}, arrays)
+        layer = from_arrays(cls, {"options": options}, arrays)
         self._entry = _Entry(settings, layer, [layer._arrays()[name] for name in names])
         return layer
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mkl
 import numpy as np
 
-from mklpack.backends import load_mkl
+from mklpack._base.backends import load_mkl
 from mklpack.bench.cases import Case, Data
 from mklpack.bench.entrants import Entrant
 from mklpack.bench.runtimes import Call

@@ -1,7 +1,7 @@
 // Loops over long arrays, which keep several cache lines or several chains of arithmetic in flight.
 #pragma once
 
-#include "vec.h"
+#include "_kernels/simd/vec.h"
 
 namespace MKLPACK_ISA {
 

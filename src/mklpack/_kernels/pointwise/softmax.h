@@ -2,7 +2,7 @@
 #ifndef MKLPACK_SOFTMAX_H
 #define MKLPACK_SOFTMAX_H
 
-#include "kernels.h"
+#include "_kernels/kernels.h"
 
 /* SOFTMAX_FROM_OUTPUT is for the gradient only: x then holds the softmax's output. */
 enum { SOFTMAX_PLAIN, SOFTMAX_LOGARITHM, SOFTMAX_FROM_OUTPUT };

@@ -5,7 +5,7 @@
 #ifndef MKLPACK_NORM_H
 #define MKLPACK_NORM_H
 
-#include "kernels.h"
+#include "_kernels/kernels.h"
 
 typedef struct {
     ptrdiff_t rows, slots, run;

@@ -2,11 +2,11 @@
 //
 // A long contiguous line is worked on where it lies. Short and strided lines are first gathered side by side, one to
 // a lane, so that they need no sums across lanes. The choice depends on a line's shape alone, never on the batch.
-#include "softmax.h"
+#include "_kernels/pointwise/softmax.h"
 
-#include "parts.h"
-#include "streaming.h"
-#include "vmath.h"
+#include "_kernels/exports.h"
+#include "_kernels/simd/array_loops.h"
+#include "_kernels/simd/vmath.h"
 
 namespace MKLPACK_ISA {
 namespace {

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from .._core import team
 from . import checks, thread_control
-from ._core import team
 
 
 def set_num_threads(n: int) -> None:

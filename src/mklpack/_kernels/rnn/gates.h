@@ -4,7 +4,7 @@
 // came from, so a cell loses nothing; an activation, whose input is exact, would lose digits far from zero.
 #pragma once
 
-#include "vmath.h"
+#include "_kernels/simd/vmath.h"
 
 namespace MKLPACK_ISA {
 

@@ -2,7 +2,7 @@
 //
 // The tape holds pre-activations (z), after clipping. Backward computes the gates from them again, which costs a
 // few percent of a training step and works for any activation. Gate orders are PyTorch's: i f g o, and r z n.
-#include "passes.h"
+#include "_kernels/rnn/pieces.h"
 
 namespace MKLPACK_ISA {
 namespace {

@@ -3,7 +3,7 @@
 // Each polynomial is a weighted minimax fit on the interval named beside it, lowest power first.
 #pragma once
 
-#include "vec.h"
+#include "_kernels/simd/vec.h"
 
 namespace MKLPACK_ISA {
 

@@ -4,7 +4,7 @@
 // absent. The native backend evaluates that in registers; with MKL the two functions are VML passes.
 #pragma once
 
-#include "vmath.h"
+#include "_kernels/simd/vmath.h"
 
 namespace MKLPACK_ISA {
 

@@ -1,8 +1,8 @@
 // The passes of batch normalisation; norm.h describes them. Sums are float64 whatever the data.
-#include "norm.h"
+#include "_kernels/pointwise/norm.h"
 
-#include "parts.h"
-#include "streaming.h"
+#include "_kernels/exports.h"
+#include "_kernels/simd/array_loops.h"
 
 namespace MKLPACK_ISA {
 namespace {

@@ -1,7 +1,7 @@
 // What the kernel sources of one instruction set offer each other. T is float or double.
 #pragma once
 
-#include "vec.h"
+#include "_kernels/simd/vec.h"
 
 namespace MKLPACK_ISA {
 

@@ -6,9 +6,9 @@
 //   Fused     is a few vectors of one row, for the default cell on our own maths. Its planes live in registers.
 #pragma once
 
-#include "activation_formulas.h"
-#include "gates.h"
-#include "parts.h"
+#include "_kernels/exports.h"
+#include "_kernels/pointwise/activation_formulas.h"
+#include "_kernels/rnn/gates.h"
 
 namespace MKLPACK_ISA {
 

@@ -1,7 +1,7 @@
 // Runs the activation formulas over arrays.
-#include "activation_formulas.h"
-#include "parts.h"
-#include "streaming.h"
+#include "_kernels/exports.h"
+#include "_kernels/pointwise/activation_formulas.h"
+#include "_kernels/simd/array_loops.h"
 
 namespace MKLPACK_ISA {
 namespace {

@@ -1,6 +1,6 @@
 // Float32 and float64 products: packing, the arithmetic of their tiles, and the sums that make weight gradients.
-#include "panels.h"
-#include "parts.h"
+#include "_kernels/exports.h"
+#include "_kernels/gemm/panels.h"
 
 namespace MKLPACK_ISA {
 namespace {

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from .._core.backend import ACTIVATIONS
 from . import checks
-from ._core.backend import ACTIVATIONS
 
 ActivationLike: TypeAlias = str | tuple[str, Mapping[str, Any]]
 
@@ -20,6 +20,11 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 class Activation(NamedTuple):
     option: ActivationLike  # as given, in plain Python values
     code: tuple[int, float, float]  # for the core: kind, alpha, beta
+
+
+def checked(argument: str, value: Any) -> ActivationLike:
+    """An activation as an option keeps it."""
+    return parse(argument, value).option
 
 
 def parse(argument: str, value: Any) -> Activation:

@@ -18,7 +18,7 @@
 #include <arm_neon.h>
 #endif
 
-#include "kernels.h"
+#include "_kernels/kernels.h"
 
 #define MKLPACK_INLINE inline __attribute__((always_inline))
 #define MKLPACK_LAMBDA __attribute__((always_inline))

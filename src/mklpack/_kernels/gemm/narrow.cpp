@@ -1,8 +1,8 @@
 // Products on bfloat16 and int8 weights. Sums are 32 bits wide throughout, and none can saturate.
 //
 // MKLPACK_BF16 and MKLPACK_VNNI select the AVX-512 dot-product instructions; the test build imitates them.
-#include "narrowing.h"
-#include "panels.h"
+#include "_kernels/gemm/narrowing.h"
+#include "_kernels/gemm/panels.h"
 
 namespace MKLPACK_ISA {
 namespace {

@@ -8,8 +8,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "float_mode.h"
-#include "narrowing.h"
+#include "_kernels/gemm/narrowing.h"
+#include "_runtime/float_mode.h"
 
 namespace {
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
 from . import backends, checks
-from .layer import Layer, Packing
+from .layer import Layer, Packing, from_arrays
 
 Narrow = TypeVar("Narrow", bound="Quantizable[Any]")
 
@@ -22,17 +23,19 @@ class Quantizable(Layer[Packing]):
         arrays = self._require_float("quantize").arrays
         config = {
             "options": self.options | {"dtype": "float32"},
-            "precision": self._check_precision(precision),
+            "precision": checks.choice("precision", precision, backends.PRECISIONS),
         }
-        return self._restore(config, arrays, self.backend)
+        return from_arrays(type(self), config, arrays, self.backend)
 
-    def _check_precision(self, precision: Any) -> str:
-        precision = checks.choice("precision", precision, backends.PRECISIONS)
-        if self._saved and self.dtype != np.float32:
+    def _adopt_precision(self, config: Mapping[str, Any]) -> None:
+        if config.get("precision") is None:
+            return
+        precision = checks.choice("precision", config["precision"], backends.PRECISIONS)
+        if self.dtype != np.float32:
             raise ValueError(f"dtype must be float32 with precision {precision}, got {self.dtype}")
         for name, shape in self._shapes():
             if precision == "int8" and len(shape) == 2 and shape[1] > self._MOST_INT8_INPUTS:
                 raise ValueError(
                     f"precision int8 allows {self._MOST_INT8_INPUTS} inputs; {name} has {shape[1]}"
                 )
-        return str(precision)
+        vars(self)["precision"] = precision

@@ -18,7 +18,7 @@
 //   step, result    multiply-add them, and turn an accumulator into output
 #pragma once
 
-#include "vec.h"
+#include "_kernels/simd/vec.h"
 
 namespace MKLPACK_ISA {
 

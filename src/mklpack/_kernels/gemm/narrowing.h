@@ -1,7 +1,7 @@
 // Rounding to bfloat16 and int8, so that both backends hold the same narrow numbers.
 #pragma once
 
-#include "vec.h"
+#include "_kernels/simd/vec.h"
 
 namespace MKLPACK_ISA {
 

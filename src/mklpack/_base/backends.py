@@ -6,8 +6,8 @@ import platform
 from types import ModuleType
 from typing import Any
 
+from .._core import backend as core
 from . import checks
-from ._core import backend as core
 from .arrays import DType
 from .threads import get_num_threads
 

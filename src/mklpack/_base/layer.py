@@ -1,0 +1,299 @@
+"""What every layer has: options, weights that change only by being repacked, tapes and gradients."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+
+from .._core.backend import Engine
+from .._core.memory import empty
+from . import backends, checks
+from .arrays import Array, DType, as_real, check_out, check_shape, copy_of
+from .closing import Closeable
+from .options import Options
+
+Packing = TypeVar("Packing")
+Self = TypeVar("Self", bound="Layer[Any]")
+
+
+class Snapshot(Generic[Packing]):
+    """One whole set of weights, plain and packed. It never changes."""
+
+    __slots__ = "arrays", "engine", "packed"
+
+    def __init__(self, arrays: dict[str, Array], engine: Engine, packed: Packing) -> None:
+        self.arrays, self.engine, self.packed = arrays, engine, packed
+
+
+class Gradients(NamedTuple):
+    """What `backward` returns. A part is None where it was not asked for or does not apply."""
+
+    input: Any
+    state: Any
+    params: Any
+
+
+class Tape(Generic[Packing]):
+    """What one `forward` leaves for `backward`: the weights that it ran on, and its own copy of the data."""
+
+    def __init__(self, layer: Layer[Packing], weights: Snapshot[Packing]) -> None:
+        self._owner = layer._identity
+        self._weights = weights
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a tape cannot be copied or pickled; one tape serves any number of backward calls")
+
+
+class Layer(Closeable[Snapshot[Packing]]):
+    """A subclass names its `Options`, and supplies `_shapes`, `_initial` and `_pack`.
+
+    Its constructor calls `_create`. `from_arrays` makes a layer without that constructor.
+    """
+
+    dtype: DType
+    backend: str
+    precision: str | None
+
+    _Options: ClassVar[type[Options]]
+    _options: Any = None  # an _Options
+    _fixed: Collection[str] = ()  # the attributes that show the options
+    _identity: object  # what a tape knows its layer by
+    _rng: np.random.Generator | None = None
+
+    # ---- For subclasses ----
+
+    def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """The name and shape of each array in the state dict."""
+        raise NotImplementedError
+
+    def _initial(self, rng: Any) -> dict[str, Array]:
+        """A new layer's arrays, given the constructor's `rng`."""
+        raise NotImplementedError
+
+    def _pack(self, arrays: dict[str, Array], engine: Engine) -> Packing:
+        raise NotImplementedError
+
+    def _convert(self, name: str, array: Array) -> Array:
+        """The layer's own copy of an array of the right shape."""
+        return copy_of(array, self.dtype)
+
+    def _arrays(self) -> dict[str, Array]:
+        """The current arrays themselves, not to be changed."""
+        return self._current().arrays
+
+    def _install(self, arrays: dict[str, Array], before: Mapping[str, Array]) -> None:
+        """Swaps in new arrays. `before` has the earlier values of those that may have been left alone."""
+        self._replace(self._snapshot(arrays))
+
+    def _create(self, options: Options, backend: str | None, rng: Any = None) -> None:
+        """Gives a blank layer new weights."""
+        self._configure(options, backend)
+        self._weights = self._snapshot(self._initial(rng))
+
+    def _adopt(self, config: Mapping[str, Any], arrays: Mapping[str, Any], backend: str | None) -> None:
+        """Gives a blank layer copies of `arrays`. See `from_arrays`."""
+        self._configure(self._Options(**config["options"]), backend)
+        checked = self._checked("arrays", arrays)  # first: until then the options may claim any size
+        self._adopt_precision(config)
+        if config.get("rng") is not None:
+            self._rng = _generator_from(config["rng"])
+        self._weights = self._snapshot(checked)
+
+    def _configure(self, options: Options, backend: str | None) -> None:
+        self._require_new()
+        shown = options.as_dict() | {
+            "dtype": np.dtype(options.dtype),
+            "backend": backends.resolve(backend),
+            "precision": None,
+        }
+        vars(self).update(shown, _options=options, _fixed=frozenset(shown), _identity=object())
+        # The open edit, by process: a lock would stay held in a child forked during another thread's edit.
+        self._edits: dict[int, object] = {}
+
+    def _uniform(self, rng: Any, bound: float) -> dict[str, Array]:
+        """Every array drawn evenly from -bound to bound. The draws do not depend on the dtype."""
+        source = checks.generator(rng)
+        arrays = {name: empty(shape, self.dtype) for name, shape in self._shapes()}
+        for array in arrays.values():
+            flat = array.reshape(-1)
+            for start in range(0, flat.size, 2**16):
+                part = flat[start : start + 2**16]
+                part[:] = source.uniform(-bound, bound, part.size)
+        self._rng = np.random.default_rng(source.integers(2**63, size=2))
+        return arrays
+
+    def _snapshot(self, arrays: dict[str, Array]) -> Snapshot[Packing]:
+        engine = backends.engine(self.backend, self.dtype, self.precision)
+        return Snapshot(arrays, engine, self._pack(arrays, engine))
+
+    def _adopt_precision(self, config: Mapping[str, Any]) -> None:
+        if (precision := config.get("precision")) is not None:
+            raise ValueError(f"precision must be None for a {type(self).__name__}, got {precision!r}")
+
+    def _require_float(self, action: str) -> Snapshot[Packing]:
+        weights = self._current()
+        if self.precision:
+            raise ValueError(
+                f"{action} is not possible on a layer quantised to {self.precision}: "
+                "use the float layer, and quantise the float layer again afterwards"
+            )
+        return weights
+
+    def _check_backward(self, tape: Any, param_grad: bool, into: Any) -> None:
+        """Checks the arguments that every `backward` has."""
+        self._require_float("backward")
+        if not isinstance(tape, Tape):
+            raise TypeError(f"tape must be the one that forward returned, got {type(tape).__name__}")
+        if tape._owner is not self._identity:
+            raise ValueError("tape must come from this layer's forward, got another layer's")
+        if not checks.flag("param_grad", param_grad) and into is not None:
+            raise ValueError("accumulate_into needs param_grad=True")
+        if into is None:
+            return
+        if not isinstance(into, Mapping):
+            raise TypeError(f"accumulate_into must be an earlier g.params, got {type(into).__name__}")
+        shapes = self._trainable()
+        if set(into) != set(shapes):
+            raise ValueError(f"accumulate_into must have the keys {list(shapes)}, got {list(into)}")
+        for name, shape in shapes.items():
+            check_out(into[name], shape, self.dtype, f"accumulate_into[{name!r}]")
+
+    def _trainable(self) -> dict[str, tuple[int, ...]]:
+        return dict(self._shapes())
+
+    @staticmethod
+    def _gradients(dx: Array | None, dstate: Any, params: dict[str, Array] | None, into: Any) -> Gradients:
+        """Adds to `into` only now, when nothing can fail any more."""
+        if into is not None and params is not None:
+            with np.errstate(all="ignore"):
+                for name, gradient in params.items():
+                    np.add(into[name], gradient, out=into[name])
+            params = into
+        return Gradients(dx, dstate, params)
+
+    # ---- Options ----
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments, without `backend` and `rng`."""
+        return dict(self._options.as_dict())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._fixed:
+            raise AttributeError(f"{name} is fixed when a layer is made")
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        extra = {"backend": self.backend} | ({"precision": self.precision} if self.precision else {})
+        shown = ", ".join(f"{name}={value!r}" for name, value in (self.options | extra).items())
+        return f"{type(self).__name__}({shown})"
+
+    # ---- Weights ----
+
+    def state_dict(self) -> dict[str, Array]:
+        """Read-only copies of the weights, with PyTorch's names, shapes and gate order."""
+        # Copies, because torch.from_numpy writes through a read-only flag.
+        arrays = {name: copy_of(array, array.dtype) for name, array in self._arrays().items()}
+        for array in arrays.values():
+            array.flags.writeable = False
+        return arrays
+
+    def load_state_dict(self, arrays: Mapping[str, Any], *, prefix: str = "", strict: bool = True) -> None:
+        """Takes the arrays or CPU tensors whose names start with `prefix`, all or nothing.
+
+        Without `strict`, missing names keep their values and unknown ones are ignored.
+        """
+        self._require_float("load_state_dict")
+        if not isinstance(arrays, Mapping):
+            raise TypeError(f"arrays must be a mapping from names to arrays, got {type(arrays).__name__}")
+        if not isinstance(prefix, str):
+            raise TypeError(f"prefix must be a string, got {prefix!r}")
+        if os.getpid() in self._edits:
+            raise RuntimeError("load_state_dict is not possible while an edit() of this layer is open")
+        given = {
+            key[len(prefix) :]: arrays[key]
+            for key in arrays
+            if isinstance(key, str) and key.startswith(prefix)
+        }
+        kept = {}
+        if not checks.flag("strict", strict):
+            current = self._arrays()
+            kept = {name: array for name, array in current.items() if name not in given}
+            given = {name: given.get(name, array) for name, array in current.items()}
+        self._install(self._checked("arrays", given, prefix), kept)
+
+    @contextmanager
+    def edit(self) -> Iterator[MutableMapping[str, Array]]:
+        """Gives writable copies of the weights. They are repacked on exit, or discarded on an exception."""
+        self._require_float("edit")
+        process, mine = os.getpid(), object()
+        try:
+            if self._edits.setdefault(process, mine) is not mine:
+                raise RuntimeError("an edit() of this layer is already open")
+            before = self._arrays()
+            draft = {name: copy_of(array, array.dtype) for name, array in before.items()}
+            yield draft
+            self._install(self._checked("edit()", draft), before)
+        finally:
+            if self._edits.get(process) is mine:
+                del self._edits[process]
+
+    def _checked(self, argument: str, given: Mapping[str, Any], prefix: str = "") -> dict[str, Array]:
+        """The layer's own copies of exactly its arrays. Nothing is allocated until every shape is right."""
+        found = {}
+        for name, shape in self._shapes():
+            if name not in given:
+                raise ValueError(f"{argument} lacks {prefix + name!r}, of shape {shape}")
+            label = f"{argument}: {prefix + name}"
+            found[name] = check_shape(label, as_real(label, _without_tensor(given[name])), shape)
+        if unknown := [f"{prefix}{name}" for name in given if name not in found]:
+            raise ValueError(f"{argument} has names that this layer lacks: {unknown}")
+        return {name: self._convert(name, array) for name, array in found.items()}
+
+    # ---- Copies and files ----
+
+    def _export(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """JSON values and plain arrays, from which `from_arrays` makes an equal layer."""
+        rng = self._rng.bit_generator.state if self._rng else None
+        return {"options": self._options.stored(), "precision": self.precision, "rng": rng}, self.state_dict()
+
+    def __getstate__(self) -> dict[str, Any]:
+        config, arrays = self._export()
+        attributes = {
+            name: value for name, value in vars(self).items() if name not in self._fixed and name[0] != "_"
+        }
+        return {"config": config, "arrays": arrays, "backend": self.backend, "attributes": attributes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._adopt(state["config"], state["arrays"], backends.surviving(state["backend"]))
+        vars(self).update(state["attributes"])
+
+
+def from_arrays(
+    cls: type[Self], config: Mapping[str, Any], arrays: Mapping[str, Any], backend: str | None = None
+) -> Self:
+    """A layer that holds copies of `arrays`. `config` is as `_export` gives it, and needs only "options"."""
+    layer = cls.__new__(cls)
+    layer._adopt(config, arrays, backend)
+    return layer
+
+
+def _without_tensor(value: Any) -> Any:
+    """NumPy cannot read a PyTorch tensor that needs a gradient or is bfloat16."""
+    if hasattr(value, "detach") and hasattr(value, "is_floating_point"):
+        value = value.detach()
+        return value.float() if value.is_floating_point() and value.element_size() < 4 else value
+    return value
+
+
+def _generator_from(state: Any) -> np.random.Generator:
+    bits = np.random.PCG64(0)
+    try:
+        bits.state = state
+    except (TypeError, ValueError, KeyError, OverflowError) as error:
+        raise ValueError(f"rng must be the state of a PCG64 generator: {error!r}") from None
+    return np.random.Generator(bits)

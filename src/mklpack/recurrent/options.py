@@ -1,0 +1,84 @@
+"""The options of the recurrent layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from .._base import activation_spec, checks
+from .._base.activation_spec import ActivationLike
+from .._base.options import Options, fraction, option, optional
+
+_LSTM_ACTIVATIONS = "sigmoid", "tanh", "tanh"
+_GRU_ACTIVATIONS = "sigmoid", "tanh"
+
+
+def _clip(name: str, value: Any) -> float:
+    if checks.real(name, value) <= 0:
+        raise ValueError(f"{name} must be positive or None, got {value}")
+    return float(value)
+
+
+def _activations(defaults: tuple[str, ...], name: str, value: Any) -> tuple[ActivationLike, ...]:
+    if not isinstance(value, (tuple, list)) or len(value) != len(defaults):
+        raise ValueError(f"{name} must be None or {len(defaults)} activations like {defaults}, got {value!r}")
+    return tuple(activation_spec.checked(name, item) for item in value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrentOptions(Options):
+    input_size: int | None = option(optional(checks.integer))
+    hidden_size: int = option(checks.integer)
+    num_layers: int = option(checks.integer, 1)
+    bias: bool = option(checks.flag, True)
+    batch_first: bool = option(checks.flag, False)
+    bidirectional: bool = option(checks.flag, False)
+    reverse: bool = option(checks.flag, False)
+    dropout: float = option(fraction, 0.0)
+    clip: float | None = option(optional(_clip), None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.bidirectional and self.reverse:
+            raise ValueError("reverse and bidirectional cannot both be set")
+
+    def cell(self) -> tuple[str, Sequence[ActivationLike]]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class RNNOptions(RecurrentOptions):
+    nonlinearity: ActivationLike = option(activation_spec.checked, "tanh")
+
+    def cell(self) -> tuple[str, Sequence[ActivationLike]]:
+        return "rnn", ["sigmoid", self.nonlinearity, "tanh"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LSTMOptions(RecurrentOptions):
+    proj_size: int = option(partial(checks.integer, minimum=0), 0)
+    peepholes: bool = option(checks.flag, False)
+    activations: Sequence[ActivationLike] | None = option(
+        optional(partial(_activations, _LSTM_ACTIVATIONS)), None
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.integer("proj_size", self.proj_size, 0, self.hidden_size - 1)
+
+    def cell(self) -> tuple[str, Sequence[ActivationLike]]:
+        return "lstm_projected" if self.proj_size else "lstm", self.activations or _LSTM_ACTIVATIONS
+
+
+@dataclass(frozen=True, kw_only=True)
+class GRUOptions(RecurrentOptions):
+    reset_after: bool = option(checks.flag, True)
+    activations: Sequence[ActivationLike] | None = option(
+        optional(partial(_activations, _GRU_ACTIVATIONS)), None
+    )
+
+    def cell(self) -> tuple[str, Sequence[ActivationLike]]:
+        gate, candidate = self.activations or _GRU_ACTIVATIONS
+        return "gru" if self.reset_after else "gru_reset_first", [gate, candidate, candidate]
