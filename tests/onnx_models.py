@@ -1,6 +1,7 @@
 """Small ONNX models for the tests of load_layers, and a layer's results in ONNX's shapes."""
 
 import numpy as np
+import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -46,6 +47,13 @@ def make_graph(nodes, stored=(), feeds=()):
 def make_model(nodes, stored=(), feeds=(), opset=17):
     opsets = [helper.make_opsetid("", opset)]
     return helper.make_model(make_graph(nodes, stored, feeds), opset_imports=opsets, ir_version=9)
+
+
+def runtime(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return session.run(None, feeds)
 
 
 def run_layer(layer, feeds):

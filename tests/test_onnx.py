@@ -7,7 +7,6 @@ import re
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from fuzzing import load_or_refusal
 from onnx import TensorProto, helper, numpy_helper
@@ -23,17 +22,14 @@ from onnx_models import (
     random_weights,
     recurrent_node,
     run_layer,
+    runtime,
 )
 from support import assert_close
 
 from mklpack.onnx import load_layers
 
-
-def runtime(model, feeds):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return session.run(None, feeds)
+# No model here stores a state, so none may be said to.
+pytestmark = pytest.mark.filterwarnings("error:.* node .*:UserWarning")
 
 
 def agree(got, want):
@@ -68,6 +64,7 @@ def test_conformance_cases(engine):
 VARIANTS = [
     *[(op, names, {}) for op in GATES for names in ("WRB", "WR")],
     *[(op, "WRB", {"clip": 0.4}) for op in GATES],
+    ("LSTM", "WRB", {"clip": float("inf")}),
     ("LSTM", "WRBP", {}),
     ("LSTM", "WRP", {"clip": 0.4}),
     ("GRU", "WRB", {"linear_before_reset": 1}),

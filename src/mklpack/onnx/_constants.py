@@ -159,6 +159,14 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
+def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Yield the nodes, each followed by those of its subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from nested(graph.node)
+
+
 class Scope:
     """The names that one graph defines. Any other name belongs to a graph around it."""
 
@@ -169,6 +177,7 @@ class Scope:
         self._inputs = {value.name for value in graph.input}
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
         self._producers = {name: node for node in graph.node for name in node.output}
+        self._sparse = {sparse.values.name for sparse in graph.sparse_initializer}
         self._values: dict[str, Array] = {}
 
     def walk(self) -> Iterator[tuple[onnx.NodeProto, Scope]]:
@@ -185,28 +194,40 @@ class Scope:
         except RecursionError:
             raise ValueError(f"{name!r} depends on itself, or on too long a chain of nodes") from None
 
-    def _value(self, name: str) -> Array:
-        if name in self._values:
-            return self._values[name]
+    def definition(self, name: str) -> tuple[Scope, onnx.TensorProto | onnx.NodeProto | None]:
+        """Return the scope that `name` belongs to, and the tensor or node that gives it, if one does."""
         # Older exporters list every initializer among the model's inputs as well.
         if name in self._inputs and (name not in self._stored or self._outer is not None):
+            return self, None
+        source = self._stored.get(name) or self._producers.get(name)
+        if source is None and name not in self._sparse and self._outer is not None:
+            return self._outer.definition(name)
+        return self, source
+
+    def evaluate(self, node: onnx.NodeProto, inputs: dict[str, Array]) -> dict[str, Array]:
+        """Return the outputs of one of this graph's nodes, by name."""
+        name = next(filter(None, node.output), node.name)
+        if node.op_type == "DequantizeLinear":
+            raise ValueError(f"{name!r} is quantised; load the float model instead")
+        if node.domain not in STANDARD_DOMAINS or node.op_type not in _EVALUATED:
+            raise ValueError(
+                f"{name!r} comes from a {node.op_type} node, which load_layers does not evaluate"
+            )
+        return dict(zip(node.output, self._reader.evaluate(node, inputs), strict=True))
+
+    def _value(self, name: str) -> Array:
+        scope, source = self.definition(name)
+        if name in scope._values:
+            return scope._values[name]
+        if isinstance(source, onnx.TensorProto):
+            scope._values[name] = self._reader.read(source)
+        elif source is not None:
+            inputs = {operand: scope._value(operand) for operand in source.input if operand}
+            scope._values.update(scope.evaluate(source, inputs))
+        elif name in scope._inputs:
             raise ValueError(f"{name!r} is an input of the graph, known only at run time")
-        if name in self._stored:
-            self._values[name] = self._reader.read(self._stored[name])
-        elif name in self._producers:
-            node = self._producers[name]
-            inputs = {source: self._value(source) for source in node.input if source}
-            if node.op_type == "DequantizeLinear":
-                raise ValueError(f"{name!r} is quantised; load the float model instead")
-            if node.domain not in STANDARD_DOMAINS or node.op_type not in _EVALUATED:
-                raise ValueError(
-                    f"{name!r} comes from a {node.op_type} node, which load_layers does not evaluate"
-                )
-            self._values.update(zip(node.output, self._reader.evaluate(node, inputs), strict=True))
-        elif any(sparse.values.name == name for sparse in self._graph.sparse_initializer):
+        elif name in scope._sparse:
             raise ValueError(f"{name!r} is a sparse tensor")
-        elif self._outer is not None:
-            return self._outer._value(name)
         else:
             raise ValueError(f"{name!r} is not defined in the model")
-        return self._values[name]
+        return scope._values[name]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import onnx
 import onnx.inliner
 
-from ._constants import subgraphs
+from ._constants import nested
 from ._nodes import is_recurrent
 
 # Functions that each call the next twice would let a small file fill memory.
@@ -27,19 +27,12 @@ def inline(model: onnx.ModelProto) -> onnx.ModelProto:
     except (RuntimeError, onnx.checker.ValidationError) as error:
         raise ValueError(f"the model's functions cannot be inlined: {error}") from error
     for function in model.functions:  # those that the inliner left: their operator set is not the model's
-        for node in filter(is_recurrent, _nested(function.node)):
+        for node in filter(is_recurrent, nested(function.node)):
             raise ValueError(
                 f"cannot load {node.op_type} node {node.name!r}: "
                 f"its function {function.name!r} cannot be inlined"
             )
     return model
-
-
-def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from _nested(graph.node)
 
 
 def _inlined_bytes(model: onnx.ModelProto) -> int:
@@ -49,7 +42,7 @@ def _inlined_bytes(model: onnx.ModelProto) -> int:
     }
 
     def called(nodes: Iterable[onnx.NodeProto]) -> int:
-        keys = [(node.domain, node.op_type, node.overload) for node in _nested(nodes)]
+        keys = [(node.domain, node.op_type, node.overload) for node in nested(nodes)]
         return sum(body(key) for key in keys if key in functions)
 
     @functools.cache

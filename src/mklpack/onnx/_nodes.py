@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -110,7 +111,7 @@ def _to_layer(kind: _Kind, attributes: dict[str, Any], weights: Arrays) -> Any:
         "batch_first": attributes.get("layout") == 1,
         "bidirectional": direction == "bidirectional",
         "reverse": direction == "reverse",
-        "clip": attributes.get("clip"),
+        "clip": None if attributes.get("clip") == math.inf else attributes.get("clip"),
     }
     activations = _activations(attributes, kind, directions)
     if kind.cls is RNN:

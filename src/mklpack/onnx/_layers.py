@@ -1,0 +1,126 @@
+"""Take the recurrent layers out of an ONNX model."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+from .._base import checks
+from .._base.arrays import Array
+from ._constants import Reader, Scope
+from ._functions import inline
+from ._nodes import Builder, is_recurrent
+from ._states import States
+
+
+def load_layers(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> dict[str, Any]:
+    """Return a layer for each RNN, LSTM and GRU node of a model, subgraphs and functions included.
+
+    The keys, in the graph's order, are the nodes' names, or their first outputs' where they have none;
+    a name that comes again gets `#2`, `#3` and so on. The graph is not run: the layers take mklpack's
+    shapes (`layout=1` is `batch_first`), and the caller passes lengths and initial states.
+    If the file stores either, there is a warning; `load_states` gives the states.
+
+    Raises `ValueError` if there is no recurrent node, or, naming it, if one cannot be represented.
+    """
+    found, states = _load(path_or_model)
+    for key, (node, scope, layer) in found.items():
+        for omission in _omissions(node, scope, layer, states):
+            warnings.warn(f"{node.op_type} node {key!r}: {omission}", stacklevel=2)
+    return {key: layer for key, (_, _, layer) in found.items()}
+
+
+def load_states(path_or_model: str | os.PathLike[str] | onnx.ModelProto, batch: int = 1) -> dict[str, Any]:
+    """Return the `state` that the model stores for each layer of `load_layers`, for `batch` sequences.
+
+    It is h, or (h, c) for an LSTM, each (D, batch, H). None stands for a state, or a part of one, that is
+    zero or is known only at run time.
+    """
+    batch = checks.integer("batch", batch, 0)
+    found, states = _load(path_or_model)
+
+    def repeated(part: Array | None) -> Array | None:
+        if part is None or part.shape[1] == batch:
+            return part
+        if part.shape[1] != 1:
+            raise ValueError(f"batch must be {part.shape[1]}, as each sequence has a state of its own")
+        return part.repeat(batch, axis=1)
+
+    result: dict[str, Any] = {}
+    for key, (node, scope, layer) in found.items():
+        try:
+            h, c = map(repeated, states.stored(node, scope, layer))
+        except ValueError as error:
+            raise ValueError(f"cannot load the state of {node.op_type} node {key!r}: {error}") from error
+        result[key] = (h, c) if node.op_type == "LSTM" and (h is not None or c is not None) else h
+    return result
+
+
+def _load(path_or_model: Any) -> tuple[dict[str, tuple[onnx.NodeProto, Scope, Any]], States]:
+    """Return each recurrent node with its scope and its layer, by key."""
+    model, folder = _open(path_or_model)
+    reader = Reader(model, folder)
+    builder = Builder(reader)
+    nodes = list(Scope(model.graph, reader).walk())
+    found = {}
+    counts: Counter[str] = Counter()
+    for node, scope in nodes:
+        if not is_recurrent(node):
+            continue
+        name = key = node.name or next(filter(None, node.output), node.op_type)
+        while key in found:
+            counts[name] += 1
+            key = f"{name}#{counts[name] + 1}"
+        try:
+            found[key] = node, scope, builder.layer(node, scope)
+        except ValueError as error:
+            raise ValueError(f"cannot load {node.op_type} node {name!r}: {error}") from error
+    if not found:
+        raise ValueError(
+            "the model has no RNN, LSTM or GRU node; its exporter may have unrolled the cell into "
+            "plain operators, and then the weights must come from the original model"
+        )
+    return found, States(nodes)
+
+
+def _omissions(node: onnx.NodeProto, scope: Scope, layer: Any, states: States) -> Iterator[str]:
+    """Yield what the file fixes of a node's inputs, and its layer does not hold."""
+    try:
+        if any(part is not None for part in states.stored(node, scope, layer)):
+            yield (
+                "the file stores an initial state, and the layer starts from zeros; "
+                "pass it the state that mklpack.onnx.load_states gives"
+            )
+    except ValueError as error:
+        yield f"the layer starts from zeros, unlike the node, and {error}"
+    if (lengths := states.lengths(node, scope)) is not None:
+        yield f"the file stores sequence_lens, {lengths}; pass them to the layer as lengths="
+
+
+def _open(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> tuple[onnx.ModelProto, Path | None]:
+    """Return the model with its functions inlined, and the folder that holds its external data."""
+    if isinstance(path_or_model, onnx.ModelProto):
+        model, folder = path_or_model, None
+    elif isinstance(path_or_model, (str, os.PathLike)):
+        path = Path(path_or_model)
+        try:
+            model, folder = (
+                onnx.load(path, format="protobuf", load_external_data=False),
+                path.absolute().parent,
+            )
+        except DecodeError as error:
+            raise ValueError(f"{path} is not an ONNX model, or is truncated") from error
+    else:
+        raise TypeError(
+            f"path_or_model must be a path or an onnx.ModelProto, got {type(path_or_model).__name__}"
+        )
+    if not model.HasField("graph"):
+        raise ValueError("path_or_model is not an ONNX model: it has no graph")
+    return (inline(model) if model.functions else model), folder
