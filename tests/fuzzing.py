@@ -1,11 +1,31 @@
-"""Loads a fuzzed file under a memory cap, so that a size taken on trust fails a test and not the machine."""
+"""What the tests that damage files share."""
 
 import resource
+from collections import Counter
 from pathlib import Path
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+
+def fuzz(attempt, examples):
+    """Counts what `attempt(draw)` returns, so that a test can fail a loader that refuses everything."""
+    outcomes = Counter()
+
+    @settings(max_examples=examples, derandomize=True, database=None, deadline=None)
+    @given(st.data())
+    def run(data):
+        outcomes[attempt(data.draw)] += 1
+
+    run()
+    return outcomes
 
 
 def load_or_refusal(load, source):
-    """Return what `load` does, or the ValueError that it raises without having run out of memory."""
+    """Return what `load` does, or the ValueError that it raises without having run out of memory.
+
+    Memory is capped, so that a size taken on trust fails a test and not the machine.
+    """
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     cap = in_use + 2**31
