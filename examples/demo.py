@@ -17,7 +17,7 @@ def main() -> None:
     model = pronounce.Pronouncer()
     pronounce.show_words(model, WORDS)
     print()
-    pronounce.show_score(model)
+    pronounce.show_backends()
 
     print("\n2. Training an LSTM from scratch to tell nine speakers apart (Japanese Vowels)\n")
     vowels.show_training()

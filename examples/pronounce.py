@@ -51,15 +51,15 @@ def spell(word: str) -> list[int]:
 class Pronouncer:
     """One GRU reads the letters; another starts from its final state and says a phoneme at each step."""
 
-    def __init__(self, precision: str = "float32") -> None:
+    def __init__(self, precision: str = "float32", backend: str | None = None) -> None:
         weights = load_weights()
         self.letter_vectors = weights["enc_emb"]
         self.phoneme_vectors = weights["dec_emb"]
-        self.encoder = mp.GRU(256, 256)
+        self.encoder = mp.GRU(256, 256, backend=backend)
         self.encoder.load_state_dict(gru_weights(weights, "enc"))
-        self.decoder = mp.GRU(256, 256)
+        self.decoder = mp.GRU(256, 256, backend=backend)
         self.decoder.load_state_dict(gru_weights(weights, "dec"))
-        self.scorer = mp.Linear(256, len(PHONEMES))
+        self.scorer = mp.Linear(256, len(PHONEMES), backend=backend)
         self.scorer.load_state_dict({"weight": weights["fc_w"], "bias": weights["fc_b"]})
         if precision != "float32":
             self.encoder = self.encoder.quantize(precision)
@@ -120,13 +120,24 @@ def show_words(model: Pronouncer, words: Sequence[str]) -> None:
         print(f"{word:{width}}  {' '.join(phonemes)}")
 
 
-def show_score(model: Pronouncer) -> None:
-    dictionary = sample_dictionary()
+def show_score(model: Pronouncer, dictionary: Dictionary) -> None:
+    words = list(dictionary)
+    model(words[:100])  # a first call starts threads, and loads MKL's kernels
     start = time.perf_counter()
-    said = model(list(dictionary))
+    said = model(words)
     seconds = time.perf_counter() - start
     print(f"word accuracy: {accuracy(said, dictionary):.2%} of {len(said):,} dictionary words")
-    print(f"speed: {len(said) / seconds:,.0f} words a second, in one batch")
+    timing = f"{seconds * 1000:.0f} ms on {model.scorer.backend}"
+    print(f"speed: {len(said) / seconds:,.0f} words a second, in one batch: {timing}")
+
+
+def show_backends() -> None:
+    dictionary = sample_dictionary()
+    show_score(Pronouncer(backend="native"), dictionary)
+    if reason := mp.info()["mkl_error"]:
+        print(f"not run on mkl: {reason}")
+    else:
+        show_score(Pronouncer(backend="mkl"), dictionary)
 
 
 def english_word(text: str) -> str:
@@ -149,7 +160,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.words:
         show_words(model, args.words)
     else:
-        show_score(model)
+        show_score(model, sample_dictionary())
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import sys
 
 import datafiles
 import pytest
+import workload
 
 import mklpack as mp
 
@@ -22,10 +23,11 @@ def test_demo_needs_only_numpy_and_reports_both_jobs():
     command = [sys.executable, "-W", "error", "-c", WITH_NUMPY_ALONE]
     output = subprocess.check_output(command, cwd=datafiles.REQUIREMENTS.parent, text=True, timeout=600)
     assert f"backend: {mp.get_backend()}, instruction set: {mp.info()['isa']}" in output
-    words, speakers = map(float, re.findall(r"accuracy: ([\d.]+)%", output))
-    assert words >= 66
+    *words, speakers = map(float, re.findall(r"accuracy: ([\d.]+)%", output))
+    assert min(words) >= 66
     assert speakers >= 90
-    assert len(re.findall(r"speed: [\d,]+ \w+ a second", output)) == 2
+    assert re.findall(r"\d+ ms on (\w+)", output) == workload.backends()
+    assert len(re.findall(r"speed: [\d,]+ \w+ a second", output)) == len(words) + 1
 
 
 def test_a_missing_data_package_says_how_to_install_it():

@@ -62,39 +62,31 @@ def load_mkl() -> ModuleType:
     return module
 
 
-@functools.cache
-def _automatic() -> tuple[str, str]:
-    """A fixed rule, never a timing, so that a machine always gives the same numbers."""
-    if _cpu().get("vendor_id") != "GenuineIntel":
-        return "native", "MKL is tuned for Intel processors, and this is not one"
-    module = _mkl()
-    return ("native", module) if isinstance(module, str) else ("mkl", "this is an Intel processor")
-
-
 def _checked(name: str, backend: Any) -> str:
-    backend = checks.choice(name, backend, ("auto", *_CODES))
-    if backend == "mkl":
+    """The backend's name, or "auto"."""
+    choice = checks.choice(name, backend, ("auto", *_CODES))
+    if choice == "mkl":
         load_mkl()
-    return str(backend)
+    return choice
 
 
 def set_backend(backend: str) -> None:
-    """Sets the default for new objects and for activations: "auto", "mkl" or "native"."""
+    """Sets the default for new objects and for activations: "mkl", "native", or "auto", which is "native"."""
     global _default
     _default = _checked("backend", backend)
-    core.set_default_backend(_CODES.get(_default, core.AUTOMATIC))
+    core.set_default_backend(_CODES[get_backend()])
 
 
 def get_backend() -> str:
     """What the default resolves to: "mkl" or "native"."""
-    return _automatic()[0] if _default == "auto" else _default
+    return "mkl" if _default == "mkl" else "native"
 
 
 def resolve(backend: str | None) -> str:
     """The backend that a `backend=` argument stands for."""
     if backend is None:
         return get_backend()
-    return _automatic()[0] if _checked("backend", backend) == "auto" else backend
+    return "mkl" if _checked("backend", backend) == "mkl" else "native"
 
 
 def surviving(backend: str) -> str | None:
@@ -110,7 +102,9 @@ def engine(backend: str, dtype: DType, precision: str | None = None) -> core.Eng
 def info() -> dict[str, Any]:
     """What mklpack runs on here. `mkl_version` is None where MKL is absent, and `mkl_error` then says why."""
     module = _mkl()
-    reason = _automatic()[1] if _default == "auto" else "chosen by set_backend or MKLPACK_BACKEND"
+    reason = (
+        "the default on every processor" if _default == "auto" else "chosen by set_backend or MKLPACK_BACKEND"
+    )
     return {
         "cpu": _cpu().get("model name", platform.machine()),
         "isa": core.get_instruction_set().partition("+")[0],
