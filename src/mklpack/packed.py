@@ -31,11 +31,12 @@ class PackedWeight(Closeable[_Matrix]):
         b = as_real("b", b)
         if b.ndim != 2:
             raise ValueError(f"b must have two axes, got shape {b.shape}")
-        self._transpose = checks.flag("transpose", transpose)
-        self._backend = backends.resolve(backend)
-        self._dtype = natural_dtype(b)
-        self._shape: tuple[int, int] = b.T.shape if transpose else b.shape
-        self._weights = self._pack(b)
+        with self._setting_up():
+            self._transpose = checks.flag("transpose", transpose)
+            self._backend = backends.resolve(backend)
+            self._dtype = natural_dtype(b)
+            self._shape: tuple[int, int] = b.T.shape if transpose else b.shape
+            self._weights = self._pack(b)
 
     def _pack(self, b: Array) -> _Matrix:
         checks.fits_memory("b", 2 * b.size * self._dtype.itemsize)
@@ -87,11 +88,17 @@ class PackedWeight(Closeable[_Matrix]):
         self._replace(self._pack(check_shape("b", as_real("b", b), self._current().plain.shape)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"b": self._current().plain.copy(), "transpose": self._transpose, "backend": self._backend}
+        return {
+            "b": self._current().plain.copy(),
+            "transpose": self._transpose,
+            "backend": self._backend,
+            "attributes": self._user_attributes(),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         backend = backends.surviving(state["backend"])
         PackedWeight.__init__(self, state["b"], transpose=state["transpose"], backend=backend)
+        self._set_user_attributes(state.get("attributes", {}))
 
     def __repr__(self) -> str:
         return f"PackedWeight(shape={self._shape}, dtype={self._dtype}, backend={self._backend!r})"

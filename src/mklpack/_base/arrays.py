@@ -15,10 +15,31 @@ FLOAT64: DType = np.dtype(np.float64)
 
 
 def as_array(name: str, value: Any) -> Array:
+    """An array, from whatever NumPy reads or a PyTorch tensor."""
+    if type(value) is np.ndarray:
+        return value
     try:
-        return np.asarray(value)
+        return np.asarray(_readable(value))
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array: {error}") from None
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} cannot be read as an array: {error}") from None
+
+
+def _readable(value: Any) -> Any:
+    """Left to itself, NumPy reads what a mask hides, and no tensor that needs a gradient or is bfloat16."""
+    if isinstance(value, (list, tuple)):
+        return value if set(map(type, value)) <= {int, float} else [_readable(item) for item in value]
+    if _is_masked(value):
+        raise TypeError("it has masked entries; give them values with filled()")
+    if hasattr(value, "detach") and hasattr(value, "is_floating_point"):
+        narrow = value.is_floating_point() and value.element_size() < 4
+        return (value.float() if narrow else value).numpy(force=True)
+    return value
+
+
+def _is_masked(value: Any) -> bool:
+    return hasattr(value, "_mask") and bool(np.ma.is_masked(value))  # np.ma is slow to import
 
 
 def as_real(name: str, value: Any) -> Array:
@@ -58,10 +79,13 @@ def check_shape(name: str, array: Array, shape: tuple[int, ...]) -> Array:
 
 
 def as_integers(name: str, value: Any, low: int, high: int) -> Array:
-    """One axis of integers from low to high, as a new intp array."""
+    """One axis of whole numbers from low to high, as a new intp array."""
     array = np.array(as_array(name, value))  # a copy, so that nobody changes it between its check and its use
-    if array.size and array.dtype.kind not in "iu":
-        error = ValueError if array.dtype.kind in "fb" else TypeError
+    if array.dtype.kind == "f":
+        if not (whole := np.isfinite(array) & (array == np.floor(array))).all():
+            raise ValueError(f"{name} must hold integers, got {array[~whole][0]}")
+    elif array.size and array.dtype.kind not in "iu":
+        error = ValueError if array.dtype.kind == "b" else TypeError
         raise error(f"{name} must hold integers, got dtype {array.dtype}")
     if array.ndim != 1:
         raise ValueError(f"{name} must have one axis, got shape {array.shape}")
@@ -76,6 +100,8 @@ def as_integers(name: str, value: Any, low: int, high: int) -> Array:
 def check_out(out: Any, shape: tuple[int, ...], dtype: DType, name: str = "out") -> Array:
     if not isinstance(out, np.ndarray):
         raise TypeError(f"{name} must be a NumPy array, got {type(out).__name__}")
+    if _is_masked(out):
+        raise TypeError(f"{name} must have no masked entries")
     check_shape(name, out, shape)
     if out.dtype != dtype:
         raise ValueError(f"{name} must have dtype {dtype}, got {out.dtype}")

@@ -43,9 +43,12 @@ def flag(name: str, value: Any) -> bool:
 
 
 def choice(name: str, value: Any, options: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in options:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
-    return str(value)
+    """The option that `value` spells, in any case and with or without underscores, as in "LeakyReLU"."""
+    if isinstance(value, str):
+        for option in options:
+            if value.lower().replace("_", "") == option.replace("_", ""):
+                return option
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
 
 
 def float_dtype(value: Any) -> np.dtype[Any]:

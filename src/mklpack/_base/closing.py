@@ -1,5 +1,8 @@
-"""The lifetime of an object that owns packed weights."""
+"""The lifetime of an object that owns packed weights, and what a copy of one takes along."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from types import MemberDescriptorType
 from typing import Any, Generic, TypeVar
 
 Held = TypeVar("Held")
@@ -15,6 +18,31 @@ class Closeable(Generic[Held]):
 
     _weights: Held | None = None
     _closed = False
+    _internal = frozenset({"_weights", "_closed", "_internal"})  # the attributes that are not a user's
+
+    @contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        """Notes the attributes that are set meanwhile as internal: a copy makes its own."""
+        before = set(vars(self))
+        yield
+        self._internal = self._internal | (set(vars(self)) - before)
+
+    def _user_attributes(self) -> dict[str, Any]:
+        """What a subclass or a caller has put on this object, in its dict or in slots."""
+        attributes = {name: value for name, value in vars(self).items() if name not in self._internal}
+        for cls in type(self).__mro__:
+            for name, slot in vars(cls).items():
+                if isinstance(slot, MemberDescriptorType):
+                    with suppress(AttributeError):  # an empty slot
+                        attributes[name] = slot.__get__(self)
+        return attributes
+
+    def _set_user_attributes(self, attributes: Mapping[str, Any]) -> None:
+        for name, value in attributes.items():
+            if isinstance(slot := getattr(type(self), name, None), MemberDescriptorType):
+                slot.__set__(self, value)
+            else:
+                vars(self)[name] = value
 
     def _require_new(self) -> None:
         """A second __init__ would give new sizes to calls, streams and tapes that hold the old weights."""

@@ -63,6 +63,7 @@ class Layer(Closeable[Snapshot[Packing]]):
     _fixed: Collection[str] = ()  # the attributes that show the options
     _identity: object  # what a tape knows its layer by
     _rng: np.random.Generator | None = None
+    _internal = Closeable._internal | {"_rng"}
 
     # ---- For subclasses ----
 
@@ -91,17 +92,19 @@ class Layer(Closeable[Snapshot[Packing]]):
 
     def _create(self, options: Options, backend: str | None, rng: Any = None) -> None:
         """Gives a blank layer new weights."""
-        self._configure(options, backend)
-        self._weights = self._snapshot(self._initial(rng))
+        with self._setting_up():
+            self._configure(options, backend)
+            self._weights = self._snapshot(self._initial(rng))
 
     def _adopt(self, config: Mapping[str, Any], arrays: Mapping[str, Any], backend: str | None) -> None:
         """Gives a blank layer copies of `arrays`. See `from_arrays`."""
-        self._configure(self._Options(**config["options"]), backend)
-        checked = self._checked("arrays", arrays)  # first: until then the options may claim any size
-        self._adopt_precision(config)
-        if config.get("rng") is not None:
-            self._rng = _generator_from(config["rng"])
-        self._weights = self._snapshot(checked)
+        with self._setting_up():
+            self._configure(self._Options(**config["options"]), backend)
+            checked = self._checked("arrays", arrays)  # first: until then the options may claim any size
+            self._adopt_precision(config)
+            if config.get("rng") is not None:
+                self._rng = _generator_from(config["rng"])
+            self._weights = self._snapshot(checked)
 
     def _configure(self, options: Options, backend: str | None) -> None:
         self._require_new()
@@ -110,6 +113,7 @@ class Layer(Closeable[Snapshot[Packing]]):
             "backend": backends.resolve(backend),
             "precision": None,
         }
+        self._internal = self._internal | set(shown)  # even if a subclass has set one already
         vars(self).update(shown, _options=options, _fixed=frozenset(shown), _identity=object())
         # The open edit, by process: a lock would stay held in a child forked during another thread's edit.
         self._edits: dict[int, object] = {}
@@ -205,7 +209,7 @@ class Layer(Closeable[Snapshot[Packing]]):
     def load_state_dict(self, arrays: Mapping[str, Any], *, prefix: str = "", strict: bool = True) -> None:
         """Takes the arrays or CPU tensors whose names start with `prefix`, all or nothing.
 
-        Without `strict`, missing names keep their values and unknown ones are ignored.
+        Without `strict`, missing names keep their values and unknown ones are ignored, but one must match.
         """
         self._require_float("load_state_dict")
         if not isinstance(arrays, Mapping):
@@ -223,6 +227,11 @@ class Layer(Closeable[Snapshot[Packing]]):
         if not checks.flag("strict", strict):
             current = self._arrays()
             kept = {name: array for name, array in current.items() if name not in given}
+            if len(kept) == len(current) and (arrays or prefix):
+                raise ValueError(
+                    f"with prefix {prefix!r}, arrays has none of this layer's names, such as "
+                    f"{prefix + next(iter(current))!r}; it has {list(arrays)[:8]}"
+                )
             given = {name: given.get(name, array) for name, array in current.items()}
         self._install(self._checked("arrays", given, prefix), kept)
 
@@ -249,7 +258,7 @@ class Layer(Closeable[Snapshot[Packing]]):
             if name not in given:
                 raise ValueError(f"{argument} lacks {prefix + name!r}, of shape {shape}")
             label = f"{argument}: {prefix + name}"
-            found[name] = check_shape(label, as_real(label, _without_tensor(given[name])), shape)
+            found[name] = check_shape(label, as_real(label, given[name]), shape)
         if unknown := [f"{prefix}{name}" for name in given if name not in found]:
             raise ValueError(f"{argument} has names that this layer lacks: {unknown}")
         return {name: self._convert(name, array) for name, array in found.items()}
@@ -257,20 +266,25 @@ class Layer(Closeable[Snapshot[Packing]]):
     # ---- Copies and files ----
 
     def _export(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        """JSON values and plain arrays, from which `from_arrays` makes an equal layer."""
+        """JSON values and the arrays themselves, from which `from_arrays` makes an equal layer."""
         rng = self._rng.bit_generator.state if self._rng else None
-        return {"options": self._options.stored(), "precision": self.precision, "rng": rng}, self.state_dict()
+        return {"options": self._options.stored(), "precision": self.precision, "rng": rng}, self._arrays()
+
+    def _derive(self: Self, config: Mapping[str, Any], arrays: Mapping[str, Any]) -> Self:
+        """A layer as from `from_arrays`, with this one's class, backend and user's attributes."""
+        layer = from_arrays(type(self), config, arrays, self.backend)
+        layer._set_user_attributes(self._user_attributes())
+        return layer
 
     def __getstate__(self) -> dict[str, Any]:
         config, arrays = self._export()
-        attributes = {
-            name: value for name, value in vars(self).items() if name not in self._fixed and name[0] != "_"
-        }
+        arrays = {name: copy_of(array, array.dtype) for name, array in arrays.items()}
+        attributes = self._user_attributes()
         return {"config": config, "arrays": arrays, "backend": self.backend, "attributes": attributes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._adopt(state["config"], state["arrays"], backends.surviving(state["backend"]))
-        vars(self).update(state["attributes"])
+        self._set_user_attributes(state["attributes"])
 
 
 def from_arrays(
@@ -280,14 +294,6 @@ def from_arrays(
     layer = cls.__new__(cls)
     layer._adopt(config, arrays, backend)
     return layer
-
-
-def _without_tensor(value: Any) -> Any:
-    """NumPy cannot read a PyTorch tensor that needs a gradient or is bfloat16."""
-    if hasattr(value, "detach") and hasattr(value, "is_floating_point"):
-        value = value.detach()
-        return value.float() if value.is_floating_point() and value.element_size() < 4 else value
-    return value
 
 
 def _generator_from(state: Any) -> np.random.Generator:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from . import backends, checks
-from .layer import Layer, Packing, from_arrays
+from .layer import Layer, Packing
 
 Narrow = TypeVar("Narrow", bound="Quantizable[Any]")
 
@@ -25,7 +25,7 @@ class Quantizable(Layer[Packing]):
             "options": self.options | {"dtype": "float32"},
             "precision": checks.choice("precision", precision, backends.PRECISIONS),
         }
-        return from_arrays(type(self), config, arrays, self.backend)
+        return self._derive(config, arrays)
 
     def _adopt_precision(self, config: Mapping[str, Any]) -> None:
         if config.get("precision") is None:

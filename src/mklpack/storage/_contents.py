@@ -6,6 +6,7 @@ mistaken for a layer or an array.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,6 +35,12 @@ def encode(obj: Any, path: tuple[str | int, ...], tensors: Tensors) -> dict[str,
     for kind, cls in _LAYERS.items():
         if isinstance(obj, cls):
             config, arrays = obj._export()
+            if type(obj) is not cls and (lost := list(obj._user_attributes())):
+                warnings.warn(
+                    f"{_where(path)} is saved as a plain {kind}, without the attributes {lost} of its "
+                    f"class {type(obj).__name__}",
+                    stacklevel=3,
+                )
             names = {name: _add(array, (*path, name), tensors) for name, array in arrays.items()}
             return {"layer": {"kind": kind, "config": config, "tensors": names}}
     if isinstance(obj, np.ndarray):
@@ -60,7 +67,7 @@ def _add(array: Array, path: tuple[str | int, ...], tensors: Tensors) -> str:
     name = ".".join(map(str, path))
     while name in tensors or name == "__metadata__":  # safetensors keeps that name for itself
         name += "_"
-    tensors[name] = np.asarray(array, order="C")  # safetensors ignores strides
+    tensors[name] = np.asarray(array)
     return name
 
 

@@ -1,0 +1,59 @@
+"""A copy of a user's subclass keeps the attributes that its answers depend on."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from hostile import values
+from support import assert_close
+
+import mklpack as mp
+
+X = values((3, 4))
+
+
+class Scaling:
+    def __init__(self, *arguments):
+        self._scale = 3.0
+        super().__init__(*arguments)
+        self.__shift = 1.0
+
+    def answer(self):
+        y = X @ self if isinstance(self, mp.PackedWeight) else self(X)
+        return self._scale * (y[0] if isinstance(y, tuple) else y) + self.__shift
+
+
+class GRU(Scaling, mp.GRU):
+    pass
+
+
+class Linear(Scaling, mp.Linear):
+    __slots__ = "_scale", "_unused"
+
+
+class BatchNorm(Scaling, mp.BatchNorm):
+    pass
+
+
+class PackedWeight(Scaling, mp.PackedWeight):
+    pass
+
+
+@pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy, lambda obj: pickle.loads(pickle.dumps(obj))])
+@pytest.mark.parametrize("obj", [GRU(4, 5), Linear(4, 5), BatchNorm(4), PackedWeight(X.T)], ids=type)
+def test_copies(obj, copier):
+    twin = copier(copier(obj))
+    np.testing.assert_array_equal(twin.answer(), obj.answer())
+    assert twin._user_attributes() == {"_scale": 3.0, "_Scaling__shift": 1.0}
+
+
+@pytest.mark.parametrize("cls", [GRU, Linear])
+def test_quantize(cls):
+    layer = cls(4, 5)
+    assert_close(layer.quantize("bfloat16").answer(), layer.answer(), 0.02)
+
+
+def test_a_file_warns_of_what_it_loses(tmp_path):
+    with pytest.warns(UserWarning, match=r"obj\['a'\].*plain GRU.*_scale"):
+        mp.save(tmp_path / "file", {"a": GRU(4, 5)})
