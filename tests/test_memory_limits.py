@@ -128,3 +128,25 @@ workload.assert_results(got, train(fresh))
 print(failures)
 """
     assert int(run(CAP + script, backend)) >= 3
+
+
+def test_saving_copies_at_most_one_array_and_loading_may_fail_cleanly(tmp_path):
+    script = """
+path, layer = sys.argv[2], mp.Linear(2048, 2048, rng=0)
+array = np.arange(2**22, dtype=np.float32).reshape(2048, 2048)  # 16 MB, as the layer is
+mp.save(path, {})
+with room_for(4):
+    mp.save(path, {"layer": layer, "array": array})
+    for call in lambda: mp.save(path, {"turned": array.T}), lambda: mp.load(path):
+        try:
+            call()
+        except MemoryError:
+            print("refused")
+np.testing.assert_equal(mp.load(path)["layer"].state_dict(), layer.state_dict())
+with room_for(20):
+    mp.save(path, {"turned": array.T, "swapped": array.view(">f4")})
+np.testing.assert_equal(mp.load(path), {"turned": array.T, "swapped": array.view(">f4")})
+"""
+    # With one arena, malloc has no address space in reserve.
+    printed = run(CAP + script, "native", tmp_path / "file", MALLOC_ARENA_MAX="1")
+    assert printed.split() == ["refused"] * 2

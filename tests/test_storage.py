@@ -7,6 +7,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -181,6 +182,46 @@ def test_saving_keeps_links_and_permissions(path):
     assert link.is_symlink()
     assert mp.load(path) == {"new": 1}
     assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_read_only_file_is_not_replaced(path):
+    mp.save(path, {"old": 1})
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match="read-only"):
+        mp.save(path, {"new": 1})
+    assert mp.load(path) == {"old": 1}
+
+
+@pytest.fixture
+def shared_file():
+    """User 1001's file, in a folder that anybody may write."""
+    if os.geteuid():
+        pytest.skip("only root can make another user's file")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        path = Path(folder, "model.safetensors")
+        mp.save(path, {"old": 1})
+        os.chown(path, 1001, 1002)
+        yield path
+
+
+def test_root_leaves_a_file_to_its_owner(shared_file):
+    mp.save(shared_file, {"new": 1})
+    assert mp.load(shared_file) == {"new": 1}
+    assert (shared_file.stat().st_uid, shared_file.stat().st_gid) == (1001, 1002)
+
+
+@pytest.mark.parametrize("mode", [0o644, 0o666], ids=oct)
+def test_another_user_cannot_take_a_file_over(shared_file, mode):
+    shared_file.chmod(mode)
+    os.seteuid(1003)
+    try:
+        with pytest.raises(PermissionError, match=shared_file.name):
+            mp.save(shared_file, {"new": 1})
+    finally:
+        os.seteuid(0)
+    assert mp.load(shared_file) == {"old": 1}
+    assert os.listdir(shared_file.parent) == [shared_file.name]
 
 
 def test_bad_paths(path):

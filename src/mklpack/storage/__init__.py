@@ -24,6 +24,7 @@ def save(path: str | os.PathLike[str], obj: Layer[Any] | Mapping[str, Any]) -> N
 
     Dicts and lists may nest. The file holds plain weights, so it loads on any backend and processor.
     Saving is atomic: after a failure or a kill, `path` is either the old file or the new one, whole.
+    An old file keeps its owner and permissions; a read-only one raises `PermissionError`.
     """
     path = _path(path)
     if not isinstance(obj, (Layer, Mapping)):

@@ -1,18 +1,18 @@
-"""Safetensors files on disk: replacing one atomically, and saying what is wrong with one."""
+"""Safetensors files on disk: writing and reading one, and saying what is wrong with one."""
 
 from __future__ import annotations
 
 import json
-import os
-import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .._base.arrays import Array
 from .._base.extras import require
+from ._replacing import replacing
 
 # The types that safetensors and NumPy share.
 DTYPES = {
@@ -22,33 +22,42 @@ DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+_CODES = {name: code for code, name in DTYPES.items()}
+_MOST_HEADER_BYTES = 10**8  # safetensors reads no longer one
 
 
 def write(path: Path, tensors: dict[str, Array], metadata: dict[str, str]) -> None:
-    """Write beside `path`, flush to the disk, and only then take its place."""
-    safetensors = require("safetensors", extra="storage")
+    """Write the arrays from where they are. safetensors would copy them, and abort if it could not."""
+    require("safetensors", extra="storage")  # now, and not when the file is needed again
+    # The widest first, so that each is aligned in the file.
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
+    header = _header(tensors, metadata)
+    with replacing(path) as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for array in tensors.values():
+            file.write(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
+
+
+def _header(tensors: dict[str, Array], metadata: dict[str, str]) -> bytes:
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, array in tensors.items():
+        start, end = end, end + array.nbytes
+        entries[name] = {
+            "dtype": _CODES[array.dtype.name],
+            "shape": array.shape,
+            "data_offsets": [start, end],
+        }
     try:
-        data = require("safetensors.numpy", extra="storage").save(tensors, metadata)
-    except (safetensors.SafetensorError, UnicodeEncodeError) as error:
+        header = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
+    except UnicodeEncodeError as error:
         raise ValueError(
-            f"obj does not fit a safetensors header, which takes 100 MB of JSON and UTF-8 names: {error}"
+            f"obj does not fit a safetensors header, which takes UTF-8 names: {error}"
         ) from error
-    path = path.resolve()  # through a symbolic link, as open() would write
-    if path.exists() and not path.is_file():
-        raise (IsADirectoryError if path.is_dir() else OSError)(f"{path} is not a regular file")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: its folder does not exist")
-    temporary = path.with_name(f".mklpack-{secrets.token_hex(8)}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, temporary)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    header += b" " * (-len(header) % 8)
+    if len(header) > _MOST_HEADER_BYTES:
+        raise ValueError("obj does not fit a safetensors header, which takes 100 MB of JSON")
+    return header
 
 
 @contextmanager
