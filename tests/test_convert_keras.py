@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from support import assert_close
 
 from mklpack.convert import from_keras
@@ -67,6 +68,46 @@ def test_dense(engine, activation):
     assert_close(from_keras(source)(3 * X), run(source, 3 * X), 1e-5)
 
 
+@pytest.mark.parametrize(
+    "activation",
+    [
+        *(getattr(keras.ops, name) for name in ACTIVATIONS.split()[1:]),
+        *(torch.tanh, torch.sigmoid, torch.nn.functional.relu),
+        *(layers.LeakyReLU(0.4), layers.ELU(0.5), layers.ReLU(), layers.ReLU(negative_slope=0.1)),
+        layers.Activation("sigmoid"),
+    ],
+)
+def test_activations_given_as_functions_or_layers(activation):
+    source = trained(layers.Dense(5, activation))
+    assert_close(from_keras(source)(3 * X), run(source, 3 * X), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: layers.Dense(5, "relu"), layers.BatchNormalization, lambda: layers.BatchNormalization(1)]
+)
+def test_time_distributed(make):
+    source = trained(layers.TimeDistributed(make()))
+    assert_close(from_keras(source)(X), run(source), 1e-5)
+
+
+@pytest.mark.parametrize("cell", [layers.SimpleRNNCell, layers.LSTMCell, layers.GRUCell])
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("direction", ["forward", "backward", "both"])
+def test_an_rnn_of_cells(cell, stacked, direction):
+    cells = [cell(5), cell(5, use_bias=False), cell(5)] if stacked else cell(5, activation=keras.ops.tanh)
+    source = layers.RNN(cells, return_sequences=True, go_backwards=direction == "backward")
+    source = trained(layers.Bidirectional(source) if direction == "both" else source)
+    y, _ = from_keras(source)(X)
+    assert_close(y[:, ::-1] if direction == "backward" else y, run(source), 1e-5)
+
+
+def test_unlike_cells_convert_one_by_one():
+    source, y = trained(layers.RNN([layers.LSTMCell(5), layers.GRUCell(4)], return_sequences=True)), X
+    for cell in source.cell.cells:
+        y, _ = from_keras(cell)(y)
+    assert_close(y, run(source), 1e-5)
+
+
 def test_dense_with_lora(engine):
     source = trained(layers.Dense(5, lora_rank=2))
     assert_close(from_keras(source)(X), run(source), 1e-5)
@@ -94,6 +135,11 @@ class Residual(layers.Dense):
         return x + super().call(x)
 
 
+class LearnedStart(layers.GRUCell):
+    def get_initial_state(self, batch_size=None):
+        return [keras.ops.ones((batch_size, self.units))]
+
+
 def quantised():
     layer = trained(layers.Dense(5))
     layer.quantize("int8")
@@ -109,7 +155,11 @@ def mixed(backward):
     [
         (lambda: layers.LSTM(5, name="encoder"), ValueError, "'encoder'.*no weights"),
         (lambda: trained(layers.Dense(5, "selu")), ValueError, "selu"),
-        (lambda: trained(layers.Dense(5, layers.LeakyReLU(0.4))), ValueError, "LeakyReLU"),
+        (lambda: trained(layers.Dense(5, layers.ReLU(max_value=6))), ValueError, "ReLU"),
+        (lambda: trained(layers.Dense(5, torch.nn.functional.gelu)), ValueError, "gelu"),
+        (lambda: trained(layers.RNN([layers.GRUCell(5), layers.GRUCell(4)])), ValueError, "cells differ"),
+        (lambda: trained(layers.RNN(LearnedStart(5))), TypeError, "own get_initial_state"),
+        (lambda: trained(layers.TimeDistributed(layers.Dropout(0.1))), TypeError, "got Dropout"),
         (lambda: trained(layers.Dense(5, "softmax")), ValueError, "apply mklpack.softmax"),
         (lambda: trained(layers.Bidirectional(layers.GRU(5), merge_mode="sum")), ValueError, "merge_mode"),
         (lambda: mixed(layers.GRU(5, activation="relu", go_backwards=True)), ValueError, "twin"),

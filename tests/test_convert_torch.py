@@ -107,13 +107,102 @@ def test_half_precision_is_widened(dtype):
     assert np.array_equal(weight, module.weight.float().numpy())
 
 
+class EveryOther(prune.BasePruningMethod):
+    PRUNING_TYPE = "unstructured"
+
+    def compute_mask(self, t, default_mask):
+        return default_mask * (torch.arange(t.shape[-1]) % 2)
+
+
+REPARAMETRISED = {
+    "pruned": lambda module, name: prune.l1_unstructured(module, name, 5),
+    "pruned by a user's method": EveryOther.apply,
+    "weight norm": parametrizations.weight_norm,
+    "weight norm of columns": lambda module, name: parametrizations.weight_norm(module, name, 1),
+    "older weight norm": nn.utils.weight_norm,
+    "older weight norm of the whole": lambda module, name: nn.utils.weight_norm(module, name, None),
+    "spectral norm": parametrizations.spectral_norm,
+    "spectral norm of columns": lambda module, name: parametrizations.spectral_norm(module, name, dim=1),
+    "older spectral norm": nn.utils.spectral_norm,
+    "both": lambda module, name: (
+        nn.utils.weight_norm(module, name) and prune.l1_unstructured(module, f"{name}_v", 2)
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "error::UserWarning")
+@pytest.mark.parametrize("how", REPARAMETRISED)
+@pytest.mark.parametrize(("cls", "name"), [(nn.Linear, "weight"), (nn.LSTM, "weight_hh_l0")])
+def test_computed_weights_of_a_reloaded_module(how, cls, name):
+    torch.manual_seed(0)
+    source, reloaded, x = cls(5, 5), cls(5, 5), torch.randn(4, 5)
+    for module in source, reloaded:
+        REPARAMETRISED[how](module, name)
+    source(x)  # in training, so spectral norm moves its vectors
+    with torch.no_grad():
+        for parameter in source.parameters():
+            parameter *= 1.5
+        source.eval()(x)  # a hook on the result of a later one lags by a call
+        want = flat(source(x))
+    reloaded.load_state_dict(source.state_dict())
+    for layer in from_torch(reloaded), from_torch(nn.Sequential(reloaded).state_dict(), prefix="0"):
+        assert_close(flat(layer(x)), want, 1e-5)
+    assert reloaded.training
+    torch.testing.assert_close(reloaded.state_dict(), source.state_dict(), atol=0, rtol=0)
+
+
+class WeightDrop(nn.Module):
+    """Keeps the true weight as `_raw`, on itself or on the module, and sets a thinned one for each call."""
+
+    def __init__(self, module, on_wrapper):
+        super().__init__()
+        self.module, self.on_wrapper = module, on_wrapper
+        (self if on_wrapper else module).weight_hh_l0_raw = module._parameters.pop("weight_hh_l0")
+
+    def forward(self, x):
+        raw = (self if self.on_wrapper else self.module).weight_hh_l0_raw
+        self.module.weight_hh_l0 = nn.functional.dropout(raw + 0, 0.5, self.training)
+        return self.module(x)
+
+
+@pytest.mark.parametrize("on_wrapper", [False, True])
+def test_weight_drop(on_wrapper):
+    model, x = trained(WeightDrop(nn.LSTM(3, 5), on_wrapper)), torch.randn(4, 3)
+    want = flat(model(x))
+    model.train()(x)
+    with pytest.warns(UserWarning, match="weight drop"):
+        layer = from_torch(model, prefix="module.")
+    assert_close(flat(layer(x)), want, 1e-5)
+    assert_close(flat(from_torch(model.state_dict(), prefix="module.")(x)), want, 1e-5)
+    if on_wrapper:
+        with pytest.warns(UserWarning, match="weight_hh_l0 is not a parameter"):
+            from_torch(model.module)
+
+
 @pytest.mark.parametrize(
-    "wrap", [parametrizations.weight_norm, lambda m: prune.l1_unstructured(m, "weight", 5)]
+    "register",
+    [
+        nn.Module.register_forward_pre_hook,
+        nn.Module.register_forward_hook,
+        lambda _, hook: nn.modules.module.register_module_forward_pre_hook(hook),
+        lambda _, hook: nn.modules.module.register_module_forward_hook(hook),
+    ],
 )
-def test_computed_weights_are_up_to_date(engine, wrap):
-    module = trained(wrap(nn.Linear(3, 5)))
-    layer, x = from_torch(module), torch.randn(4, 3)
-    assert_close(layer(x.numpy()), module(x).numpy(), 1e-5)
+def test_other_hooks_are_named_and_not_run(register):
+    def rescale(*arguments):
+        raise AssertionError
+
+    module = nn.GRU(3, 5)
+    with register(module, rescale), pytest.warns(UserWarning, match="hook.*rescale"):
+        from_torch(module)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("cls", [nn.Linear, nn.LSTM, nn.GRU, nn.GRUCell])
+def test_a_quantised_state_dict_is_refused_as_such(cls):
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(cls(3, 5)))
+    with pytest.raises(ValueError, match="is quantised"):
+        from_torch(model.state_dict(), prefix="0.")
 
 
 def test_an_accelerated_module_converts():
@@ -158,6 +247,7 @@ GRU_WEIGHTS = nn.GRU(3, 5).state_dict()
         ({**GRU_WEIGHTS, "gain": torch.zeros(5)}, {}, ValueError, "gain"),
         ({"epoch": 3, "model": GRU_WEIGHTS}, {}, ValueError, r"checkpoint.*\['model'\]"),
         (nn.GRU(3, 5, device="meta"), {}, ValueError, "meta device"),
+        (parametrizations.orthogonal(nn.Linear(3, 3)).state_dict(), {}, ValueError, "pass the module"),
         ({}, {}, ValueError, "prefix"),
         ("model.pt", {}, TypeError, "module_or_state_dict"),
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,52 +12,50 @@ from .._base.extras import require
 from ..batchnorm import BatchNorm
 from ..linear import Linear
 from ..recurrent import GRU, LSTM, RNN
+from ._keras_activations import activation_of
 from ._weights import Arrays, Description, build, reorder_gates
 
-# Keras's name -> ours.
-_ALIKE = ("relu", "tanh", "sigmoid", "hard_sigmoid", "silu", "softplus", "elu", "gelu")
-_ACTIVATIONS: dict[str, Any] = {
-    **{name: name for name in _ALIKE},
-    "linear": "identity",
-    "leaky_relu": ("leaky_relu", {"alpha": 0.2}),
-}
+_RECURRENT = "SimpleRNN", "LSTM", "GRU", "RNN"  # the last is the base of the others
+_CELLS = "SimpleRNNCell", "LSTMCell", "GRUCell"
 
 
 def from_keras(layer: Any) -> Any:
     """Return the layer that computes what a built Keras layer does, on a copy of its weights.
 
-    Takes `SimpleRNN`, `LSTM`, `GRU`, `Bidirectional`, `Dense` and `BatchNormalization`. A recurrent
+    Takes `SimpleRNN`, `LSTM`, `GRU`, their cells, an `RNN` of one such cell or of several alike,
+    `Bidirectional`, `Dense`, `BatchNormalization`, and `TimeDistributed` around the last two. A recurrent
     result is `batch_first` and returns every step and the state. With `go_backwards` its steps come in
     the order of the input, where Keras reverses them. Keras's dropout is not carried over.
     """
-    layers = require("keras", extra="keras").layers
     readers = {
-        layers.SimpleRNN: _recurrent,
-        layers.LSTM: _recurrent,
-        layers.GRU: _recurrent,
-        layers.Bidirectional: _bidirectional,
-        layers.Dense: _dense,
-        layers.BatchNormalization: _batch_norm,
+        **dict.fromkeys((*_RECURRENT, *_CELLS), _recurrent),
+        "Bidirectional": _bidirectional,
+        "Dense": _dense,
+        "BatchNormalization": _batch_norm,
+        "TimeDistributed": _time_distributed,
     }
-    kind = _kind(layer, list(readers))
+    read = readers[_kind(layer, readers)]
     try:
         if not layer.built:
             raise ValueError("it has no weights yet; build it or call it first")
-        (cls, options), arrays = readers[kind](layer)
+        (cls, options), arrays = read(layer)
         return build(cls, options, arrays)
     except ValueError as error:
         raise ValueError(f"cannot convert Keras layer {layer.name!r}: {error}") from error
 
 
-def _kind(layer: Any, kinds: list[Any]) -> Any:
+def _kind(layer: Any, kinds: Collection[str]) -> str:
     """Return which of Keras's classes `layer` computes as."""
+    layers = require("keras", extra="keras").layers
     for kind in kinds:
-        if isinstance(layer, kind):
-            if type(layer).call is not kind.call:
-                raise TypeError(f"{type(layer).__name__} has its own call, which from_keras cannot follow")
+        if isinstance(layer, cls := getattr(layers, kind)):
+            for method in "call", "inner_loop", "get_initial_state":
+                if hasattr(cls, method) and getattr(type(layer), method) is not getattr(cls, method):
+                    raise TypeError(
+                        f"{type(layer).__name__} has its own {method}, which from_keras cannot follow"
+                    )
             return kind
-    names = ", ".join(kind.__name__ for kind in kinds)
-    raise TypeError(f"layer must be one of Keras's {names}; got {type(layer).__name__}")
+    raise TypeError(f"layer must be one of Keras's {', '.join(kinds)}; got {type(layer).__name__}")
 
 
 def _array(variable: Any) -> Array:
@@ -64,48 +63,46 @@ def _array(variable: Any) -> Array:
     return array if array.dtype == np.float64 else array.astype(np.float32, copy=False)
 
 
-def _activation(function: Any) -> Any:
-    activations = require("keras", extra="keras").activations
-    for name, ours in _ACTIVATIONS.items():
-        if function is getattr(activations, name):
-            return ours
-    name = getattr(function, "__name__", type(function).__name__)
-    if function in (activations.softmax, activations.log_softmax):
-        raise ValueError(
-            f"a layer's activation must be element-wise, and {name} is not; "
-            f"set its activation to keras.activations.linear, and apply mklpack.{name} to the output"
-        )
-    raise ValueError(f"its activation is {name}, and mklpack has only Keras's {', '.join(_ACTIVATIONS)}")
-
-
-def _recurrent(layer: Any, suffix: str = "") -> tuple[Description, Arrays]:
-    layers = require("keras", extra="keras").layers
-    kind = _kind(layer, [layers.SimpleRNN, layers.LSTM, layers.GRU])
-    cell = layer.cell
+def _cell(cell: Any) -> tuple[Description, Arrays]:
+    """Return the options that the layers of a stack must share, and the arrays without a layer's suffix."""
+    kind = _kind(cell, _CELLS)
     arrays = {"weight_ih": _array(cell.kernel).T, "weight_hh": _array(cell.recurrent_kernel).T}
-    if cell.use_bias:
-        bias = _array(cell.bias)  # (2, 3H) in a GRU with reset_after, else one vector
-        arrays["bias_ih"], arrays["bias_hh"] = bias if bias.ndim == 2 else (bias, np.zeros_like(bias))
-    options = {
-        "input_size": arrays["weight_ih"].shape[1],
-        "hidden_size": cell.units,
-        "bias": bool(cell.use_bias),
-        "batch_first": True,
-        "reverse": bool(layer.go_backwards),
-    }
+    # (2, 3H) in a GRU with reset_after, else one vector
+    bias = _array(cell.bias) if cell.use_bias else np.zeros_like(arrays["weight_hh"][:, 0])
+    arrays["bias_ih"], arrays["bias_hh"] = bias if bias.ndim == 2 else (bias, np.zeros_like(bias))
+    options, candidate = {"hidden_size": cell.units}, activation_of(cell.activation)
+    if kind == "SimpleRNNCell":
+        return (RNN, options | {"nonlinearity": candidate}), arrays
+    gate = activation_of(cell.recurrent_activation)
+    if kind == "LSTMCell":
+        return (LSTM, options | {"activations": (gate, candidate, candidate)}), arrays
+    options |= {"activations": (gate, candidate), "reset_after": bool(cell.reset_after)}
+    return (GRU, options), {name: reorder_gates(array, "zrn", "rzn") for name, array in arrays.items()}
 
-    candidate = _activation(cell.activation)
-    description: Description
-    if kind is layers.SimpleRNN:
-        description = RNN, {**options, "nonlinearity": candidate}
-    elif kind is layers.LSTM:
-        activations = (_activation(cell.recurrent_activation), candidate, candidate)
-        description = LSTM, {**options, "activations": activations}
-    else:
-        options["reset_after"] = bool(cell.reset_after)
-        description = GRU, {**options, "activations": (_activation(cell.recurrent_activation), candidate)}
-        arrays = {name: reorder_gates(array, "zrn", "rzn") for name, array in arrays.items()}
-    return description, {f"{name}_l0{suffix}": array for name, array in arrays.items()}
+
+def _recurrent(layer: Any) -> tuple[Description, Arrays]:
+    cell = layer if _kind(layer, (*_RECURRENT, *_CELLS)) in _CELLS else layer.cell
+    cells = [cell] if _kind(cell, (*_CELLS, "StackedRNNCells")) in _CELLS else list(cell.cells)
+    descriptions, weights = zip(*map(_cell, cells), strict=True)
+    if any(description != descriptions[0] for description in descriptions):
+        raise ValueError(
+            "its cells differ in kind, units or activations, which the layers of one stack share; "
+            "convert each of its cell.cells, and run them in turn"
+        )
+    (cls, options), bias = descriptions[0], any(cell.use_bias for cell in cells)
+    options |= {
+        "input_size": weights[0]["weight_ih"].shape[1],
+        "num_layers": len(cells),
+        "bias": bias,
+        "batch_first": True,
+        "reverse": bool(getattr(layer, "go_backwards", False)),
+    }
+    return (cls, options), {
+        f"{name}_l{k}": array
+        for k, arrays in enumerate(weights)
+        for name, array in arrays.items()
+        if bias or name.startswith("weight")
+    }
 
 
 def _bidirectional(layer: Any) -> tuple[Description, Arrays]:
@@ -115,12 +112,26 @@ def _bidirectional(layer: Any) -> tuple[Description, Arrays]:
             "convert its forward_layer and backward_layer, and merge their outputs"
         )
     (cls, options), arrays = _recurrent(layer.forward_layer)
-    backward, backward_arrays = _recurrent(layer.backward_layer, "_reverse")
+    backward, backward_arrays = _recurrent(layer.backward_layer)
     if options["reverse"] or backward != (cls, {**options, "reverse": True}):
         raise ValueError(
             "its backward_layer must be its forward_layer's twin, going backwards; convert each on its own"
         )
-    return (cls, {**options, "bidirectional": True}), arrays | backward_arrays
+    arrays |= {f"{name}_reverse": array for name, array in backward_arrays.items()}
+    size = options["hidden_size"]
+    for k in range(
+        1, options["num_layers"]
+    ):  # ours read both directions of the layer below, Keras's their own
+        for name, padding in (f"weight_ih_l{k}", (0, size)), (f"weight_ih_l{k}_reverse", (size, 0)):
+            arrays[name] = np.pad(arrays[name], [(0, 0), padding])
+    return (cls, {**options, "bidirectional": True}), arrays
+
+
+def _time_distributed(layer: Any) -> tuple[Description, Arrays]:
+    if _kind(layer.layer, ("Dense", "BatchNormalization")) == "Dense":
+        return _dense(layer.layer)
+    (cls, options), arrays = _batch_norm(layer.layer)
+    return (cls, options | {"axis": options["axis"] + (options["axis"] > 0)}), arrays
 
 
 def _dense(layer: Any) -> tuple[Description, Arrays]:
@@ -129,7 +140,7 @@ def _dense(layer: Any) -> tuple[Description, Arrays]:
     arrays = {"weight": _array(layer.kernel).T}
     if layer.use_bias:
         arrays["bias"] = _array(layer.bias)
-    activation = _activation(layer.activation)
+    activation = activation_of(layer.activation)
     options = {
         "in_features": arrays["weight"].shape[1],
         "out_features": layer.units,

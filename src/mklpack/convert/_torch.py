@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from .._base.arrays import Array
+from .._base.arrays import Array, as_array
 from .._base.extras import require
 from ..batchnorm import BatchNorm
 from ..linear import Linear
 from ..recurrent import GRU, LSTM, RNN
+from ._hooks import evaluation_weights
+from ._reparametrised import combined
 from ._weights import Arrays, Description, build
 
 _CELL_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _BATCH_NORM_WEIGHTS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+_QUANTISED_NAMES = ("_packed_", "_all_weight_values", "zero_point", "weight_fake_quant")
 _KINDS = "an RNN, LSTM or GRU, one of their cells, a Linear or a batch norm"
 
 
@@ -24,7 +29,8 @@ def from_torch(module_or_state_dict: Any, *, prefix: str = "", **options: Any) -
 
     Takes `nn.RNN`, `nn.LSTM`, `nn.GRU`, their cells (which become one-layer stacks), `nn.Linear` and
     the batch norms, or the state dict of one, as tensors or arrays. `prefix`, such as `"encoder.lstm."`,
-    picks one out of a larger model.
+    picks one out of a larger model. Pruning, weight norm, spectral norm and weight drop give the weights of
+    evaluation mode. Any other hook cannot be carried over, and gives a warning.
 
     `options` go to the layer's constructor and override what the module says. A state dict gives only
     the kind and the sizes: pass `batch_first`, `eps` and the like if they were not the defaults, and
@@ -112,12 +118,11 @@ def _read_module(model: Any, prefix: str) -> tuple[Arrays, dict[str, Any]]:
     if has_own_forward(module):
         raise TypeError(f"{kind} has its own forward; to take only its weights, pass its state_dict()")
 
-    # Pruning and the older weight norm recompute an attribute only when the module is next called.
-    for hook in module._forward_pre_hooks.values():
-        if type(hook).__module__ in ("torch.nn.utils.prune", "torch.nn.utils.weight_norm"):
-            hook(module, ())
-    tensors = {name: getattr(module, name) for name in names}
-    return {name: _to_array(tensor) for name, tensor in tensors.items() if tensor is not None}, options
+    parent = model.get_submodule(prefix.removesuffix(".").rpartition(".")[0])
+    tensors, doubts = evaluation_weights(module, names, parent)
+    for doubt in doubts:
+        warnings.warn(f"the layer may not compute what this {kind} does: {doubt}", stacklevel=3)
+    return {name: _to_array(name, tensor) for name, tensor in tensors.items()}, options
 
 
 def _select(state_dict: Mapping[str, Any], prefix: str) -> Arrays:
@@ -129,22 +134,27 @@ def _select(state_dict: Mapping[str, Any], prefix: str) -> Arrays:
         for key, value in state_dict.items()
         if str(key).startswith(prefix)
     }
-    if not chosen or any("." in name for name in chosen):
+    for name, value in chosen.items():
+        if name.startswith(_QUANTISED_NAMES) or getattr(value, "is_quantized", False):
+            raise ValueError(
+                f"this state dict is quantised, as {prefix + name!r} shows; "
+                "convert the float model's and call quantize() on the result"
+            )
+    if not chosen or any("." in name and not name.startswith("parametrizations.") for name in chosen):
         prefixes = list(dict.fromkeys("".join(str(key).rpartition(".")[:2]) for key in state_dict))
         raise ValueError(f"prefix {prefix!r} does not select one layer; the state dict has {prefixes}")
     if inner := [prefix + name for name, value in chosen.items() if isinstance(value, Mapping)]:
         raise ValueError(f"this looks like a checkpoint; pass the state dict in it, one of {inner}")
-    return {name: _to_array(value) for name, value in chosen.items()}
+    if prefix.split(".")[-2:] == ["module", ""]:  # a weight-drop wrapper may keep the true weights itself
+        raw = re.compile(re.escape(prefix.removesuffix("module.")) + r"(\w+_raw)")
+        chosen |= {found[1]: value for key, value in state_dict.items() if (found := raw.fullmatch(str(key)))}
+    return combined({name: _to_array(prefix + name, value) for name, value in chosen.items()})
 
 
-def _to_array(value: Any) -> Array:
-    if hasattr(value, "detach"):
-        if value.is_meta:
-            raise ValueError("the weights are on the meta device, and have no values")
-        if value.is_floating_point() and value.element_size() < 4:
-            value = value.float()  # NumPy has no bfloat16
-        value = value.numpy(force=True)
-    return np.asarray(value)
+def _to_array(name: str, value: Any) -> Array:
+    if getattr(value, "is_meta", False):
+        raise ValueError("the weights are on the meta device, and have no values")
+    return as_array(name, value)
 
 
 def _describe_arrays(arrays: Arrays) -> Description:
