@@ -2,12 +2,11 @@
 
 import functools
 import os
-import platform
 from types import ModuleType
 from typing import Any
 
 from .._core import backend as core
-from . import checks
+from . import checks, system
 from .arrays import DType
 from .threads import get_num_threads
 
@@ -21,20 +20,7 @@ _default = "auto"
 
 
 @functools.cache
-def _cpu() -> dict[str, str]:
-    """The first processor's entry in /proc/cpuinfo."""
-    fields = {}
-    try:
-        with open("/proc/cpuinfo") as lines:
-            for line in iter(lambda: lines.readline().strip(), ""):
-                key, _, value = line.partition(":")
-                fields[key.strip()] = value.strip()
-    except OSError:
-        pass
-    return fields
-
-
-@functools.cache
+@system.keeping_affinity()
 def _mkl() -> ModuleType | str:
     """The module that links MKL, or the reason that it cannot be had."""
     from importlib import import_module, util
@@ -99,6 +85,7 @@ def engine(backend: str, dtype: DType, precision: str | None = None) -> core.Eng
     return core.Engine(_CODES[backend], dtype.itemsize, PRECISIONS[precision] if precision else core.FULL)
 
 
+@system.keeping_affinity()
 def info() -> dict[str, Any]:
     """What mklpack runs on here. `mkl_version` is None where MKL is absent, and `mkl_error` then says why."""
     module = _mkl()
@@ -106,7 +93,7 @@ def info() -> dict[str, Any]:
         "the default on every processor" if _default == "auto" else "chosen by set_backend or MKLPACK_BACKEND"
     )
     return {
-        "cpu": _cpu().get("model name", platform.machine()),
+        "cpu": system.processor_name(),
         "isa": core.get_instruction_set().partition("+")[0],
         "backend": get_backend(),
         "reason": reason,

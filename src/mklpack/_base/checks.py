@@ -3,12 +3,13 @@
 import math
 import numbers
 import operator
-import os
 import sys
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+
+from . import system
 
 
 def integer(name: str, value: Any, minimum: int = 1, maximum: int = sys.maxsize) -> int:
@@ -71,6 +72,6 @@ def generator(value: Any) -> "np.random.Generator":
 
 def fits_memory(what: str, size: int) -> None:
     """Refuses at once what could never be held, where the system would allocate it and kill us later."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = system.memory_bytes()
     if size > memory:
         raise MemoryError(f"{what} would take {size // 2**20} MiB; this machine has {memory // 2**20} MiB")

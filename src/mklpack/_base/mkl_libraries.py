@@ -9,16 +9,18 @@ import ctypes
 import os
 from importlib import metadata
 
+from . import system
+
 _INTERFACE_GNU = 2  # MKL_INTERFACE_GNU in mkl_service.h
 
 
-def _load(package: str, library: str, mode: int = os.RTLD_LOCAL) -> ctypes.CDLL | None:
+def _load(package: str, library: str, *, for_all: bool = False) -> ctypes.CDLL | None:
     paths = []
     with contextlib.suppress(metadata.PackageNotFoundError):
         paths = [str(file.locate()) for file in metadata.files(package) or () if file.name == library]
     for path in *paths, library:  # it may be on the loader's path instead, as under conda
-        with contextlib.suppress(OSError):
-            return ctypes.CDLL(path, mode)
+        if loaded := system.load_library(path, for_all=for_all):
+            return loaded
     return None
 
 
@@ -28,10 +30,13 @@ def _asks_for(variable: str, layer: str) -> bool:
 
 def preload() -> str | None:
     """Returns the reason if MKL is there, but calling it would end the process."""
-    runtime = _load("mkl", "libmkl_rt.so.3")
+    runtime = _load("mkl", system.MKL_RUNTIME)
     if runtime is None:
         return None
-    if _asks_for("MKL_THREADING_LAYER", "TBB") and not _load("tbb", "libtbb.so.12"):
+    # MKL would start Intel's OpenMP, which ends a process that has one of its family. It can use that one.
+    for path in system.loaded_libraries("libomp", "libiomp5")[:1]:
+        system.load_library(path, for_all=True)
+    if _asks_for("MKL_THREADING_LAYER", "TBB") and not _load("tbb", system.TBB):
         return "MKL_THREADING_LAYER asks for TBB, which is not installed"
     if _asks_for("MKL_INTERFACE_LAYER", "GNU"):
         return _complete_gnu_layer(runtime)
@@ -43,8 +48,8 @@ def _complete_gnu_layer(runtime: ctypes.CDLL) -> str | None:
     runtime.MKL_Get_Max_Threads()  # the first call loads the layer, which so stays ahead for everybody else
     if not runtime.MKL_Set_Interface_Layer(0) & _INTERFACE_GNU:  # too late to set anything: this only asks
         return None
-    if hasattr(ctypes.CDLL(None), "cblas_sgemm_64"):  # the global scope would win over Intel's layer
+    if system.is_global_symbol("cblas_sgemm_64"):  # the global scope would win over Intel's layer
         return "another library has loaded MKL globally with MKL_INTERFACE_LAYER=GNU; set that to LP64"
-    if not _load("mkl", "libmkl_intel_lp64.so.3", os.RTLD_GLOBAL):
+    if not _load("mkl", system.MKL_INTERFACE, for_all=True):
         return "MKL_INTERFACE_LAYER asks for GNU, and libmkl_intel_lp64 is not installed"
     return None

@@ -10,6 +10,7 @@ import textwrap
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mklpack._base import system
 from mklpack._base.backends import load_mkl
 from mklpack._base.extras import require
 from mklpack.bench.cases import FAMILIES, LAYERS, RECURRENT, Case, Shape
@@ -119,7 +120,7 @@ def to_plan(options: argparse.Namespace) -> Plan:
         if path not in (None, STDOUT) and not _can_write(path):
             raise ValueError(f"{flag}: cannot write {str(path)!r}")
     comparisons = _comparisons(options)
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = system.memory_bytes()
     for case in itertools.chain.from_iterable(comparison.cases for comparison in comparisons):
         if case.least_bytes() > memory:
             raise ValueError(f"{case} does not fit in this machine's {memory / 2**30:.0f} GiB of memory")

@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from mklpack._base import system
 from mklpack._core.backend import fma_peak
 from mklpack.bench.cases import Arrays, Case
 from mklpack.bench.entrants import Entrant
@@ -89,7 +90,7 @@ def error_of(case: Case, answer: Arrays, right: Arrays) -> float:
 
 def measure_peak(threads: int) -> float:
     """The float32 FLOP/s of that many threads, in a loop that never leaves the registers."""
-    threads = min(threads, len(os.sched_getaffinity(0)))
+    threads = min(threads, len(system.processors()))
     barrier = threading.Barrier(threads)
 
     def spin(_: int) -> tuple[float, float, float]:

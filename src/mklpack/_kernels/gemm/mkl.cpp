@@ -2,7 +2,6 @@
 //
 // The _64 entry points do not depend on MKL_INTERFACE_LAYER. The core owns the threads, so each call is made with
 // MKL held to one thread.
-#include <dlfcn.h>
 #include <mkl.h>
 
 #include <algorithm>
@@ -10,34 +9,38 @@
 
 #include "_kernels/gemm/narrowing.h"
 #include "_runtime/float_mode.h"
+#include "_runtime/openmp.h"
 
 namespace {
 
 using namespace MKLPACK_ISA;
 
+// The least call that enters an OpenMP region, on any processor. The buffer is megabytes that go untouched.
+void pack_one_number() {
+    const int before = mkl_set_num_threads_local(1);
+    const float one = 1;
+    if (float* packed = static_cast<float*>(std::malloc(cblas_sgemm_pack_get_size_64(CblasBMatrix, 1, 1, 1)))) {
+        cblas_sgemm_pack_64(CblasRowMajor, CblasBMatrix, CblasNoTrans, 1, 1, 1, 1, &one, 1, packed);
+        std::free(packed);
+    }
+    exchange_openmp_threads(exchange_openmp_threads(1));
+    mkl_set_num_threads_local(before);
+}
+
 class OneThread {
-    const int before_ = mkl_set_num_threads_local(1);
+    const int before_ = (meet_openmp_unbound(pack_one_number), mkl_set_num_threads_local(1));
 
 public:
     ~OneThread() { mkl_set_num_threads_local(before_); }
 };
 
 // Without bfloat16 instructions, MKL's bfloat16 product ignores MKL's thread count and opens an OpenMP region on
-// every thread that calls it. The runtime is the one that MKL's first call put in the global scope, if any.
+// every thread that calls it.
 class OneOpenMpThread {
-    const int before_ = exchange(1);
-
-    static int exchange(int count) {
-        static const auto get = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
-        static const auto set = reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "omp_set_num_threads"));
-        if (!get || !set) return count;
-        const int before = get();
-        set(count);
-        return before;
-    }
+    const int before_ = exchange_openmp_threads(1);
 
 public:
-    ~OneOpenMpThread() { exchange(before_); }
+    ~OneOpenMpThread() { exchange_openmp_threads(before_); }
 };
 
 template <class T> struct Mkl;
