@@ -12,6 +12,10 @@ from mklpack._core import backend as core
 # The peers report their use over the network unless told not to.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 
+# tools/processors names the builds that it is testing; otherwise all that run here are, and MKL.
+CHOSEN = os.environ.get("MKLPACK_TEST_BUILDS", "").split()
+BUILDS = CHOSEN or core.instruction_sets()
+
 
 class Engine(NamedTuple):
     backend: str
@@ -21,14 +25,14 @@ class Engine(NamedTuple):
 def native_engines():
     """Builds of one width differ only in their narrow products; `every_build` has the others."""
     best = {}
-    for name in core.instruction_sets():
+    for name in BUILDS:
         best.setdefault(name.partition("+")[0], name)
     if "avx512" in best:
         best.pop("emulated", None)
     return [Engine("native", name) for name in best.values()]
 
 
-MKL = [Engine("mkl", core.instruction_sets()[0])] if mp.info()["mkl_version"] else []
+MKL = [Engine("mkl", BUILDS[0])] if not CHOSEN and mp.info()["mkl_version"] else []
 
 
 @pytest.fixture(autouse=True)
@@ -54,9 +58,7 @@ engine = engine_fixture("engine", native_engines() + MKL)
 native = engine_fixture("native", native_engines())
 # For whole models, which take too long on the generic and emulated builds.
 best_engine = engine_fixture("best_engine", native_engines()[:1] + MKL)
-every_build = engine_fixture(
-    "every_build", [Engine("native", name) for name in core.instruction_sets()] + MKL
-)
+every_build = engine_fixture("every_build", [Engine("native", name) for name in BUILDS] + MKL)
 
 
 @pytest.fixture(params=[1, 2, 3], ids="threads={}".format)
