@@ -11,13 +11,13 @@ TEST_BUILD := -Csetup-args=-Demulate_avx512=true -Csetup-args=-Dcpp_args=-Werror
 # A wheel from `make test-wheel`, for `test`, `lint` and `installs` to use instead of compiling.
 WHEEL ?=
 
-.PHONY: demo test lint test-wheel installs sanitize clean
+.PHONY: demo test lint test-wheel wheel installs processors clang sanitize clean
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py
 
 test: .venv-test/ready
-	.venv-test/bin/python -m pytest -n 2 --dist worksteal -q
+	.venv-test/bin/python -m pytest -n 2 --dist worksteal -q $(TESTS)
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check
@@ -25,13 +25,37 @@ lint: .venv-test/ready
 	PATH="$$PWD/.venv-test/bin:$$PATH" cython-lint $$(git ls-files '*.pyx' '*.pxd' '*.pxi')
 	.venv-test/bin/mypy
 
-# An sdist of the last commit, and the test build of that sdist. Only the second needs MKL.
-test-wheel:
-	rm -rf build/test-wheel
+# $(call build-wheel,FOLDER,OPTIONS): an sdist of the last commit, and a wheel of that sdist. Only the second needs MKL.
+define build-wheel
+	rm -rf $(1)
 	$(PYTHON) -m venv .venv-build
 	.venv-build/bin/python -m pip install -q 'pip>=23.1' build cython meson-python ninja numpy
-	PATH="$$PWD/.venv-build/bin:$$PATH" python -m build --sdist --no-isolation --skip-dependency-check --outdir build/test-wheel
-	.venv-build/bin/python -m pip wheel -q --no-deps --wheel-dir build/test-wheel build/test-wheel/*.tar.gz $(TEST_BUILD)
+	PATH="$$PWD/.venv-build/bin:$$PATH" python -m build --sdist --no-isolation --skip-dependency-check --outdir $(1)
+	.venv-build/bin/python -m pip wheel -q --no-deps --wheel-dir $(1) $(1)/*.tar.gz $(2)
+endef
+
+test-wheel:
+	$(call build-wheel,build/test-wheel,$(TEST_BUILD))
+
+# A manylinux wheel in dist/, tried where there is no compiler. MKL stays a dependency.
+wheel:
+	$(call build-wheel,build/wheel)
+	rm -f dist/*.whl
+	.venv-build/bin/python -m pip install -q auditwheel patchelf
+	PATH="$$PWD/.venv-build/bin:$$PATH" auditwheel repair --strip --exclude 'libmkl_rt.so.*' --wheel-dir dist build/wheel/*.whl
+	$(PYTHON) tools/check_installs.py --wheel dist/*.whl no_compiler
+
+# The test suite, on a build by Clang.
+clang: export CC = clang
+clang: export CXX = clang++
+clang:
+	$(call build-wheel,build/clang,$(TEST_BUILD))
+	$(MAKE) test WHEEL="$$(echo build/clang/*.whl)"
+	rm .venv-test/ready # so that the next test is of the usual build
+
+# The numeric tests on every kernel build, in emulators where need be. OPTIONS=--emulate-x86 emulates all.
+processors: .venv-test/ready
+	.venv-test/bin/python tools/processors $(OPTIONS)
 
 # Every way to install the last commit, or those in MODES.
 installs:

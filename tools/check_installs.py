@@ -14,6 +14,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import textwrap
 import time
 import zipfile
 from pathlib import Path, PurePosixPath
@@ -173,6 +174,20 @@ class Modes:
         check_consumer(env, "cythonize")
         check_consumer(env, "meson-python")
 
+    def no_compiler(self, folder: Path) -> None:
+        check_contents(self._wheel)
+        env = Environment(folder)
+        env.variables["PATH"] = str(folder / "venv/bin")
+        for name in "CC", "CXX":
+            env.variables.pop(name, None)
+        # The tests' own PyTorch: the latest may come with gigabytes of CUDA.
+        torch = re.findall(r'"(torch==[\d.]+)"', (ROOT / "pyproject.toml").read_text())
+        env.install("--no-compile", "--only-binary=:all:", f"{self._wheel}[torch,onnx]", *torch)
+        env.install("--no-compile", "--no-deps", "-r", ROOT / "examples/requirements-data.txt")
+        check_backends(env)
+        for script in "examples/demo.py", "tools/probe_accelerate.py":
+            print(textwrap.indent(env.run("python", ROOT / script), "  "), end="")
+
     def user(self, folder: Path) -> None:
         env = Environment(folder, "--system-site-packages")  # without which there is no user site
         env.variables["PYTHONUSERBASE"] = str(folder / "home")
@@ -210,7 +225,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("modes", nargs="*", metavar="mode", help=f"{', '.join(names)} (default: all)")
     parser.add_argument(
-        "--wheel", type=Path, help="use this wheel for wheel, user and target, and build none"
+        "--wheel", type=Path, help="use this wheel in the modes that take one, and build none"
     )
     args = parser.parse_args()
     if unknown := [name for name in args.modes if name not in names]:
