@@ -13,9 +13,9 @@ from pathlib import Path
 from mklpack._base import system
 from mklpack._base.backends import load_mkl
 from mklpack._base.extras import require
-from mklpack.bench.cases import FAMILIES, LAYERS, RECURRENT, Case, Shape
+from mklpack.bench.cases import FAMILIES, LAYERS, MODELS, RECURRENT, Case, Shape
 from mklpack.bench.entrants import ACCELERATED, BACKENDS, PEERS, PRECISIONS, Entrant, missing_packages
-from mklpack.bench.suites import SUITES, Comparison, quantized, usual_shapes
+from mklpack.bench.suites import SUITES, Comparison, quantized, usual_shapes, whole_models
 
 STDOUT = Path("-")
 MODES = ("inference", "streaming", "training", "backward")
@@ -215,7 +215,10 @@ def _own_comparisons(options: argparse.Namespace) -> list[Comparison]:
             for layer in options.layers or RECURRENT
             for case in _own_cases(layer, mode, options.shapes, spread)
         ]
-        comparisons.append(Comparison(mode + ", spread lengths" * spread, list(dict.fromkeys(cases))))
+        cases = list(dict.fromkeys(cases))
+        layers = [case for case in cases if case.layer not in MODELS]
+        comparisons.append(Comparison(mode + ", spread lengths" * spread, layers))
+        comparisons += whole_models([case for case in cases if case.layer in MODELS])
     return comparisons
 
 

@@ -20,6 +20,10 @@ ELEMENTWISE = (
     *("leaky_relu", "elu", "hard_sigmoid", "gelu", "gelu_tanh"),
 )
 SOFTMAXES = ("softmax", "log_softmax")
+# Whole PyTorch models; see runtimes/torch_models.py.
+SERVED_MODELS = ("speaker", "tagger", "separator", "lstm-denoiser", "gru-denoiser", "decoder")
+TRAINED_MODELS = ("word-model", "lstm-forecaster", "gru-forecaster", "policy")
+MODELS = SERVED_MODELS + TRAINED_MODELS
 
 # Small enough that the weights stay ordinary over any number of steps; large enough to change their bits.
 LEARNING_RATE = 1e-7
@@ -42,11 +46,15 @@ FAMILIES = {
     "matmul": Family("rows,K,M", range(3, 4), ("inference",)),
     "batchnorm": Family("N,C and up to three more", range(2, 6), ("inference", "training")),
     "activation": Family("one to five sizes", range(1, 6), ("inference", "backward")),
+    "served model": Family("N,H", range(2, 3), ("inference",)),
+    "trained model": Family("N,H", range(2, 3), ("training",)),
 }
 LAYERS = {
     **dict.fromkeys(RECURRENT, "recurrent"),
     **{name: name for name in ("linear", "matmul", "batchnorm")},
     **dict.fromkeys(ELEMENTWISE + SOFTMAXES, "activation"),
+    **dict.fromkeys(SERVED_MODELS, "served model"),
+    **dict.fromkeys(TRAINED_MODELS, "trained model"),
 }
 
 
@@ -86,6 +94,9 @@ class Case:
         elif self.family in ("linear", "matmul"):
             rows, inputs, outputs = self.shape
             values = rows * (inputs + outputs) + inputs * outputs
+        elif self.layer in MODELS:
+            batch, hidden = self.shape
+            values = (30 * batch + 6 * hidden) * hidden
         else:
             values = 2 * math.prod(self.shape)
         return values * (4 + 8)
@@ -123,6 +134,8 @@ def make_data(case: Case) -> Data:
     def uniform(fan: int, *shape: int) -> Array:
         return (2 * rng.random(shape, dtype=np.float32) - 1) / np.float32(math.sqrt(fan))
 
+    if case.layer in MODELS:  # which make their own
+        return Data(normal(0), normal(0), {})
     if case.family == "recurrent":
         steps, batch, inputs, hidden = case.shape
         width = GATES[case.layer] * hidden

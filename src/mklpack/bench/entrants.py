@@ -5,11 +5,12 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from mklpack.bench.cases import Case
+from mklpack.bench.cases import MODELS, Case
 
 BACKENDS = ("native", "mkl")
 PRECISIONS = ("bfloat16", "int8")
-ACCELERATED = ("accelerate", "frozen")
+ACCELERATED = ("accelerate", "frozen", "frozen int16", "frozen int8")
+_TOLERANCES = {"int16": 1e-3, "bfloat16": 1.5e-2, "int8": 5e-2}
 
 # Each peer's modules, and the packages that hold them.
 PEERS = {
@@ -33,6 +34,11 @@ class Entrant(NamedTuple):
         return self.runtime in BACKENDS
 
     @property
+    def precision(self) -> str | None:
+        last = self.variant.rpartition(" ")[2]
+        return last if last in _TOLERANCES else None
+
+    @property
     def adapter(self) -> str:
         """Its module in `runtimes`."""
         if self.variant in ACCELERATED:
@@ -42,7 +48,7 @@ class Entrant(NamedTuple):
     @property
     def tolerance(self) -> float:
         """The error allowed against float64, relative to max(1, largest value)."""
-        return {"bfloat16": 1.5e-2, "int8": 5e-2}.get(self.variant, 1e-4)
+        return _TOLERANCES[self.precision] if self.precision else 1e-4
 
 
 def missing_packages(peer: str) -> list[str]:
@@ -55,6 +61,8 @@ def can_quantize(case: Case) -> bool:
 
 def ways_to_run(peer: Entrant, case: Case) -> list[Entrant]:
     """Every way that a peer has of running a case, if any. It is judged by the fastest."""
+    if case.layer in MODELS:
+        return [peer] if peer.runtime == "torch" else []
     if peer.runtime == "torch":
         variants = ["padded", "packed"] if case.spread else [""]
         if case.layer == "lstm" and case.mode != "streaming":

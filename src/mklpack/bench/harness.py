@@ -22,10 +22,10 @@ import numpy as np
 
 from mklpack._base import system
 from mklpack._core.backend import fma_peak
-from mklpack.bench.cases import Arrays, Case
+from mklpack.bench.cases import MODELS, Arrays, Case
 from mklpack.bench.entrants import Entrant
 from mklpack.bench.results import Row
-from mklpack.bench.runtimes.with_numpy import reference
+from mklpack.bench.runtimes import with_numpy
 
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; from mklpack.bench.worker import serve; serve(int(sys.argv[1]))"
@@ -75,8 +75,19 @@ class Worker:
         self._connection.close()
 
 
+def reference(case: Case) -> Arrays:
+    """The right answer, in float64."""
+    if case.layer in MODELS:
+        from mklpack.bench.runtimes import torch_models  # PyTorch is optional
+
+        return torch_models.reference(case)
+    return with_numpy.reference(case)
+
+
 def error_of(case: Case, answer: Arrays, right: Arrays) -> float:
-    """The worst error of any array, relative to max(1, largest right value). Infinite for a malformed one."""
+    """The worst error of any array, relative to its largest right value. Infinite for a malformed one."""
+    # A model's outputs and gradients may all be far below 1.
+    floor = 1e-3 if case.layer in MODELS else 1
     errors = []
     for name, want in right.items():
         if name not in answer or answer[name].shape != want.shape:
@@ -84,7 +95,7 @@ def error_of(case: Case, answer: Arrays, right: Arrays) -> float:
         difference = np.abs(answer[name] - want)
         if case.spread and name == "y":  # a padded run has outputs in the padding too
             difference = np.where(case.live(), difference, 0)
-        errors.append(difference.max() / max(1, np.abs(want).max()))
+        errors.append(difference.max() / max(floor, np.abs(want).max()))
     return math.inf if np.isnan(errors).any() else float(max(errors))
 
 

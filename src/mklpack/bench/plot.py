@@ -20,7 +20,7 @@ _COLOURS = {
     "openvino": "#E69F00",
 }
 _PEER_MARKERS = {"torch": "^", "onnxruntime": "s", "openvino": "D", "numpy": "v", "sgemm": "p"}
-_OUR_MARKERS = {"": "o", "bfloat16": "P", "int8": "X", "frozen": "*"}
+_OUR_MARKERS = {"": "o", "bfloat16": "P", "int8": "X", "frozen": "*", "frozen int16": "d", "frozen int8": "X"}
 _NAMES = {"torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "numpy": "NumPy"}
 
 
@@ -48,7 +48,8 @@ def _draw_panel(axes: Axes, results: Results, threads: int, has_peers: bool) -> 
         timed = [row for row in rows if row.threads == threads and row.failure is None]
         peers = [row.seconds for row in timed if has_peers and not row.entrant.is_ours]
         for row in timed:
-            entrant = Entrant("torch") if row.entrant.runtime == "torch" else row.entrant
+            plain_torch = row.entrant.runtime == "torch" and not row.entrant.precision
+            entrant = Entrant("torch") if plain_torch else row.entrant
             speeds = marks.setdefault(entrant, {})
             speeds[line] = max(speeds.get(line, 0), min(peers, default=timed[0].seconds) / row.seconds)
 

@@ -78,7 +78,7 @@ class Results:
             other.entrant
             for other in self.rows[row.case]
             if not other.entrant.is_ours
-            and (other.entrant.variant != "int8" or row.entrant.variant == "int8")
+            and (other.entrant.precision != "int8" or row.entrant.precision == "int8")
         ]
         best = self.fastest(row.case, peers, row.threads)
         return best and best / row.seconds

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mklpack.bench.cases import ELEMENTWISE, LAYERS, RECURRENT, SOFTMAXES, Case, Shape
+from mklpack.bench.cases import (
+    ELEMENTWISE,
+    LAYERS,
+    RECURRENT,
+    SERVED_MODELS,
+    SOFTMAXES,
+    TRAINED_MODELS,
+    Case,
+    Shape,
+)
 from mklpack.bench.entrants import PEERS, PRECISIONS, Entrant, can_quantize, ways_to_run
 
 
@@ -19,6 +28,7 @@ class Rivals:
 
 FASTEST = Rivals("the fastest peer", tuple(map(Entrant, PEERS)))
 TORCH = Rivals("PyTorch", (Entrant("torch"),))
+TORCH_INT8 = Rivals("PyTorch's quantize_dynamic", (Entrant("torch", "int8"),))
 TORCH_OR_NUMPY = Rivals("the faster of PyTorch and NumPy", (Entrant("torch"), Entrant("numpy")))
 ORT = Rivals("ONNX Runtime", (Entrant("onnxruntime"),))
 ORT_INT8 = Rivals("ONNX Runtime's dynamic quantisation", (Entrant("onnxruntime", "int8"),))
@@ -63,6 +73,19 @@ MATMUL: list[Shape] = [(rows, hidden, 4 * hidden) for hidden in (128, 256, 1024)
 BATCHNORM: list[Shape] = [(32, 64, 28, 28), (4096, 256), (64, 128, 100)]
 VECTORS: list[Shape] = [(5000,), (1_000_000,)]
 MATRICES: list[Shape] = [(50, 100), (1000, 1000)]
+# Whole models' shapes are (N, H).
+MODEL_SHAPES: dict[str, list[Shape]] = {
+    "speaker": [(1, 256), (16, 256)],
+    "tagger": [(1, 256), (32, 256)],
+    "separator": [(1, 128)],
+    "lstm-denoiser": [(1, 128)],
+    "gru-denoiser": [(1, 128), (1, 400)],
+    "decoder": [(1, 512)],
+    "word-model": [(20, 200)],
+    "lstm-forecaster": [(64, 128)],
+    "gru-forecaster": [(64, 128)],
+    "policy": [(8, 128)],
+}
 
 # From code/kernels/rnn_problems.h of github.com/baidu-research/DeepBench, as (layer, T, each N, each H), with
 # I = H. Where it repeats a GRU at 187, 375, 750 and 1,500 steps, only the shortest is here.
@@ -91,6 +114,8 @@ DEEPBENCH_TRAINING: _Problems = [
 def usual_shapes(layer: str, mode: str) -> list[Shape]:
     if LAYERS[layer] == "recurrent":
         return {"inference": INFERENCE, "streaming": STREAMING, "training": TRAINING}[mode]
+    if layer in MODEL_SHAPES:
+        return MODEL_SHAPES[layer]
     if LAYERS[layer] == "activation":
         return MATRICES if layer in SOFTMAXES else VECTORS
     return {"linear": LINEAR, "matmul": MATMUL, "batchnorm": BATCHNORM}[layer]
@@ -103,6 +128,18 @@ def quantized(title: str, cases: list[Case], precisions: Iterable[str]) -> list[
         for precision in precisions
         for against in ([ITSELF, ORT_INT8] if precision == "int8" else [ITSELF])
     ]
+
+
+def whole_models(cases: list[Case]) -> list[Comparison]:
+    """Every way to accelerate some models."""
+    served = [case for case in cases if case.mode == "inference"]
+    trained = [case for case in cases if case.mode == "training"]
+    comparisons = [
+        Comparison("whole models", served, TORCH, "accelerate"),
+        Comparison("whole models, frozen", served, TORCH, "frozen"),
+        Comparison("whole models, a step of Adam", trained, TORCH, "accelerate"),
+    ]
+    return [comparison for comparison in comparisons if comparison.cases]
 
 
 def _grid(
@@ -193,6 +230,8 @@ SUITES: dict[str, list[Comparison]] = {
         ),
         Comparison("accelerate, training step", _grid(RECURRENT, "training"), TORCH, "accelerate"),
     ],
+    "models": whole_models(_grid(SERVED_MODELS, "inference")),
+    "models-training": whole_models(_grid(TRAINED_MODELS, "training")),
     "subnormals": [
         Comparison("a state decaying from 1e-30", [Case("rnn", "decay", (5000, 1, 64, 64))], ITSELF, "tiny")
     ],

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import mklpack as mp
-from mklpack.bench.cases import Case, Data
+from mklpack.bench.cases import MODELS, Case, Data
 from mklpack.bench.entrants import Entrant
-from mklpack.bench.runtimes import Call, with_torch
+from mklpack.bench.runtimes import Call, torch_models, with_torch
 from mklpack.torch import accelerate
 
 VERSION = mp.__version__
@@ -18,5 +18,9 @@ def set_threads(count: int) -> None:
 
 def prepare(case: Case, data: Data, entrant: Entrant, threads: int) -> Call:
     mp.set_backend(entrant.runtime)
-    module = accelerate(with_torch.make_module(case, data), frozen=entrant.variant == "frozen")
+    whole = case.layer in MODELS
+    module = torch_models.make_model(case) if whole else with_torch.make_module(case, data)
+    accelerate(module, frozen=entrant.variant == "frozen")
+    if whole:
+        return torch_models.call_model(module, case)
     return with_torch.call_module(module, case, with_torch.tensor(data.x), with_torch.tensor(data.dy), "")

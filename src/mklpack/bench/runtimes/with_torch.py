@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from mklpack.bench.cases import LEARNING_RATE, Case, Data
+from mklpack.bench.cases import LEARNING_RATE, MODELS, Case, Data
 from mklpack.bench.entrants import Entrant
-from mklpack.bench.runtimes import Call
+from mklpack.bench.runtimes import Call, torch_models
 
 VERSION = str(torch.__version__)
 set_threads = torch.set_num_threads
@@ -31,6 +32,9 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def prepare(case: Case, data: Data, entrant: Entrant, threads: int) -> Call:
+    if case.layer in MODELS:
+        model = torch_models.make_model(case)
+        return torch_models.call_model(_quantized(model) if entrant.precision else model, case)
     x, dy = tensor(data.x), tensor(data.dy)
     if case.family == "activation":
         return _activation(case, x, dy)
@@ -107,6 +111,12 @@ def call_module(module: nn.Module, case: Case, x: Tensor, dy: Tensor, variant: s
     if case.mode == "backward":
         return Call(partial(torch.autograd.grad, forward(), leaves, dy, retain_graph=True), named, context)
     return Call(train, lambda pair: {"y": unpack(pair[0]), **named(pair[1])}, context)
+
+
+def _quantized(model: nn.Module) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it is deprecated
+        return torch.ao.quantization.quantize_dynamic(model)  # type: ignore[no-untyped-call]
 
 
 def _prepacked(case: Case, x: Tensor, weights: list[Tensor]) -> Call:
