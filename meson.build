@@ -2,7 +2,8 @@ project(
   'mklpack', 'c', 'cpp', 'cython',
   version: '0.1.0',
   meson_version: '>= 1.3',
-  default_options: ['buildtype=release', 'warning_level=2', 'c_std=c11', 'cpp_std=c++17', 'cpp_eh=none', 'cpp_rtti=false'],
+  default_options: ['buildtype=release', 'optimization=2', 'b_ndebug=if-release',
+                    'warning_level=2', 'c_std=c11', 'cpp_std=c++17', 'cpp_eh=none', 'cpp_rtti=false'],
 )
 
 py = import('python').find_installation(pure: false)

@@ -22,6 +22,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 _TYPES = {
     "void": None,
     "int": ctypes.c_int,
+    "unsigned PY_LONG_LONG": ctypes.c_ulonglong,
     "double": ctypes.c_double,
     "Py_ssize_t": ctypes.c_ssize_t,
     "char const *": ctypes.c_char_p,

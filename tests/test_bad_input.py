@@ -40,7 +40,7 @@ CALLS = [
     *(f"{owner}.stream" for owner in RECURRENT),
     *(f"{owner}.quantize" for owner in (*RECURRENT, "Linear")),
     *(f"PackedWeight.{name}" for name in ("matmul", "repack")),
-    *(f"Stream.{name}" for name in ("step", "run", "reset", "select")),
+    *(f"Stream.{name}" for name in ("step", "run", "reset", "select", "resize")),
 ]
 
 

@@ -20,7 +20,7 @@ from reference import CELLS
 from workload import SANITIZED
 
 import mklpack as mp
-from mklpack._core import backend as core
+from mklpack._core import engine as core
 
 
 def count(function, *values):

@@ -28,5 +28,5 @@ def test_the_pxd_makes_a_consumer_include_nothing():
     assert not any(word in capi.PXD for word in ("extern", "class", "cimport", "include"))
 
 
-def test_only_stream_new_needs_the_gil():
-    assert capi.PXD.count("noexcept nogil") == len(capi.SIGNATURES) - 1
+def test_only_stream_new_and_layer_new_need_the_gil():
+    assert capi.PXD.count("noexcept nogil") == len(capi.SIGNATURES) - 2

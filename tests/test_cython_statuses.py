@@ -13,7 +13,10 @@ from capi import PARAMETERS, api
 
 import mklpack as mp
 
-TYPED = sorted(name for name in PARAMETERS if name.endswith(("_f32", "_f64")))
+# test_cython_training.py has the statuses of layers and tapes.
+TYPED = sorted(
+    name for name in PARAMETERS if name.endswith(("_f32", "_f64")) and not name.startswith(("layer", "tape"))
+)
 WIDTH = 4  # of every matrix, and the size of every axis
 
 ARRAYS = ["a", "b", "c", "h", "x", "y", "dx", "dy", "weight", "bias", "dweight", "dbias", "mean", "var"]

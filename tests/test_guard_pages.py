@@ -17,7 +17,7 @@ from reference import CELLS, Problem, assert_all_close, named
 from support import assert_close
 
 import mklpack as mp
-from mklpack._core import memory
+from mklpack._core import engine as core
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -54,7 +54,7 @@ class Guarded:
 @pytest.fixture(params=["end", "start"])
 def check(request, monkeypatch):
     """check(work) runs work(place) on ordinary arrays, then on guarded ones, and compares what it yields."""
-    guarded, ordinary = Guarded(request.param), memory.empty
+    guarded, ordinary = Guarded(request.param), core.empty
     users = [
         m
         for name, m in sys.modules.items()

@@ -15,7 +15,7 @@ from hostile import fingerprint, values
 from support import assert_close
 
 import mklpack as mp
-from mklpack._core import backend as core
+from mklpack._core import engine as core
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +63,7 @@ def is_stopped_inside(call):
         with when_held_up(ctrl_c):
             call()
     except KeyboardInterrupt as error:
-        return any(frame.filename.endswith(".pyx") for frame in traceback.extract_tb(error.__traceback__))
+        return any(frame.filename.endswith(".pxi") for frame in traceback.extract_tb(error.__traceback__))
     return False
 
 

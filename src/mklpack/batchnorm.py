@@ -16,9 +16,8 @@ from ._base.activation_spec import ActivationLike
 from ._base.arrays import FLOAT64, Array, as_real, check_shape, compute_into, contiguous
 from ._base.layer import Gradients, Layer, Snapshot, Tape, from_arrays
 from ._base.options import Options, fraction, option, optional
-from ._core.backend import Engine
-from ._core.memory import empty
-from ._core.norm_pass import Pass, Running
+from ._core.engine import Backend, empty
+from ._core.pointwise import Pass, Running
 from .linear import Linear
 
 _RUNNING = "running_mean", "running_var", "num_batches_tracked"
@@ -121,7 +120,7 @@ class BatchNorm(Layer[Running]):
             raise ValueError(f"num_batches_tracked must be a whole number from 0 to 2**62, got {array}")
         return array.astype(np.int64)
 
-    def _pack(self, arrays: dict[str, Array], engine: Engine) -> Running:
+    def _pack(self, arrays: dict[str, Array], backend: Backend) -> Running:
         """Moves the running statistics out of the arrays, which never change."""
         return Running(*map(arrays.pop, _RUNNING))
 
@@ -152,7 +151,7 @@ class BatchNorm(Layer[Running]):
         view = math.prod(shape[:axis]), self.num_features, math.prod(shape[axis + 1 :])
         weight = None if self.fix_gamma else weights.arrays.get("weight")
         return Pass(
-            weights.engine, view, self.eps, weight, weights.arrays.get("bias"), self._activation, running
+            weights.backend, view, self.eps, weight, weights.arrays.get("bias"), self._activation, running
         )
 
     def __call__(self, x: ArrayLike, out: Array | None = None, *, use_global_stats: bool = True) -> Array:

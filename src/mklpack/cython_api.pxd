@@ -41,6 +41,8 @@ cdef enum:
 
 cdef struct Weight
 cdef struct Stream
+cdef struct Layer
+cdef struct Tape
 
 # A static string, for any number.
 cdef const char* status_message(int status) noexcept nogil
@@ -99,6 +101,47 @@ cdef int stream_set_state_f64(Stream* s, const double* h, const double* c) noexc
 
 # Takes the GIL for a moment, to let go of the weights.
 cdef void stream_free(Stream* s) noexcept nogil
+
+
+# ---- Whole sequences, and training ----
+# A Layer is an RNN, LSTM or GRU of any options, with weights of its own. Threads may share one, or a Tape.
+# Here alone, STATUS_NO_MEMORY may leave results partly written.
+
+# Starts from the weights that the Python layer has now. Needs the GIL.
+cdef Layer* layer_new(object layer) except NULL
+cdef void layer_free(Layer* layer) noexcept nogil
+
+# Any of the results may be NULL. inputs, outputs and cells are the sizes of a row of x, h and c; `weights` counts the
+# values of all the parameters.
+cdef int layer_shape(const Layer* layer, Py_ssize_t* layers, Py_ssize_t* directions, Py_ssize_t* inputs,
+                     Py_ssize_t* outputs, Py_ssize_t* cells, Py_ssize_t* weights) noexcept nogil
+
+# All the parameters end to end, in the order of the state dict. Calls that have begun, and tapes, keep the old ones.
+cdef int layer_get_weights_f32(const Layer* layer, float* weights) noexcept nogil
+cdef int layer_get_weights_f64(const Layer* layer, double* weights) noexcept nogil
+cdef int layer_set_weights_f32(Layer* layer, const float* weights) noexcept nogil
+cdef int layer_set_weights_f64(Layer* layer, const double* weights) noexcept nogil
+
+# x and y have steps * batch rows, time-major whatever the layer's batch_first; a row of y has directions * outputs.
+# Each of these may be NULL: lengths (batch); resets, a byte for each row; and h and c, which are contiguous
+# (layers * directions, batch, size), hold the initial state and receive the final one.
+# With `tape`, which receives one, this is a training pass, and its dropout is drawn from `seed`.
+cdef int layer_forward_f32(const Layer* layer, const float* x, Py_ssize_t steps, Py_ssize_t batch, Py_ssize_t ldx,
+                           const Py_ssize_t* lengths, const unsigned char* resets, float* y, Py_ssize_t ldy,
+                           float* h, float* c, unsigned long long seed, Tape** tape) noexcept nogil
+cdef int layer_forward_f64(const Layer* layer, const double* x, Py_ssize_t steps, Py_ssize_t batch, Py_ssize_t ldx,
+                           const Py_ssize_t* lengths, const unsigned char* resets, double* y, Py_ssize_t ldy,
+                           double* h, double* c, unsigned long long seed, Tape** tape) noexcept nogil
+
+# Each array is laid out as the one that it is the gradient of, and may be NULL. dh and dc hold the final state's
+# gradient, and receive the initial one's. dweights is overwritten.
+cdef int tape_backward_f32(const Tape* tape, const float* dy, Py_ssize_t lddy, float* dx, Py_ssize_t lddx,
+                           float* dh, float* dc, float* dweights) noexcept nogil
+cdef int tape_backward_f64(const Tape* tape, const double* dy, Py_ssize_t lddy, double* dx, Py_ssize_t lddx,
+                           double* dh, double* dc, double* dweights) noexcept nogil
+
+# A tape may outlive its layer.
+cdef void tape_free(Tape* tape) noexcept nogil
 
 
 # ---- Activations ----

@@ -6,22 +6,19 @@ The parts are included, because an exported function has to be defined in the mo
 
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.math cimport isfinite
-from libc.stdlib cimport calloc, free, malloc
+from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 
 # Cython leaves `from ._core cimport module` out of its dependency file, and a rebuild would then be stale.
-cimport mklpack._core.backend as core
-cimport mklpack._core.elementwise as elementwise
-cimport mklpack._core.norm as norm
-cimport mklpack._core.weight as packing
-
-from ._core.extents cimport Extent, clashes, is_possible, matrix, overlap, vector
-from ._core.kernels cimport ACT_IDENTITY, Activation, Rows, Size, below, dense
-from ._core.stepper cimport Stack, Stepper, advance
-from ._core.team cimport FLUSH_SUBNORMALS, Team, team_begin, team_end
+cimport mklpack._core.engine as engine
+cimport mklpack._core.interface as core
+cimport mklpack._core.pointwise as pointwise
+from mklpack._core.interface cimport ACT_IDENTITY, Activation, Rows, Size, below, dense
+from mklpack._core.pointwise cimport Norm
 
 from ._base import backends
 from .recurrent.base import Recurrent
+from .recurrent.stream import check_streamable
 
 
 cdef extern from "Python.h" nogil:
@@ -31,15 +28,19 @@ cdef extern from * nogil:
     enum:
         RELAXED "__ATOMIC_RELAXED"
         ACQUIRE "__ATOMIC_ACQUIRE"
+        BOTH_WAYS "__ATOMIC_ACQ_REL"
         RELEASE "__ATOMIC_RELEASE"
     int atomic_load "__atomic_load_n"(const int*, int)
     void atomic_store "__atomic_store_n"(int*, int, int)
+    int atomic_add "__atomic_add_fetch"(int*, int, int)
     int atomic_exchange "__atomic_exchange_n"(int*, int, int)
 
 
+include "_api/extents.pxi"
 include "_api/checks.pxi"
 include "_api/backends.pxi"
 include "_api/weights.pxi"
 include "_api/streams.pxi"
+include "_api/layers.pxi"
 include "_api/activations.pxi"
 include "_api/batch_norm.pxi"

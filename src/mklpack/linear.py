@@ -15,11 +15,9 @@ from ._base.arrays import Array, as_real, check_shape, compute_into, contiguous,
 from ._base.layer import Gradients, Snapshot, Tape
 from ._base.options import Options, option, optional
 from ._base.quantizable import Quantizable
-from ._core import dense
-from ._core.backend import Engine
-from ._core.elementwise import activation_gradient
-from ._core.memory import empty
-from ._core.weight import Packed
+from ._core import engine
+from ._core.engine import Backend, Packed, empty
+from ._core.pointwise import activation_gradient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,15 +30,15 @@ class LinearOptions(Options):
 
 
 class _Packing:
-    def __init__(self, weight: Array, engine: Engine) -> None:
-        self._weight, self._engine = weight, engine
+    def __init__(self, weight: Array, backend: Backend) -> None:
+        self._weight, self._backend = weight, backend
         self._backward: Packed | None = None
-        self.forward = Packed(engine, weight, True)
+        self.forward = Packed(backend, weight, True)
 
     def backward(self) -> Packed:
         """Packed on first use: inference never needs it."""
         if self._backward is None:
-            self._backward = Packed(self._engine, self._weight, False)
+            self._backward = Packed(self._backend, self._weight, False)
         return self._backward
 
 
@@ -102,8 +100,8 @@ class Linear(Quantizable[_Packing]):
         checks.fits_memory(f"in_features={self.in_features} by out_features={self.out_features}", size)
         return self._uniform(rng, self.in_features**-0.5)
 
-    def _pack(self, arrays: dict[str, Array], engine: Engine) -> _Packing:
-        return _Packing(arrays["weight"], engine)
+    def _pack(self, arrays: dict[str, Array], backend: Backend) -> _Packing:
+        return _Packing(arrays["weight"], backend)
 
     def _output_shape(self, x: Array) -> tuple[int, ...]:
         if not self.flatten:
@@ -118,7 +116,7 @@ class Linear(Quantizable[_Packing]):
 
     def _run(self, weights: Snapshot[_Packing], x: Array, y: Array, z: Array | None = None) -> None:
         y = y.reshape(len(x), self.out_features)
-        dense.matmul(
+        engine.matmul(
             weights.packed.forward,
             x,
             y if z is None else z,
@@ -131,7 +129,9 @@ class Linear(Quantizable[_Packing]):
         """(..., in_features) to (..., out_features)."""
         weights = self._current()
         if not self.flatten:
-            y = dense.try_matmul(weights.packed.forward, x, out, weights.arrays.get("bias"), self._activation)
+            y = engine.try_matmul(
+                weights.packed.forward, x, out, weights.arrays.get("bias"), self._activation
+            )
             if y is not None:
                 return y
         x = as_real("x", x)
@@ -166,14 +166,12 @@ class Linear(Quantizable[_Packing]):
             -1, self.out_features
         )
         if tape._z is not None and self._activation:
-            dz = activation_gradient(weights.engine, self._activation, tape._z, dz)
+            dz = activation_gradient(weights.backend, self._activation, tape._z, dz)
         dx = params = None
         if checks.flag("input_grad", input_grad):
             dx = empty(x_shape, self.dtype)
-            dense.matmul(weights.packed.backward(), dz, dx.reshape(tape._x.shape))
+            engine.matmul(weights.packed.backward(), dz, dx.reshape(tape._x.shape))
         if param_grad:
             params = {name: empty(shape, self.dtype) for name, shape in self._shapes()}
-            dense.outer(weights.engine, dz, tape._x, params["weight"])
-            if self.bias:
-                dense.column_sums(weights.engine, dz, params["bias"])
+            engine.dense_gradients(weights.backend, dz, tape._x, params["weight"], params.get("bias"))
         return self._gradients(dx, None, params, accumulate_into)

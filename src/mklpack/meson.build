@@ -1,7 +1,8 @@
 subdir('_kernels')
 subdir('_core')
 
-py.extension_module('cython_api', 'cython_api.pyx', dependencies: core, install: true, subdir: 'mklpack')
+py.extension_module('cython_api', 'cython_api.pyx', dependencies: core,
+                    install_rpath: '$ORIGIN/_core', install: true, subdir: 'mklpack')
 
 # Python, stubs and the public .pxd. The folder is installed whole, so that an editable install sees new files, less
 # whatever else a work tree has gathered.

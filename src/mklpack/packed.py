@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 from ._base import backends, checks
 from ._base.arrays import Array, DType, as_real, check_shape, compute_into, contiguous, copy_of, natural_dtype
 from ._base.closing import Closeable
-from ._core import dense
-from ._core.weight import Packed
+from ._core import engine
+from ._core.engine import Packed
 
 
 class _Matrix(NamedTuple):
@@ -41,7 +41,7 @@ class PackedWeight(Closeable[_Matrix]):
     def _pack(self, b: Array) -> _Matrix:
         checks.fits_memory("b", 2 * b.size * self._dtype.itemsize)
         plain = copy_of(b, self._dtype)
-        return _Matrix(plain, Packed(backends.engine(self._backend, self._dtype), plain, self._transpose))
+        return _Matrix(plain, Packed(backends.find(self._backend, self._dtype), plain, self._transpose))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -64,7 +64,7 @@ class PackedWeight(Closeable[_Matrix]):
     def matmul(self, a: ArrayLike, *, out: Array | None = None, accumulate: bool = False) -> Array:
         """(..., K) to (..., M). With `accumulate`, the product is added to `out`."""
         packed = self._current().packed
-        if accumulate is False and (product := dense.try_matmul(packed, a, out)) is not None:
+        if accumulate is False and (product := engine.try_matmul(packed, a, out)) is not None:
             return product
         k, m = self._shape
         a = as_real("a", a)
@@ -76,7 +76,7 @@ class PackedWeight(Closeable[_Matrix]):
         left = contiguous(a, self._dtype).reshape(rows, k)
 
         def compute(target: Array) -> None:
-            dense.matmul(packed, left, target.reshape(rows, m), accumulate=accumulate)
+            engine.matmul(packed, left, target.reshape(rows, m), accumulate=accumulate)
 
         return compute_into(out, (*a.shape[:-1], m), self._dtype, (left,), compute, reads_out=accumulate)
 

@@ -20,7 +20,7 @@ cdef int activate(int kind, double alpha, double beta, const void* x, const void
     cdef core.Backend found
     cdef int status = check_elementwise(x, dy, out, count, itemsize) or find(&found, backend, itemsize)
     if not status:
-        elementwise.activate(&found, &f, x, dy, out, count)
+        pointwise.activate(&found, &f, x, dy, out, count)
     return status
 
 
@@ -51,7 +51,7 @@ cdef int softmax(const void* x, const void* dy, void* out, Size outer, Size leng
                        or find(&found, backend, itemsize))
     if status:
         return status
-    if elementwise.softmax(&found, logarithm != 0, x, dy, out, outer, length, inner):
+    if pointwise.softmax(&found, logarithm != 0, x, dy, out, outer, length, inner, False):
         return STATUS_NO_MEMORY
     return STATUS_OK
 

@@ -1,12 +1,12 @@
 # Batch norm and its gradients.
 
-cdef inline norm.Norm describe(Size outer, Size channels, Size inner, const void* weight, const void* bias,
-                               const double* mean, const double* var, double eps, bint batch_statistics) noexcept nogil:
-    return norm.Norm(NULL, outer, channels, inner, eps, weight, bias, Activation(ACT_IDENTITY, 0, 0),
-                     <double*>mean, <double*>var, batch_statistics != 0)
+cdef inline Norm describe(Size outer, Size channels, Size inner, const void* weight, const void* bias,
+                          const double* mean, const double* var, double eps, bint batch_statistics) noexcept nogil:
+    return Norm(NULL, outer, channels, inner, eps, weight, bias, Activation(ACT_IDENTITY, 0, 0),
+                <double*>mean, <double*>var, batch_statistics != 0)
 
 
-cdef int check_norm(const norm.Norm* n, Extent x) noexcept nogil:
+cdef int check_norm(const Norm* n, Extent x) noexcept nogil:
     cdef int status = check(x) or check(vector(n.mean, n.channels, 8)) or check(vector(n.var, n.channels, 8))
     if status:
         return status
@@ -15,7 +15,7 @@ cdef int check_norm(const norm.Norm* n, Extent x) noexcept nogil:
     return STATUS_OK if isfinite(n.eps) and n.eps >= 0 else STATUS_BAD_ARGUMENT
 
 
-cdef int normalize(norm.Norm n, const void* x, void* y, int backend, Size itemsize) noexcept nogil:
+cdef int normalize(Norm n, const void* x, void* y, int backend, Size itemsize) noexcept nogil:
     cdef Size count = volume(n.outer, n.channels, n.inner)
     cdef core.Backend found
     cdef int status = (check_norm(&n, vector(x, count, itemsize)) or check(vector(y, count, itemsize))
@@ -30,7 +30,7 @@ cdef int normalize(norm.Norm n, const void* x, void* y, int backend, Size itemsi
     if clashes(arrays, 6, 3 if n.batch_statistics else 1):
         return STATUS_OVERLAP
     n.backend = &found
-    return STATUS_NO_MEMORY if n.channels and norm.norm_forward(&n, x, y, NULL) else STATUS_OK
+    return STATUS_NO_MEMORY if n.channels and pointwise.norm_forward(&n, x, y, NULL, False) else STATUS_OK
 
 
 cdef int batch_norm_f32(const float* x, float* y, Py_ssize_t outer, Py_ssize_t channels, Py_ssize_t inner,
@@ -57,7 +57,7 @@ cdef int batch_norm_forward_f64(const double* x, double* y, Py_ssize_t outer, Py
     return normalize(describe(outer, channels, inner, weight, bias, mean, var, eps, True), x, y, backend, 8)
 
 
-cdef int norm_gradients(norm.Norm n, const void* x, const void* dy, void* dx, void* dweight, void* dbias, int backend,
+cdef int norm_gradients(Norm n, const void* x, const void* dy, void* dx, void* dweight, void* dbias, int backend,
                         Size itemsize) noexcept nogil:
     cdef Size count = volume(n.outer, n.channels, n.inner)
     cdef core.Backend found
@@ -73,7 +73,7 @@ cdef int norm_gradients(norm.Norm n, const void* x, const void* dy, void* dx, vo
     if clashes(arrays, 8, 3):
         return STATUS_OVERLAP
     n.backend = &found
-    return STATUS_NO_MEMORY if n.channels and norm.norm_backward(&n, x, dy, dx, dweight, dbias) else STATUS_OK
+    return status_of(n.channels and pointwise.norm_backward(&n, x, dy, dx, dweight, dbias, False))
 
 
 cdef int batch_norm_backward_f32(const float* x, const float* dy, float* dx, Py_ssize_t outer, Py_ssize_t channels,

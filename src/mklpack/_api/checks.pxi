@@ -12,7 +12,7 @@ cdef const char* status_message(int status) noexcept nogil:
     if status == STATUS_WRONG_DTYPE:
         return "the handle holds the other element type"
     if status == STATUS_BAD_ARGUMENT:
-        return "a backend, an activation or its parameters, eps or a row is out of range"
+        return "a backend, an activation, eps, a row or a length is out of range, or the layer cannot do this"
     if status == STATUS_OVERLAP:
         return "a result overlaps another array"
     if status == STATUS_BUSY:
@@ -32,6 +32,31 @@ cdef inline int check(Extent array) noexcept nogil:
     if array.stride < array.columns or not is_possible(array.rows, array.stride, array.itemsize):
         return STATUS_BAD_STRIDE
     return STATUS_OK
+
+
+cdef inline int status_of(int engine_status) noexcept nogil:
+    """Nothing stops a call that comes this way."""
+    return STATUS_NO_MEMORY if engine_status else STATUS_OK
+
+
+cdef inline core.Series series_in(Extent array, Size count, Size direction) noexcept nogil:
+    """Time-major, for `count` sequences. The second direction is `direction` elements into a row."""
+    cdef Size stride = array.stride * array.itemsize
+    return core.Series(<char*>array.data, count * stride, stride, direction * array.itemsize)
+
+
+cdef int report_sizes(Py_ssize_t** results, const Py_ssize_t* sizes, int count) noexcept nogil:
+    cdef int i
+    for i in range(count):
+        if results[i]:
+            results[i][0] = sizes[i]
+    return STATUS_OK
+
+
+cdef engine.Weights weights_of(object layer):
+    if not isinstance(layer, Recurrent):
+        raise TypeError(f"layer must be an mklpack RNN, LSTM or GRU, got {type(layer).__name__}")
+    return layer._current().packed
 
 
 cdef inline Rows rows_in(Extent array) noexcept nogil:

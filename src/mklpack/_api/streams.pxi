@@ -1,27 +1,33 @@
-# Streams: a Stepper held by a C handle.
+# Streams, which have all their memory from the start.
 
 cdef struct Stream:
-    PyObject* stepper  # owns the stack, the state and the weights
-    Stack* stack
-    Size cells
-    char* spare_input  # room for one step's x; NULL if the time loop copies x itself, as it does to project it
+    PyObject* owner  # of the weights
+    const core.Weights* weights
+    core.Sizes sizes
+    Size batch
+    char* scratch  # the block that holds the rest too
+    core.State state[2]
+    char* spare_input  # room for one step's x, should y overlap it
     int busy
 
 
 cdef Stream* stream_new(object layer, Py_ssize_t batch) except NULL:
-    if not isinstance(layer, Recurrent):
-        raise TypeError(f"layer must be an mklpack RNN, LSTM or GRU, got {type(layer).__name__}")
-    cdef Stepper stepper = Recurrent.stream(layer, batch)._stepper
-    cdef Stack* stack = &stepper.stack
-    cdef bint projects = stack.lanes[0].sweep.input != NULL
-    cdef Size cells = 0 if stepper.c is None else stepper.c.shape[2]
-    cdef Stream* s = <Stream*>malloc(sizeof(Stream) + (0 if projects else batch * stack.inputs * stack.itemsize))
-    if not s:
+    cdef engine.Weights weights = weights_of(layer)
+    check_streamable(layer, batch)
+    cdef core.Sizes sizes = weights.stack.sizes
+    cdef Size item = sizes.itemsize, scratch = core.mp_scratch_bytes(weights.weights, batch)
+    cdef Size h = sizes.layers * batch * sizes.outputs * item, c = sizes.layers * batch * sizes.cells * item
+    cdef Size size = scratch + h + c + batch * sizes.inputs * item
+    cdef char* memory = <char*>core.mp_block_new(size + sizeof(Stream) + 8, False)
+    if not memory:
         raise MemoryError(f"no memory for a stream of {batch} sequences")
-    Py_INCREF(stepper)
-    s[0] = Stream(<PyObject*>stepper, stack, cells, NULL, False)
-    if not projects:
-        s.spare_input = <char*>(s + 1)
+    memset(memory, 0, size + sizeof(Stream) + 8)  # so that no call meets a fresh page
+    cdef Stream* s = <Stream*>(memory + core.round_up(size, 8))
+    Py_INCREF(weights)
+    s.owner, s.weights, s.sizes, s.batch, s.scratch = <PyObject*>weights, weights.weights, sizes, batch, memory
+    s.state[0] = core.state_at(memory + scratch, batch, sizes.outputs * item)
+    s.state[1] = core.state_at(memory + scratch + h, batch, sizes.cells * item)
+    s.spare_input = memory + scratch + h + c
     return s
 
 
@@ -30,9 +36,11 @@ cdef void let_go(PyObject* owner) noexcept with gil:
 
 
 cdef void stream_free(Stream* s) noexcept nogil:
-    if s and Py_IsInitialized():  # a C++ destructor may come after the interpreter has gone
-        let_go(s.stepper)
-    free(s)
+    if not s:
+        return
+    if Py_IsInitialized():  # a C++ destructor may come after the interpreter has gone
+        let_go(s.owner)
+    core.mp_block_free(s.scratch)
 
 
 cdef int stream_shape(const Stream* s, Py_ssize_t* layers, Py_ssize_t* batch, Py_ssize_t* inputs,
@@ -40,18 +48,14 @@ cdef int stream_shape(const Stream* s, Py_ssize_t* layers, Py_ssize_t* batch, Py
     if not s:
         return STATUS_NULL_POINTER
     cdef (Py_ssize_t*)[5] results = [layers, batch, inputs, outputs, cells]
-    cdef Py_ssize_t[5] sizes = [s.stack.layers, s.stack.batch, s.stack.inputs, s.stack.outputs, s.cells]
-    cdef int i
-    for i in range(5):
-        if results[i]:
-            results[i][0] = sizes[i]
-    return STATUS_OK
+    cdef Py_ssize_t[5] sizes = [s.sizes.layers, s.batch, s.sizes.inputs, s.sizes.outputs, s.sizes.cells]
+    return report_sizes(results, sizes, 5)
 
 
 cdef inline int check_stream(const Stream* s, Size itemsize) noexcept nogil:
     if not s:
         return STATUS_NULL_POINTER
-    return STATUS_OK if s.stack.itemsize == itemsize else STATUS_WRONG_DTYPE
+    return STATUS_OK if s.sizes.itemsize == itemsize else STATUS_WRONG_DTYPE
 
 
 cdef inline int enter(const Stream* s) noexcept nogil:
@@ -68,10 +72,9 @@ cdef int run(Stream* s, const void* x, Size steps, Size ldx, void* y, Size ldy, 
     cdef int status = check_stream(s, itemsize)
     if status:
         return status
-    cdef Stack* stack = s.stack
-    cdef Size row, rows = volume(steps, stack.batch, 1), width = stack.inputs * itemsize
-    cdef Extent source = matrix(x, rows, stack.inputs, ldx, itemsize)
-    cdef Extent out = matrix(y, rows, stack.outputs, ldy, itemsize)
+    cdef Size row, rows = volume(steps, s.batch, 1), width = s.sizes.inputs * itemsize
+    cdef Extent source = matrix(x, rows, s.sizes.inputs, ldx, itemsize)
+    cdef Extent out = matrix(y, rows, s.sizes.outputs, ldy, itemsize)
     status = check(source) or check(out)
     if status:
         return status
@@ -79,14 +82,17 @@ cdef int run(Stream* s, const void* x, Size steps, Size ldx, void* y, Size ldy, 
         return STATUS_OVERLAP
     if enter(s):
         return STATUS_BUSY
-    if s.spare_input and overlap(source, out):
+    if overlap(source, out):
         for row in range(rows):
             memcpy(s.spare_input + row * width, below(rows_in(source), row, 0).data, width)
-        source = matrix(s.spare_input, rows, stack.inputs, stack.inputs, itemsize)
-    cdef Team team
-    team_begin(&team, 0, FLUSH_SUBNORMALS)  # no work, so that the team is this thread alone
-    advance(stack, &team, rows_in(source), rows_in(out), steps, NULL, stack.batch)
-    team_end(&team)
+        source = matrix(s.spare_input, rows, s.sizes.inputs, s.sizes.inputs, itemsize)
+    cdef core.Threads alone = core.Threads(1, NULL, NULL)
+    cdef core.Forward call
+    memset(&call, 0, sizeof(call))
+    call.batch.count, call.batch.steps = s.batch, steps
+    call.x, call.y = series_in(source, s.batch, 0), series_in(out, s.batch, 0)
+    call.initial, call.final = s.state, s.state
+    core.mp_forward(s.weights, &call, NULL, s.scratch, &alone)
     return leave(s)
 
 
@@ -109,30 +115,27 @@ cdef int stream_run_f64(Stream* s, const double* x, Py_ssize_t steps, Py_ssize_t
 
 
 cdef int reset(Stream* s, Size row, Size rows) noexcept nogil:
-    cdef Rows h, c
-    cdef Size layer
+    cdef Size layer, part
     if enter(s):
         return STATUS_BUSY
-    for layer in range(s.stack.layers):
-        h, c = s.stack.lanes[layer].h, s.stack.lanes[layer].c
-        memset(below(h, row, 0).data, 0, rows * h.stride)
-        if s.cells:
-            memset(below(c, row, 0).data, 0, rows * c.stride)
+    for layer in range(s.sizes.layers):
+        for part in range(2):
+            memset(s.state[part].data + layer * s.state[part].sweep + row * s.state[part].sequence, 0,
+                   rows * s.state[part].sequence)
     return leave(s)
 
 
 cdef int stream_reset(Stream* s) noexcept nogil:
-    return reset(s, 0, s.stack.batch) if s else STATUS_NULL_POINTER
+    return reset(s, 0, s.batch) if s else STATUS_NULL_POINTER
 
 
 cdef int stream_reset_row(Stream* s, Py_ssize_t row) noexcept nogil:
     if not s:
         return STATUS_NULL_POINTER
-    return reset(s, row, 1) if 0 <= row < s.stack.batch else STATUS_BAD_ARGUMENT
+    return reset(s, row, 1) if 0 <= row < s.batch else STATUS_BAD_ARGUMENT
 
 
-cdef inline void exchange(Rows ours, Extent theirs, bint store) noexcept nogil:
-    # The layers' states lie end to end, so the first layer's rows lead to all of them.
+cdef inline void exchange(core.State ours, Extent theirs, bint store) noexcept nogil:
     if store:
         memcpy(ours.data, theirs.data, theirs.columns * theirs.itemsize)
     else:
@@ -143,17 +146,18 @@ cdef int move_state(const Stream* s, const void* h, const void* c, bint store, S
     cdef int status = check_stream(s, itemsize)
     if status:
         return status
-    if not h or (s.cells and not c):
+    if not h or (s.sizes.cells and not c):
         return STATUS_NULL_POINTER
-    cdef Size rows = s.stack.layers * s.stack.batch
-    cdef Extent outputs = vector(h, rows * s.stack.outputs, itemsize), cells = vector(c, rows * s.cells, itemsize)
+    cdef Size rows = s.sizes.layers * s.batch
+    cdef Extent outputs = vector(h, rows * s.sizes.outputs, itemsize)
+    cdef Extent cells = vector(c, rows * s.sizes.cells, itemsize)
     if not store and overlap(outputs, cells):
         return STATUS_OVERLAP
     if enter(s):
         return STATUS_BUSY
-    exchange(s.stack.lanes[0].h, outputs, store)
-    if s.cells:
-        exchange(s.stack.lanes[0].c, cells, store)
+    exchange(s.state[0], outputs, store)
+    if s.sizes.cells:
+        exchange(s.state[1], cells, store)
     return leave(s)
 
 

@@ -5,7 +5,7 @@ import os
 from types import ModuleType
 from typing import Any
 
-from .._core import backend as core
+from .._core import engine as core
 from . import checks, system
 from .arrays import DType
 from .threads import get_num_threads
@@ -80,9 +80,9 @@ def surviving(backend: str) -> str | None:
     return None if backend == "mkl" and isinstance(_mkl(), str) else backend
 
 
-def engine(backend: str, dtype: DType, precision: str | None = None) -> core.Engine:
+def find(backend: str, dtype: DType, precision: str | None = None) -> core.Backend:
     """The kernels for a resolved backend, on the current instruction set."""
-    return core.Engine(_CODES[backend], dtype.itemsize, PRECISIONS[precision] if precision else core.FULL)
+    return core.Backend(_CODES[backend], dtype.itemsize, PRECISIONS[precision] if precision else core.FULL)
 
 
 @system.keeping_affinity()

@@ -9,8 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from .._core.backend import Engine
-from .._core.memory import empty
+from .._core.engine import Backend, empty
 from . import backends, checks
 from .arrays import Array, DType, as_real, check_out, check_shape, copy_of
 from .closing import Closeable
@@ -23,10 +22,10 @@ Self = TypeVar("Self", bound="Layer[Any]")
 class Snapshot(Generic[Packing]):
     """One whole set of weights, plain and packed. It never changes."""
 
-    __slots__ = "arrays", "engine", "packed"
+    __slots__ = "arrays", "backend", "packed"
 
-    def __init__(self, arrays: dict[str, Array], engine: Engine, packed: Packing) -> None:
-        self.arrays, self.engine, self.packed = arrays, engine, packed
+    def __init__(self, arrays: dict[str, Array], backend: Backend, packed: Packing) -> None:
+        self.arrays, self.backend, self.packed = arrays, backend, packed
 
 
 class Gradients(NamedTuple):
@@ -75,7 +74,7 @@ class Layer(Closeable[Snapshot[Packing]]):
         """A new layer's arrays, given the constructor's `rng`."""
         raise NotImplementedError
 
-    def _pack(self, arrays: dict[str, Array], engine: Engine) -> Packing:
+    def _pack(self, arrays: dict[str, Array], backend: Backend) -> Packing:
         raise NotImplementedError
 
     def _convert(self, name: str, array: Array) -> Array:
@@ -131,8 +130,8 @@ class Layer(Closeable[Snapshot[Packing]]):
         return arrays
 
     def _snapshot(self, arrays: dict[str, Array]) -> Snapshot[Packing]:
-        engine = backends.engine(self.backend, self.dtype, self.precision)
-        return Snapshot(arrays, engine, self._pack(arrays, engine))
+        backend = backends.find(self.backend, self.dtype, self.precision)
+        return Snapshot(arrays, backend, self._pack(arrays, backend))
 
     def _adopt_precision(self, config: Mapping[str, Any]) -> None:
         if (precision := config.get("precision")) is not None:

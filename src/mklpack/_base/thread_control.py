@@ -11,7 +11,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .._core import team
+from .._core import engine
 
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
@@ -33,14 +33,14 @@ def _register(threadpoolctl: Any) -> None:
 
     class Controller(threadpoolctl.LibController):  # type: ignore[misc]
         user_api = internal_api = "mklpack"
-        filename_prefixes = (os.path.basename(team.__file__).lower(),)
-        check_symbols = ("PyInit_team",)
+        filename_prefixes = (os.path.basename(engine.__file__).lower(),)
+        check_symbols = ("PyInit_engine",)
 
         def get_num_threads(self) -> int:
-            return team.get_count()
+            return engine.get_thread_count()
 
         def set_num_threads(self, num_threads: int) -> None:
-            team.set_count(min(max(num_threads, 1), 2**31 - 1))
+            engine.set_thread_count(min(max(num_threads, 1), 2**31 - 1))
 
         def get_version(self) -> None:
             """Looking it up would take longer than all the rest of a `threadpool_limits`."""

@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from .._core import team
+from .._core import engine
 from . import checks, system, thread_control
 
 
 def set_num_threads(n: int) -> None:
     """Sets the most threads that one call uses, for the whole process. Small calls use fewer."""
-    team.set_count(checks.integer("n", n, 1, 2**31 - 1))
+    engine.set_thread_count(checks.integer("n", n, 1, 2**31 - 1))
 
 
 def get_num_threads() -> int:
@@ -17,7 +17,7 @@ def get_num_threads() -> int:
 
     It starts as the least of the CPU affinity, the cgroup's CPU quota and OMP_NUM_THREADS.
     """
-    return team.get_count()
+    return engine.get_thread_count()
 
 
 def _default_count(root: Path = Path("/")) -> int:
@@ -29,5 +29,5 @@ def _default_count(root: Path = Path("/")) -> int:
     return min(limits)
 
 
-team.set_count(_default_count())
+engine.set_thread_count(_default_count())
 thread_control.install()

@@ -1,3 +1,20 @@
+# The engine is one shared library, so that all the ways in share its threads and its memory.
+engine = shared_library(
+  'mklpack',
+  'backend.cpp', 'gemm/dense.cpp', 'gemm/matrix.cpp', 'gemm/sums.cpp',
+  'rnn/backward.cpp', 'rnn/driver.cpp', 'rnn/forward.cpp', 'rnn/plan.cpp', 'rnn/schedule.cpp', 'rnn/stack.cpp',
+  'rnn/tape.cpp', 'rnn/time_loop.cpp',
+  '../_runtime/blocks.cpp', '../_runtime/caches.cpp', '../_runtime/crew.cpp', '../_runtime/team.cpp',
+  include_directories: kernel_includes,
+  link_whole: kernel_libraries,
+  dependencies: dependency('threads'),
+  gnu_symbol_visibility: 'hidden',
+  override_options: ['unity=on', 'unity_size=100'],  # quicker to compile, and a step's small functions are inlined
+  install: true,
+  install_dir: py.get_install_dir() / 'mklpack/_core',
+  install_tag: 'python-runtime',
+)
+
 numpy_include = run_command(py, '-c', 'import numpy; print(numpy.get_include())', check: true).stdout().strip()
 core = declare_dependency(
   include_directories: kernel_includes,
@@ -6,32 +23,21 @@ core = declare_dependency(
     '-DNPY_NO_DEPRECATED_API=NPY_1_23_API_VERSION',
     '-DNPY_TARGET_VERSION=NPY_1_23_API_VERSION',
   ],
-  dependencies: dependency('threads'),
+  link_with: engine,
 )
 
 # name: what it needs beyond its own .pyx
-modules = {
-  'backend': {'link_whole': kernel_libraries},
-  'dense': {},
-  'elementwise': {},
-  'memory': {'sources': files('../_runtime/blocks.cpp')},
-  'norm': {},
-  'norm_pass': {},
-  'recurrence': {},
-  'schedule': {},
-  'stepper': {},
-  'sweep': {},
-  'team': {'sources': files('../_runtime/team.cpp')},
-  'timeloop': {},
-  'weight': {},
-}
+beside_engine = {'dependencies': core, 'install_rpath': '$ORIGIN'}
+modules = {'engine': beside_engine, 'pointwise': beside_engine}
 
 mkl = get_option('mkl').require(x86, error_message: 'MKL exists only for x86-64')
 mkl_paths = mkl.allowed() ? run_command(py, meson.project_source_root() / 'tools/find_mkl.py', check: true).stdout().splitlines() : []
 if mkl.require(mkl_paths.length() == 2, error_message: 'the mkl and mkl-include packages are not installed').allowed()
-  # Linked by name with no run path: mklpack.backends loads the library before it imports this module.
+  # Linked by name with no run path: mklpack._base.backends loads the library before it imports this module.
   modules += {'mkl': {
     'sources': files('../_kernels/gemm/mkl.cpp'),
+    'include_directories': kernel_includes,
+    'override_options': ['optimization=3'],  # it leaves some loops for the compiler to vectorise
     'c_args': ['-isystem', mkl_paths[0]],
     'cpp_args': ['-isystem', mkl_paths[0], '-DMKLPACK_ISA=mkl_side', '-DMKLPACK_VECTOR_BYTES=16'],
     'link_args': ['-Wl,-L,' + import('fs').parent(mkl_paths[1]), '-l:' + import('fs').name(mkl_paths[1])],
@@ -39,7 +45,7 @@ if mkl.require(mkl_paths.length() == 2, error_message: 'the mkl and mkl-include 
 endif
 
 foreach name, extra : modules
-  py.extension_module(name, name + '.pyx', dependencies: core, install: true, subdir: 'mklpack/_core', kwargs: extra)
+  py.extension_module(name, name + '.pyx', install: true, subdir: 'mklpack/_core', kwargs: extra)
   py.install_sources(name + '.pyi', subdir: 'mklpack/_core')
 endforeach
 py.install_sources('__init__.py', subdir: 'mklpack/_core')

@@ -1,13 +1,13 @@
-"""The one module that links MKL. It is imported on first use, and hands its table to the backend module."""
+"""The one module that links MKL. It is imported on first use, and hands its table to the engine."""
 
+from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBuffer_Release, PyObject_GetBuffer
 from cpython.pycapsule cimport PyCapsule_New
-
-from .kernels cimport MklKernels
 
 
 cdef extern from *:
-    """extern const MklKernels mklpack_mkl_kernels;"""
-    const MklKernels mklpack_mkl_kernels
+    """#include "_kernels/kernels.h"
+    extern const MklKernels mklpack_mkl_kernels;"""
+    const char mklpack_mkl_kernels
 
 cdef extern from "mkl.h" nogil:
     enum:
@@ -25,11 +25,16 @@ def version():
     return text.decode().strip()
 
 
-def plain_gemm(const float[:, ::1] a not None, const float[:, ::1] b not None, float[:, ::1] out not None):
-    """out = a @ b with no packing and MKL's own threads: the benchmark's baseline."""
-    cdef Py_ssize_t rows = a.shape[0], k = a.shape[1], m = b.shape[1]
-    if b.shape[0] != k or out.shape[0] != rows or out.shape[1] != m or not rows * k * m:
-        raise ValueError("a, b and out must be (rows, K), (K, M) and (rows, M), and not empty")
-    with nogil:
-        cblas_sgemm_64(CblasRowMajor, CblasNoTrans, CblasNoTrans, rows, m, k, 1, &a[0, 0], k, &b[0, 0], m, 0,
-                       &out[0, 0], m)
+cdef float* address_of(object array) except? NULL:
+    cdef Py_buffer view
+    PyObject_GetBuffer(array, &view, PyBUF_C_CONTIGUOUS)
+    cdef float* address = <float*>view.buf
+    PyBuffer_Release(&view)
+    return address
+
+
+def plain_gemm(a, b, out):
+    """out = a @ b, for float32 matrices, with no packing and MKL's own threads: the benchmark's baseline."""
+    cdef Py_ssize_t rows = len(a), k = len(b), m = out.shape[1]
+    cblas_sgemm_64(CblasRowMajor, CblasNoTrans, CblasNoTrans, rows, m, k, 1, address_of(a), k, address_of(b), m, 0,
+                   address_of(out), m)

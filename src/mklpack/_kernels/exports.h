@@ -5,20 +5,22 @@
 
 namespace MKLPACK_ISA {
 
-// activations.cpp: see ActivationKernels.
+// pointwise/activations.cpp: see ActivationKernels.
 template <class T>
 void activate(const Activation* f, VectorMath math, const void* x, void* y, Size n);
 template <class T>
 void activate_backward(const Activation* f, VectorMath math, const void* x, const void* y, const void* dy,
                        void* dx, Size n);
 
-// products.cpp
+// gemm/floats.cpp and gemm/plain.cpp: see Kernels.
 template <class T> const Format* float_format();
 template <class T> void outer_product(const Outer* outer, void* scratch);
-template <class T> void column_sums(Rows a, Size rows, Size m, void* sums);
+template <class T> void pack_plain(const Plain* plain, void* packed);
+template <class T> void multiply_plain(const Plain* plain, const Product* product);
+template <class T> void column_sums(Rows a, Rows b, Size rows, Size m, double* totals);
 
-// cells.cpp, softmax.cpp and norm.cpp
-template <class T> const CellKernels* cell_kernels();
+// rnn/cells.cpp, pointwise/softmax.cpp and pointwise/norm.cpp
+template <class T> const RecurrentKernels* recurrent_kernels();
 template <class T> const SoftmaxKernels* softmax_kernels();
 template <class T> const NormKernels* norm_kernels();
 

@@ -11,12 +11,18 @@
 extern "C" {
 #endif
 
-/* A matrix whose rows are contiguous. With an index, row r is stored at row index[r]. */
+/* A matrix whose rows are contiguous. */
 typedef struct {
     char* data;
     ptrdiff_t stride;
-    const ptrdiff_t* index;
 } Rows;
+
+/* Rows [row, row + rows) by units [unit, unit + units); unit is a multiple of the vector width. */
+typedef struct {
+    ptrdiff_t row, rows, unit, units;
+} Tile;
+
+typedef void (*Pointwise)(const void* context, const Tile* tile);
 
 /* ---- Activations ---- */
 
@@ -52,12 +58,12 @@ typedef struct {
     Rows a, c;
     const void* bias;
     int accumulate;
-    int backwards; /* a hint: walk the columns from last to first */
+    int descending; /* a hint: walk the columns from last to first */
 } Product;
 
 /* One way of storing weights: a backend at a precision. */
 typedef struct {
-    ptrdiff_t block_columns; /* the width of block that this format runs best on */
+    ptrdiff_t block_columns; /* the narrowest block that this format runs well on */
     size_t (*packed_bytes)(ptrdiff_t k, ptrdiff_t m);
     /* b is (k, m), or (m, k) if transposed. Returns non-zero if memory ran out. */
     int (*pack)(Rows b, int transposed, ptrdiff_t k, ptrdiff_t m, void* packed);
@@ -65,13 +71,23 @@ typedef struct {
     ptrdiff_t (*narrow_stride)(ptrdiff_t k);
     void (*narrow)(Rows a, ptrdiff_t rows, ptrdiff_t k, Rows narrowed);
     void (*multiply)(const Product* product);
-    int sparse; /* packed_bytes is mostly address space, which must stay untouched */
+    int sparse;    /* packed_bytes is mostly address space, which must stay untouched */
+    int sliceable; /* blocks that lie end to end are one wider block */
 } Format;
 
-/* c (m, n) = the transpose of a (rows, m) times b (rows, n). No size is 0. */
+/* Units [unit, unit + units) of a matrix as its owner keeps it: (k, all_units), or if transposed (gates * all_units, k).
+ * In a product, and once packed, the columns of several gates alternate vector by vector. */
+typedef struct {
+    Rows b;
+    int transposed;
+    ptrdiff_t k, gates, all_units, unit, units;
+} Plain;
+
+/* c (m, n) = the transpose of a (rows, m) times b (rows, n), plus c itself with `accumulate`. No size is 0. */
 typedef struct {
     ptrdiff_t rows, m, n;
     Rows a, b, c;
+    int accumulate;
 } Outer;
 
 enum { OUTER_SCRATCH_BYTES = 448 * 1024 };
@@ -84,66 +100,19 @@ typedef struct {
     VectorMath math[2];
 } MklKernels;
 
-/* ---- Recurrent cells ---- */
-
-typedef struct {
-    ptrdiff_t hidden;
-    Activation gate, candidate, output;
-    double clip;                /* 0 for none */
-    const void* bias;           /* (gates * hidden): both biases summed */
-    const void* candidate_bias; /* (hidden): the part that a GRU's reset gate scales */
-    const void* peephole;       /* (3, hidden) or NULL */
-    VectorMath math;
-} Cell;
-
-/* What a training pass keeps, and what backward derives from it, one row for each input row. */
-typedef struct {
-    Rows z;     /* pre-activations, in PyTorch's gate order */
-    Rows h;     /* the previous output */
-    Rows memo;  /* LSTM: the previous c. GRU: the hidden side of the candidate, or r * h if reset comes first */
-    Rows inner; /* a projected LSTM's output before the projection */
-    Rows dz;
-    Rows dinner; /* the gradient of a projection's output, or of a GRU's memo */
-} Tape;
-
-/* One time step. Row r of each matrix belongs to the r-th live sequence; absent ones have NULL data. */
-typedef struct {
-    const Cell* cell;
-    Rows product; /* this stage's product; forward, its gates alternate vector by vector */
-    Rows relay;   /* the first stage's operand: h going forward, the hidden side of dz going back */
-    Rows next;    /* the next step's relay */
-    Rows inner;   /* the second stage's operand */
-    Rows c;       /* c, or its gradient, updated in place; a reset-first GRU parks z here */
-    Rows dh;
-    Rows input; /* the projected input going forward, dy going back */
-    Rows y, cells;
-    Tape tape;
-} Step;
-
-/* Rows [row, row + rows) by units [unit, unit + units); unit is a multiple of the vector width. */
-typedef struct {
-    ptrdiff_t row, rows, unit, units;
-} Tile;
-
-typedef void (*Pointwise)(const void* context, const Tile* tile);
-
-typedef enum { CELL_RNN, CELL_LSTM, CELL_LSTM_PROJECTED, CELL_GRU, CELL_GRU_RESET_FIRST, CELL_COUNT } CellKind;
-
-/* The pointwise halves of a cell's one or two stages. Their context is a Step. */
-typedef struct {
-    Pointwise forward[2], backward[2];
-} CellKernels;
-
 /* ---- One instruction set ---- */
 
 typedef struct {
     ptrdiff_t itemsize, lanes;
     const Format* format;
     OuterProduct outer;
-    /* sums (m) = the sum of a's rows. */
-    void (*column_sums)(Rows a, ptrdiff_t rows, ptrdiff_t m, void* sums);
+    /* As format->pack and ->multiply, on all gates at once. The product's packed, k and m are not read. */
+    void (*pack_plain)(const Plain* plain, void* packed);
+    void (*multiply_plain)(const Plain* plain, const Product* product);
+    /* totals (m) += the sum of a's rows, each first multiplied by b's unless that has NULL data. */
+    void (*column_sums)(Rows a, Rows b, ptrdiff_t rows, ptrdiff_t m, double* totals);
     const ActivationKernels* activations;
-    const CellKernels* cells;
+    const struct RecurrentKernels* recurrent;
     const struct SoftmaxKernels* softmax;
     const struct NormKernels* norm;
 } Kernels;

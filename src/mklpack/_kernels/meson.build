@@ -1,7 +1,7 @@
 kernel_includes = include_directories('..')
 
 narrow_sources = ['gemm/narrow']
-all_sources = ['gemm/floats', 'gemm/narrow', 'pointwise/activations', 'pointwise/norm', 'pointwise/softmax', 'rnn/cells', 'table']
+all_sources = ['gemm/floats', 'gemm/narrow', 'gemm/plain', 'pointwise/activations', 'pointwise/norm', 'pointwise/softmax', 'rnn/cells', 'table']
 
 # GCC interleaves independent chains of vector maths only when asked. In a product's tile that would cause spills.
 interleave = meson.get_compiler('cpp').get_supported_arguments('-fschedule-insns', '-fsched-pressure')

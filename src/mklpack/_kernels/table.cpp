@@ -7,8 +7,9 @@ namespace {
 template <class T>
 const Kernels* kernels_of() {
     static constexpr ActivationKernels activations{activate<T>, activate_backward<T>};
-    static const Kernels kernels{sizeof(T), lanes<T>, float_format<T>(), outer_product<T>, column_sums<T>,
-                                 &activations, cell_kernels<T>(), softmax_kernels<T>(), norm_kernels<T>()};
+    static const Kernels kernels{sizeof(T), lanes<T>, float_format<T>(), outer_product<T>, pack_plain<T>,
+                                 multiply_plain<T>, column_sums<T>, &activations, recurrent_kernels<T>(),
+                                 softmax_kernels<T>(), norm_kernels<T>()};
     return &kernels;
 }
 

@@ -10,6 +10,7 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#pragma GCC visibility push(default)
 
 enum { BLOCK_LARGE_BYTES = 64 * 1024 };
 
@@ -18,6 +19,7 @@ void* mp_block_new(size_t bytes, int sparse);
 size_t mp_block_bytes(const void* block);
 void mp_block_free(void* block);
 
+#pragma GCC visibility pop
 #ifdef __cplusplus
 }
 #endif

@@ -4,38 +4,30 @@
 #include <sched.h>
 #include <signal.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <mutex>
 #include <new>
 
 #include "_runtime/float_mode.h"
+#include "_runtime/spin.h"
 
 namespace {
 
 using namespace std::chrono_literals;
 
-// A waiting thread spins, then offers its core to others while it spins, then sleeps. The longer limit covers the
-// Python between two calls, and is short enough that busy neighbours lose little.
-constexpr auto spin_alone = 5us, spin_limit = 200us;
 constexpr auto poll_interval = 200ms;
 constexpr int64_t poll_nanoseconds = std::chrono::nanoseconds(poll_interval).count();
 
-int64_t now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+// Several times what it costs to wake a worker.
+constexpr double work_per_thread = 1e6;
 
 // Cheap enough to read at every time step.
 int64_t roughly_now() {
     timespec time;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
     return int64_t(time.tv_sec) * 1000000000 + time.tv_nsec;
-}
-
-void relax() {
-#ifdef __x86_64__
-    _mm_pause();
-#else
-    asm volatile("yield");
-#endif
 }
 
 // A place for one thread to wait until another has made a condition true.
@@ -119,8 +111,7 @@ struct Pool {
             while (const int current = claim((thread + other) % size, thread, index)) {
                 if (other == 0) size = current;
                 if (thread && float_mode() != mode) set_float_mode(mode);
-                Team member = mp_team_member(team, thread);
-                if (done == 0 || !mp_team_stopped(&member)) task(context, index, thread);
+                if (done == 0 || !mp_team_stopped(team, thread)) task(context, index, thread);
                 ++done;
             }
             if (done && unfinished.fetch_sub(done) == done && thread) seats[0].waiter.wake();
@@ -164,26 +155,72 @@ std::atomic<bool> taken{false};
     taken = false;
 });
 
+// A batch of tasks on another runtime's threads. A task whose thread has not come is taken by one that has.
+struct Loan {
+    Team* team;
+    Task task;
+    void* context;
+    ptrdiff_t count;
+    int threads;
+    uint64_t mode;
+    struct alignas(64) {
+        std::atomic<ptrdiff_t> taken;
+    } shares[TEAM_MOST_THREADS];
+
+    static void work(void* argument, size_t index) {
+        Loan& loan = *static_cast<Loan*>(argument);
+        const int thread = int(index);
+        const uint64_t theirs = float_mode();
+        set_float_mode(loan.mode);
+        for (int other = 0; other < loan.threads; ++other) {
+            const int owner = (thread + other) % loan.threads;
+            const ptrdiff_t first = loan.count * owner / loan.threads, end = loan.count * (owner + 1) / loan.threads;
+            std::atomic<ptrdiff_t>& taken = loan.shares[owner].taken;
+            for (ptrdiff_t i; first + taken < end && (i = first + taken++) < end && !mp_team_stopped(loan.team, thread);)
+                loan.task(loan.context, i, thread);
+        }
+        set_float_mode(theirs);
+    }
+};
+
+__attribute__((noinline)) void run_borrowed(Team* team, Task task, void* context, ptrdiff_t count, int size) {
+    Loan loan;
+    loan.team = team, loan.task = task, loan.context = context, loan.count = count, loan.threads = size;
+    loan.mode = float_mode();
+    for (int t = 0; t < size; ++t) loan.shares[t].taken.store(0, std::memory_order_relaxed);
+    set_float_mode(team->callers_mode);  // a thread that the lender starts now would inherit ours
+    team->lender->run(team->lender->context, size, Loan::work, &loan);
+    set_float_mode(loan.mode);
+}
+
 }  // namespace
 
-void mp_team_begin(Team* team, int threads, int flush, Poll poll) {
-    *team = Team{1, 0, team, poll, poll ? roughly_now() + poll_nanoseconds : 0, float_mode()};
-    if (threads > 1 && !taken.exchange(true)) {
+int mp_threads_for(double work) {
+    return work < TEAM_MOST_THREADS * work_per_thread ? int(work / work_per_thread) : int(TEAM_MOST_THREADS);
+}
+
+void mp_team_begin(Team* team, const Threads* threads, int wanted, int flush) {
+    *team = Team{1, 0, threads->lender, threads->poll, 0, float_mode()};
+    wanted = std::min({wanted, threads->count, int(TEAM_MOST_THREADS)});
+    if (wanted > 1 && team->lender) {
+        team->size = wanted;
+    } else if (wanted > 1 && !taken.exchange(true)) {
         if (!pool) pool = new (std::nothrow) Pool;
-        if (pool) team->size = pool->grow(threads < TEAM_MOST_THREADS ? threads : TEAM_MOST_THREADS);
+        if (pool) team->size = pool->grow(wanted);
         if (team->size == 1) taken = false;
     }
     if (flush) set_float_mode(team->callers_mode | flush_subnormals);
 }
 
 void mp_team_run(Team* team, Task task, void* context, ptrdiff_t count) {
-    if (team->size == 1 || count <= 1 || !pool) {
-        for (ptrdiff_t i = 0; i < count && !(i && mp_team_stopped(team)); ++i) task(context, i, 0);
+    if (__atomic_load_n(&team->stopped, __ATOMIC_RELAXED)) return;
+    const int size = int(count < team->size ? count : team->size);
+    if (size > 1 && team->lender) return run_borrowed(team, task, context, count, size);
+    if (size <= 1 || !pool) {
+        for (ptrdiff_t i = 0; i < count && !(i && mp_team_stopped(team, 0)); ++i) task(context, i, 0);
         return;
     }
-    if (__atomic_load_n(&team->root->stopped, __ATOMIC_RELAXED)) return;
     Pool& p = *pool;
-    const int size = int(count < team->size ? count : team->size);
     p.team = team, p.task = task, p.context = context, p.mode = float_mode();
     p.unfinished.store(count, std::memory_order_relaxed);
     for (int t = size - 1; t >= 0; --t) {
@@ -191,29 +228,25 @@ void mp_team_run(Team* team, Task task, void* context, ptrdiff_t count) {
         if (t) p.seats[t].waiter.wake();
     }
     p.work(0, size);
-    while (!p.seats[0].waiter.wait([&] { return p.unfinished == 0; }, poll_interval)) mp_team_stopped(team);
+    while (!p.seats[0].waiter.wait([&] { return p.unfinished == 0; }, poll_interval)) mp_team_stopped(team, 0);
 }
 
-Team mp_team_member(Team* parent, int thread) {
-    return Team{1, 0, parent->root, thread == 0 ? parent->poll : nullptr, 0, 0};
-}
-
-int mp_team_stopped(Team* team) {
-    Team* root = team->root;
-    if (__atomic_load_n(&root->stopped, __ATOMIC_RELAXED)) return 1;
-    if (!team->poll) return 0;
+int mp_team_stopped(Team* team, int thread) {
+    if (__atomic_load_n(&team->stopped, __ATOMIC_RELAXED)) return 1;
+    if (thread || !team->poll) return 0;
     const int64_t time = roughly_now();
-    if (time < root->next_poll) return 0;
+    if (!team->next_poll) team->next_poll = time + poll_nanoseconds;
+    if (time < team->next_poll) return 0;
     const uint64_t mode = float_mode();
-    set_float_mode(root->callers_mode);
+    set_float_mode(team->callers_mode);
     const int stop = team->poll();
     set_float_mode(mode);
-    __atomic_store_n(&root->stopped, stop, __ATOMIC_RELAXED);
-    root->next_poll = time + poll_nanoseconds;
+    __atomic_store_n(&team->stopped, stop, __ATOMIC_RELAXED);
+    team->next_poll = time + poll_nanoseconds;
     return stop;
 }
 
 void mp_team_end(Team* team) {
-    set_float_mode(team->callers_mode);
-    if (team->size > 1) taken = false;
+    if (float_mode() != team->callers_mode) set_float_mode(team->callers_mode);
+    if (team->size > 1 && !team->lender) taken = false;
 }

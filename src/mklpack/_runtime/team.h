@@ -1,10 +1,11 @@
 /* The threads of one call.
  *
  * The calling thread runs the call's logic and hands out batches of independent tasks. A thread takes its own
- * share first, so that it meets the same weights at every time step, and then whatever others have not started.
+ * share first, so that it meets the same weights every time, and then whatever others have not started.
  * Nobody waits for a thread that holds no task: a worker that is asleep, descheduled or missing costs nothing.
  *
- * The process has one pool. A call that finds it taken runs on its own thread. */
+ * The threads are those of the process's one pool, or are borrowed from another runtime. A call that finds the pool
+ * taken runs on its own thread. */
 #ifndef MKLPACK_TEAM_H
 #define MKLPACK_TEAM_H
 
@@ -14,16 +15,31 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#pragma GCC visibility push(default)
 
 enum { TEAM_MOST_THREADS = 256, TEAM_MOST_TASKS = 1 << 23 };
 
-/* Asked a few times a second on the calling thread; non-zero stops the call. */
+/* Asked a few times a second, as thread 0; non-zero stops the call. */
 typedef int (*Poll)(void);
 
-typedef struct Team {
+/* Another runtime's threads. `run` calls work(argument, i) for i = 0, and at most once for each other i below count, on
+ * any threads, in any order and not necessarily at once. It returns when those calls have. */
+typedef struct {
+    void (*run)(void* context, int count, void (*work)(void* argument, size_t i), void* argument);
+    void* context;
+} Lender;
+
+/* What a call may use. */
+typedef struct {
+    int count;            /* at most; a small call takes fewer */
+    const Lender* lender; /* NULL for the pool */
+    Poll poll;            /* or NULL */
+} Threads;
+
+typedef struct {
     int size;
     int stopped;
-    struct Team* root;
+    const Lender* lender;
     Poll poll;
     int64_t next_poll;
     uint64_t callers_mode;
@@ -32,16 +48,17 @@ typedef struct Team {
 /* thread is below the team's size, and no two tasks that run at once have the same. */
 typedef void (*Task)(void* context, ptrdiff_t index, int thread);
 
-/* Takes up to `threads` threads. With flush, subnormal numbers are zero on all of them until mp_team_end.
+/* The threads that are worth waking for so many multiply-adds, or their equivalent in time. */
+int mp_threads_for(double work);
+/* Takes up to `wanted` threads. With flush, subnormal numbers are zero on all of them until mp_team_end.
  * A team of one neither allocates nor locks. */
-void mp_team_begin(Team* team, int threads, int flush, Poll poll);
+void mp_team_begin(Team* team, const Threads* threads, int wanted, int flush);
 /* Runs tasks 0 to count - 1 and returns when all are done. A stopped team skips them. */
 void mp_team_run(Team* team, Task task, void* context, ptrdiff_t count);
-/* A team of one for use inside a task, which stops with its parent. It needs no mp_team_end. */
-Team mp_team_member(Team* parent, int thread);
-int mp_team_stopped(Team* team);
+int mp_team_stopped(Team* team, int thread);
 void mp_team_end(Team* team);
 
+#pragma GCC visibility pop
 #ifdef __cplusplus
 }
 #endif

@@ -10,22 +10,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._base import checks
-from .._base.activation_spec import parse
-from .._base.arrays import Array, as_real, check_shape
-from .._base.layer import Gradients
+from .._base.arrays import Array, as_real, contiguous
+from .._base.layer import Gradients, Tape
 from .._base.quantizable import Quantizable
-from .._core.backend import Engine
-from .._core.memory import empty
-from . import training
+from .._core import engine
+from .._core.engine import Backend, Record, Weights, empty
 from .batch import Batch
-from .design import Design, public_state
-from .inference import infer
-from .packing import PackedLayer
+from .design import Design, new_stack, norm_start, public_state
 from .stream import Stream
-from .training import RecurrentTape
 
 
-class Recurrent(Quantizable[list[PackedLayer]]):
+class RecurrentTape(Tape[Weights]):
+    _batch: Batch
+    _record: Record
+
+
+class Recurrent(Quantizable[Weights]):
     """T steps, N sequences, I inputs, H hidden units, L layers, D directions.
 
     x is (T, N, I), or (N, T, I) with `batch_first`, or (T, I) for one sequence, whose states have no N.
@@ -33,6 +33,7 @@ class Recurrent(Quantizable[list[PackedLayer]]):
 
     `lengths` gives each sequence's steps: the padding after them is never read, and is zero in results.
     `offsets` instead takes sequences laid end to end, as (rows, I): N + 1 numbers from 0 to the row count.
+    `resets`, booleans shaped as x without its features, zero a sequence's state before those steps.
     """
 
     input_size: int | None
@@ -44,25 +45,12 @@ class Recurrent(Quantizable[list[PackedLayer]]):
     bidirectional: bool
     reverse: bool
     clip: float | None
+    layer_norm: bool
+    recurrent_dropout: float
 
     def _configure(self, options: Any, backend: str | None) -> None:
         super()._configure(options, backend)
-        cell, activations = options.cell()
-        own = options.as_dict()
-        self._design = Design(
-            cell=cell,
-            inputs=self.input_size,
-            hidden=self.hidden_size,
-            outputs=own.get("proj_size") or self.hidden_size,
-            layers=self.num_layers,
-            directions=1 + self.bidirectional,
-            reverse=self.reverse,
-            bias=self.bias,
-            peepholes=own.get("peepholes", False),
-            clip=self.clip or 0.0,
-            activations=tuple(parse("activations", activation).code for activation in activations),
-            dtype=self.dtype,
-        )
+        self._design = Design(options)
 
     def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         return self._design.shapes()
@@ -70,25 +58,44 @@ class Recurrent(Quantizable[list[PackedLayer]]):
     def _initial(self, rng: Any) -> dict[str, Array]:
         design = self._design
         first, later = (
-            sum(map(math.prod, design.direction_shapes(layer).values())) + 512 for layer in (0, 1)
+            sum(map(math.prod, shapes.values())) + 512
+            for shapes in (design.first_shapes, design.later_shapes)
         )
         # Twice: plain and packed.
         size = 2 * design.directions * (first + later * (design.layers - 1)) * self.dtype.itemsize
         checks.fits_memory(
-            f"input_size={design.inputs}, hidden_size={design.hidden}, num_layers={design.layers}", size
+            f"input_size={self.input_size}, hidden_size={self.hidden_size}, num_layers={self.num_layers}",
+            size,
         )
-        return self._uniform(rng, design.hidden**-0.5)
+        arrays = self._uniform(rng, self.hidden_size**-0.5)
+        for name, array in arrays.items():
+            if (value := norm_start(name)) is not None:
+                array.fill(value)
+        return arrays
 
-    def _pack(self, arrays: dict[str, Array], engine: Engine) -> list[PackedLayer]:
-        return [PackedLayer(self._design, layer, arrays, engine) for layer in range(self.num_layers)]
+    def _pack(self, arrays: dict[str, Array], backend: Backend) -> Weights:
+        return Weights(new_stack(self._options, backend), tuple(arrays[name] for name, _ in self._shapes()))
 
     def _arguments(
-        self, x: ArrayLike, state: Any, lengths: Any, offsets: Any
-    ) -> tuple[Batch, Array, Array, Any]:
-        x = as_real("x", x)
-        batch = Batch(x, self._design.features, self.batch_first, lengths, offsets)
-        h, c = self._design.new_state("state", state, batch.count, batch.batched)
-        return batch, x, h, c
+        self, x: ArrayLike, state: Any, lengths: Any, offsets: Any, resets: Any
+    ) -> tuple[Batch, tuple[Array, Array, Array, Array | None, Array | None]]:
+        """The batch, and what the engine takes of every call: x, y, h, c and resets."""
+        design, x = self._design, as_real("x", x)
+        batch = Batch(x, design, self.batch_first, lengths, offsets)
+        h, c = design.new_state("state", state, batch.count, batch.batched)
+        resets = batch.resets(resets, self._options)
+        return batch, (contiguous(x, self.dtype), batch.new(design.directions * design.outputs), h, c, resets)
+
+    def _infer(
+        self, x: ArrayLike, state: Any, lengths: Any, offsets: Any, resets: Any, with_cells: bool
+    ) -> Any:
+        weights = self._current().packed
+        batch, arrays = self._arguments(x, state, lengths, offsets, resets)
+        cells = batch.new(self._design.directions * self._design.cells) if with_cells else None
+        engine.forward(weights, batch.layout, *arrays, cells)
+        _, y, h, c, _ = arrays
+        result = y, public_state(h, c, batch.batched)
+        return (*result, cells) if with_cells else result
 
     def __call__(
         self,
@@ -97,11 +104,10 @@ class Recurrent(Quantizable[list[PackedLayer]]):
         *,
         lengths: ArrayLike | None = None,
         offsets: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
     ) -> Any:
         """Inference. Returns y, laid out as x with D * (proj_size or H) features, and the final state."""
-        layers = self._current().packed
-        batch, x, h, c = self._arguments(x, state, lengths, offsets)
-        return infer(self._design, layers, batch, x, h, c), public_state(h, c, batch.batched)
+        return self._infer(x, state, lengths, offsets, resets, False)
 
     def forward(
         self,
@@ -110,23 +116,28 @@ class Recurrent(Quantizable[list[PackedLayer]]):
         *,
         lengths: ArrayLike | None = None,
         offsets: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
         rng: Any = None,
     ) -> tuple[tuple[Array, Any], RecurrentTape]:
         """Training: returns (y, state) and the tape. Dropout draws from `rng`, or the layer's generator."""
         tape = RecurrentTape(self, self._require_float("forward"))
-        tape._batch, x, h, c = self._arguments(x, state, lengths, offsets)
-        generator = self._dropout_generator() if rng is None else checks.generator(rng)
-        y = training.forward(self._design, tape, x, h, c, self.dropout, generator)
-        return (y, public_state(h, c, tape._batch.batched)), tape
+        batch, arrays = self._arguments(x, state, lengths, offsets, resets)
+        dropouts = self.dropout, self.recurrent_dropout, self._dropout_seed(rng)
+        tape._batch = batch
+        tape._record = engine.forward(tape._weights.packed, batch.layout, *arrays, None, True, *dropouts)
+        _, y, h, c, _ = arrays
+        return (y, public_state(h, c, batch.batched)), tape
 
-    def _dropout_generator(self) -> np.random.Generator | None:
-        """One for each call: a long draw from the layer's own holds a lock that a fork could inherit."""
-        if not self.dropout or self.num_layers == 1:
-            return None
+    def _dropout_seed(self, rng: Any) -> int:
+        """All of a call's masks come from one draw."""
+        generator = None if rng is None else checks.generator(rng)
+        if not (self.recurrent_dropout or (self.dropout and self.num_layers > 1)):
+            return 0
+        if generator is not None:
+            return int(generator.integers(2**64, dtype=np.uint64))
         if self._rng is None:
             self._rng = checks.generator(None)
-        draw = self._rng.bit_generator.random_raw  # one number at a time keeps the GIL
-        return np.random.default_rng([draw(), draw()])
+        return int(self._rng.bit_generator.random_raw())  # this keeps the GIL, so no fork inherits its lock
 
     def backward(
         self,
@@ -145,10 +156,12 @@ class Recurrent(Quantizable[list[PackedLayer]]):
         self._check_backward(tape, param_grad, accumulate_into)
         design, batch = self._design, tape._batch
         if dy is not None:
-            dy = check_shape("dy", as_real("dy", dy), (*batch.shape, design.directions * design.outputs))
+            dy = batch.like_x("dy", dy, design.directions * design.outputs)
         dh, dc = design.new_state("dstate", dstate, batch.count, batch.batched)
+        dx = batch.new(design.inputs) if checks.flag("input_grad", input_grad) else None
         params = {name: empty(shape, self.dtype) for name, shape in self._shapes()} if param_grad else None
-        dx = training.backward(design, tape, dy, dh, dc, checks.flag("input_grad", input_grad), params)
+        wanted = None if params is None else tuple(params.values())
+        engine.backward(tape._weights.packed, tape._record, batch.layout, dy, dx, dh, dc, wanted)
         return self._gradients(dx, public_state(dh, dc, batch.batched), params, accumulate_into)
 
     def stream(self, batch: int = 1, state: Any = None) -> Stream:

@@ -1,4 +1,4 @@
-"""The ways that a caller lays out a batch of sequences, reduced to rows and a schedule."""
+"""The ways that a caller lays out a batch of sequences, checked and put in the engine's terms."""
 
 from __future__ import annotations
 
@@ -6,23 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from .._base.arrays import Array, DType, as_integers, contiguous, copy_of
-from .._core.memory import empty
-from .._core.schedule import Schedule
+from .._base.arrays import Array, as_array, as_integers, as_real, check_shape, contiguous
+from .._core.engine import Layout, empty
+from .design import Design
+from .options import RecurrentOptions
 
 
 class Batch:
     """`shape` is that of x without its features, `count` is N, and `batched` is whether states have N."""
 
-    __slots__ = "_first", "_lengths", "_live", "_stride", "batched", "count", "schedule", "shape"
+    __slots__ = "_dtype", "batched", "count", "layout", "shape"
     count: int
 
-    def __init__(self, x: Array, features: int, batch_first: bool, lengths: Any, offsets: Any) -> None:
-        ndim = x.ndim
+    def __init__(self, x: Array, design: Design, batch_first: bool, lengths: Any, offsets: Any) -> None:
+        ndim, features, self._dtype = x.ndim, design.inputs, design.dtype
         self.shape: tuple[int, ...] = x.shape[:-1]
         self.batched = ndim == 3 or offsets is not None
-        self._lengths: Array | None = None  # only if there is padding
-        self._live: Array | None = None  # only once compacted
         if offsets is not None:
             if lengths is not None:
                 raise ValueError("give lengths or offsets, not both")
@@ -33,19 +32,15 @@ class Batch:
         if ndim not in (2, 3) or x.shape[-1] != features:
             axes = "N, T" if batch_first else "T, N"
             raise ValueError(f"x must have shape ({axes}, {features}) or (T, {features}), got {x.shape}")
-        steps, self.count = (len(x), 1) if ndim == 2 else self.shape[::-1] if batch_first else self.shape
+        step_axis, sequence_axis = (0, -1) if ndim == 2 else (1, 0) if batch_first else (0, 1)
+        steps, self.count = self.shape[step_axis], 1 if ndim == 2 else self.shape[sequence_axis]
         if lengths is not None:
             lengths = as_integers("lengths", lengths, 0, steps)
             if len(lengths) != self.count:
                 raise ValueError(
                     f"lengths must have one entry for each of {self.count} sequences, got {len(lengths)}"
                 )
-        if lengths is None or (lengths == steps).all():
-            self.schedule = Schedule.regular(steps, self.count, batch_first)
-            return
-        self._lengths, self._stride = lengths, 1 if batch_first else self.count
-        self._first = np.arange(self.count) * (steps if batch_first else 1)
-        self.schedule = Schedule.ragged(self._first, lengths, self._stride)
+        self.layout = Layout(self.count, steps, step_axis, sequence_axis, lengths)
 
     def _end_to_end(self, offsets: Array, rows: int) -> None:
         lengths = np.diff(offsets)
@@ -54,38 +49,26 @@ class Batch:
                 f"offsets must rise, never falling, from 0 to the {rows} rows of x, got {offsets}"
             )
         self.count = len(lengths)
-        self.schedule = Schedule.ragged(offsets[:-1], lengths, 1)
+        self.layout = Layout(self.count, int(lengths.max(initial=0)), 0, 0, lengths, offsets)
 
-    def compact(self) -> None:
-        """From now on the rows are the sequences end to end, so whole-matrix products meet no padding."""
-        if self._lengths is None:
-            return
-        offsets = np.concatenate([[0], np.cumsum(self._lengths)])
-        origins = np.repeat(self._first - offsets[:-1] * self._stride, self._lengths)
-        self._live = origins + np.arange(offsets[-1]) * self._stride
-        self._end_to_end(offsets, offsets[-1])
+    def new(self, features: int) -> Array:
+        """A result, laid out as x, for the engine to fill."""
+        return empty((*self.shape, features), self._dtype)
 
-    def rows(self, array: Array, dtype: DType, *, copy: bool = False) -> Array:
-        """An array in the caller's layout, as contiguous (rows, features)."""
-        convert = copy_of if copy and self._live is None else contiguous
-        rows = convert(array, dtype).reshape(-1, array.shape[-1])
-        if self._live is None:
-            return rows
-        live = empty((len(self._live), rows.shape[1]), dtype)
-        np.take(rows, self._live, axis=0, out=live, mode="clip")  # the default mode works through a buffer
-        return live
+    def like_x(self, name: str, value: Any, features: int) -> Array:
+        """An argument that is laid out as x, as the engine reads it."""
+        return contiguous(check_shape(name, as_real(name, value), (*self.shape, features)), self._dtype)
 
-    def new(self, features: int, dtype: DType) -> tuple[Array, Array]:
-        """A result in the caller's layout with its padding zero, and the rows to compute; then see `fill`."""
-        result = empty((*self.shape, features), dtype)
-        if self._lengths is not None:
-            result.fill(0)
-        if self._live is None:
-            return result, result.reshape(-1, features)
-        return result, empty((len(self._live), features), dtype)
-
-    def fill(self, result: Array, rows: Array) -> Array:
-        """Completes a result of `new` once its rows are computed."""
-        if self._live is not None:
-            result.reshape(-1, rows.shape[1])[self._live] = rows
-        return result
+    def resets(self, value: Any, options: RecurrentOptions) -> Array | None:
+        """A checked copy of that argument."""
+        if value is None:
+            return None
+        if options.bidirectional or options.reverse:
+            raise ValueError("resets cannot be combined with bidirectional or reverse")
+        given = check_shape("resets", as_array("resets", value), self.shape)
+        if given.dtype.kind not in "biuf":
+            raise TypeError(f"resets must hold booleans, got dtype {given.dtype}")
+        resets: Array = given.astype(bool)
+        if given.dtype.kind != "b" and (resets != given).any():
+            raise ValueError(f"resets must hold booleans, or only 0 and 1, got {given[resets != given][0]}")
+        return resets

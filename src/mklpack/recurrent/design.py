@@ -1,79 +1,69 @@
-"""What a recurrent layer's options come to: its cell, its sizes, and the names and shapes of its arrays."""
+"""What a recurrent layer's options come to: the engine's stack, and the names and shapes of its arrays."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from .._base.arrays import Array, DType, as_real, check_shape, copy_of
+from .._base import backends
+from .._base.arrays import Array, as_real, check_shape, copy_of
+from .._core.engine import Backend, Stack
+from .options import RecurrentOptions
 
-_GATES = {"rnn": 1, "lstm": 4, "lstm_projected": 4, "gru": 3, "gru_reset_first": 3}
+
+def new_stack(options: RecurrentOptions, backend: Backend, first_input: Backend | None = None) -> Stack:
+    """`first_input` is for the first layer's input product, if that has a precision of its own."""
+    return Stack(
+        backend,
+        first_input or backend,
+        inputs=options.input_size or 0,
+        hidden=options.hidden_size,
+        layers=options.num_layers,
+        bidirectional=options.bidirectional,
+        reverse=options.reverse,
+        bias=options.bias,
+        layer_norm=options.layer_norm,
+        clip=options.clip or 0.0,
+        **options.cell(),
+    )
 
 
-class Design(NamedTuple):
-    cell: str  # a key of _GATES
-    inputs: int | None  # None: already projected
-    hidden: int
-    outputs: int  # of one direction: the projection's size, or else hidden
-    layers: int
-    directions: int
-    reverse: bool
-    bias: bool
-    peepholes: bool
-    clip: float  # 0 for none
-    activations: tuple[tuple[int, float, float], ...]  # gates, candidate, cell output
-    dtype: DType
+def norm_start(name: str) -> float | None:
+    """The value that a parameter of layer norm starts with. None for the others, which are drawn."""
+    return 1.0 if name.startswith("gain_") else 0.0 if name.startswith("bias_cell") else None
 
-    @property
-    def gates(self) -> int:
-        return _GATES[self.cell]
 
-    @property
-    def features(self) -> int:
-        """The last axis of x."""
-        return self.inputs or self.gates * self.hidden
+class Design:
+    """`inputs`, `outputs` and `cells` are the sizes of a row of x, h and c; without a c, 0."""
 
-    @property
-    def has_c(self) -> bool:
-        return self.cell.startswith("lstm")
-
-    def suffixes(self, layer: int) -> tuple[str, ...]:
-        return (f"_l{layer}", f"_l{layer}_reverse")[: self.directions]
-
-    def direction_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
-        """The arrays of one direction, without their suffix, in PyTorch's order."""
-        columns = self.gates * self.hidden
-        inputs = self.directions * self.outputs if layer else self.inputs
-        shapes: dict[str, tuple[int, ...]] = {"weight_ih": (columns, inputs)} if inputs else {}
-        shapes["weight_hh"] = columns, self.outputs
-        if self.bias:
-            shapes["bias_ih"] = shapes["bias_hh"] = (columns,)
-        if self.cell == "lstm_projected":
-            shapes["weight_hr"] = self.outputs, self.hidden
-        if self.peepholes:
-            shapes["weight_peephole"] = 3, self.hidden
-        return shapes
+    def __init__(self, options: RecurrentOptions) -> None:
+        self.dtype = np.dtype(options.dtype)
+        stack = new_stack(options, backends.find("native", self.dtype))
+        self.inputs, self.outputs, self.cells = stack.inputs, stack.outputs, stack.cells
+        self.layers, self.directions = options.num_layers, 1 + options.bidirectional
+        self.first_shapes, self.later_shapes = stack.shapes(0), stack.shapes(1)
 
     def shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """In the order of the state dict, which is the engine's and PyTorch's."""
         for layer in range(self.layers):
-            for suffix in self.suffixes(layer):
-                for name, shape in self.direction_shapes(layer).items():
+            for suffix in (f"_l{layer}", f"_l{layer}_reverse")[: self.directions]:
+                for name, shape in (self.later_shapes if layer else self.first_shapes).items():
                     yield name + suffix, shape
 
     def new_state(
         self, name: str, state: Any, count: int, batched: bool = True
     ) -> tuple[Array, Array | None]:
         """A checked copy of a state or its gradient, as h and c of shape (L * D, N, size)."""
-        if not self.has_c:
+        if not self.cells:
             return self._part(name, state, count, self.outputs, batched), None
         if state is None:
             state = None, None
         elif not isinstance(state, (tuple, list)) or len(state) != 2:
             raise ValueError(f"{name} of an LSTM must be a pair (h, c), got {type(state).__name__}")
         h = self._part(f"{name} h", state[0], count, self.outputs, batched)
-        return h, self._part(f"{name} c", state[1], count, self.hidden, batched)
+        return h, self._part(f"{name} c", state[1], count, self.cells, batched)
 
     def _part(self, name: str, value: Any, count: int, size: int, batched: bool) -> Array:
         shape = self.layers * self.directions, count, size

@@ -10,8 +10,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from .._base import checks
 from .._base.activation_spec import ActivationLike
 from .base import Recurrent
-from .design import public_state
-from .inference import infer
 from .options import GRUOptions, LSTMOptions, RNNOptions
 
 
@@ -38,6 +36,8 @@ class RNN(Recurrent):
         bidirectional: bool = False,
         reverse: bool = False,
         clip: float | None = None,
+        layer_norm: bool = False,
+        recurrent_dropout: float = 0.0,
         dtype: DTypeLike = "float32",
         backend: str | None = None,
         rng: Any = None,
@@ -52,6 +52,8 @@ class RNN(Recurrent):
             bidirectional=bidirectional,
             reverse=reverse,
             clip=clip,
+            layer_norm=layer_norm,
+            recurrent_dropout=recurrent_dropout,
             dtype=dtype,
             nonlinearity=nonlinearity,
         )
@@ -86,6 +88,8 @@ class LSTM(Recurrent):
         bidirectional: bool = False,
         reverse: bool = False,
         clip: float | None = None,
+        layer_norm: bool = False,
+        recurrent_dropout: float = 0.0,
         dtype: DTypeLike = "float32",
         backend: str | None = None,
         rng: Any = None,
@@ -100,6 +104,8 @@ class LSTM(Recurrent):
             bidirectional=bidirectional,
             reverse=reverse,
             clip=clip,
+            layer_norm=layer_norm,
+            recurrent_dropout=recurrent_dropout,
             dtype=dtype,
             proj_size=proj_size,
             peepholes=peepholes,
@@ -114,15 +120,11 @@ class LSTM(Recurrent):
         *,
         lengths: ArrayLike | None = None,
         offsets: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
         return_cells: bool = False,
     ) -> Any:
         """Inference: y and (h, c); with `return_cells`, also the last layer's c at every step, as y is."""
-        layers, design = self._current().packed, self._design
-        batch, x, h, c = self._arguments(x, state, lengths, offsets)
-        wanted = checks.flag("return_cells", return_cells)
-        cells, rows = batch.new(design.directions * design.hidden, self.dtype) if wanted else (None, None)
-        result = infer(design, layers, batch, x, h, c, rows), public_state(h, c, batch.batched)
-        return (*result, cells) if wanted else result
+        return self._infer(x, state, lengths, offsets, resets, checks.flag("return_cells", return_cells))
 
 
 class GRU(Recurrent):
@@ -152,6 +154,8 @@ class GRU(Recurrent):
         bidirectional: bool = False,
         reverse: bool = False,
         clip: float | None = None,
+        layer_norm: bool = False,
+        recurrent_dropout: float = 0.0,
         dtype: DTypeLike = "float32",
         backend: str | None = None,
         rng: Any = None,
@@ -166,6 +170,8 @@ class GRU(Recurrent):
             bidirectional=bidirectional,
             reverse=reverse,
             clip=clip,
+            layer_norm=layer_norm,
+            recurrent_dropout=recurrent_dropout,
             dtype=dtype,
             reset_after=reset_after,
             activations=activations,

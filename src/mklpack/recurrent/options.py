@@ -27,6 +27,12 @@ def _activations(defaults: tuple[str, ...], name: str, value: Any) -> tuple[Acti
     return tuple(activation_spec.checked(name, item) for item in value)
 
 
+def _roles(roles: list[str], activations: Sequence[ActivationLike]) -> dict[str, Any]:
+    return {
+        role: activation_spec.parse(role, each).code for role, each in zip(roles, activations, strict=True)
+    }
+
+
 @dataclass(frozen=True, kw_only=True)
 class RecurrentOptions(Options):
     input_size: int | None = option(optional(checks.integer))
@@ -38,13 +44,16 @@ class RecurrentOptions(Options):
     reverse: bool = option(checks.flag, False)
     dropout: float = option(fraction, 0.0)
     clip: float | None = option(optional(_clip), None)
+    layer_norm: bool = option(checks.flag, False, since=2)
+    recurrent_dropout: float = option(fraction, 0.0, since=2)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.bidirectional and self.reverse:
             raise ValueError("reverse and bidirectional cannot both be set")
 
-    def cell(self) -> tuple[str, Sequence[ActivationLike]]:
+    def cell(self) -> dict[str, Any]:
+        """The arguments of the engine's Stack that are particular to the kind."""
         raise NotImplementedError
 
 
@@ -52,8 +61,8 @@ class RecurrentOptions(Options):
 class RNNOptions(RecurrentOptions):
     nonlinearity: ActivationLike = option(activation_spec.checked, "tanh")
 
-    def cell(self) -> tuple[str, Sequence[ActivationLike]]:
-        return "rnn", ["sigmoid", self.nonlinearity, "tanh"]
+    def cell(self) -> dict[str, Any]:
+        return {"kind": b"rnn", **_roles(["candidate"], [self.nonlinearity])}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +77,9 @@ class LSTMOptions(RecurrentOptions):
         super().__post_init__()
         checks.integer("proj_size", self.proj_size, 0, self.hidden_size - 1)
 
-    def cell(self) -> tuple[str, Sequence[ActivationLike]]:
-        return "lstm_projected" if self.proj_size else "lstm", self.activations or _LSTM_ACTIVATIONS
+    def cell(self) -> dict[str, Any]:
+        roles = _roles(["gate", "candidate", "output"], self.activations or _LSTM_ACTIVATIONS)
+        return {"kind": b"lstm", "projection": self.proj_size, "peepholes": self.peepholes, **roles}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +89,11 @@ class GRUOptions(RecurrentOptions):
         optional(partial(_activations, _GRU_ACTIVATIONS)), None
     )
 
-    def cell(self) -> tuple[str, Sequence[ActivationLike]]:
-        gate, candidate = self.activations or _GRU_ACTIVATIONS
-        return "gru" if self.reset_after else "gru_reset_first", [gate, candidate, candidate]
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layer_norm and not self.reset_after:
+            raise ValueError("layer_norm cannot be combined with reset_after=False")
+
+    def cell(self) -> dict[str, Any]:
+        roles = _roles(["gate", "candidate"], self.activations or _GRU_ACTIVATIONS)
+        return {"kind": b"gru", "reset_first": not self.reset_after, **roles}

@@ -65,22 +65,30 @@ MKLPACK_INLINE void transpose_strip(const char* from, Size from_stride, Size row
 }
 
 template <class T>
-int pack(Rows b, int transposed, Size k, Size m, void* packed) {
-    const Size stride = panel_bytes<Floats<T>>(k), padded = round_up(m, panel_columns<T>);
-    const auto place = [=](Size line, Size column) {
-        return static_cast<char*>(packed) + column / panel_columns<T> * stride + line * line_bytes +
-               column % panel_columns<T> * Size(sizeof(T));
-    };
-    if (transposed) {
-        for (Size column = 0; column < padded; column += lanes<T>) {
-            transpose_strip<T>(b.data + lesser(column, m - 1) * b.stride, b.stride, lesser(lanes<T>, m - column), k,
-                               place(0, column), line_bytes);
+MKLPACK_INLINE char* place_of(void* packed, Size k, Size line, Size column) {
+    return static_cast<char*>(packed) + column / panel_columns<T> * panel_bytes<Floats<T>>(k) + line * line_bytes +
+           column % panel_columns<T> * Size(sizeof(T));
+}
+
+template <class T>
+__attribute__((noinline)) void pack_transposed(const Plain& w, void* packed) {
+    const Size padded = round_up(w.gates * round_up(w.units, lanes<T>), panel_columns<T>);
+    for (Size column = 0, unit = 0; column < padded; unit += lanes<T>) {
+        for (Size gate = 0; gate < w.gates && column < padded; ++gate, column += lanes<T>) {
+            const Size row = gate * w.all_units + w.unit + lesser(unit, w.units - 1);
+            transpose_strip<T>(row_of<char>(w.b, row), w.b.stride, lesser(lanes<T>, w.units - unit), w.k,
+                               place_of<T>(packed, w.k, 0, column), line_bytes);
         }
-        return 0;
     }
+}
+
+template <class T>
+int pack(Rows b, int transposed, Size k, Size m, void* packed) {
+    if (transposed) return pack_transposed<T>(Plain{b, 1, k, 1, m, 0, m}, packed), 0;
+    const Size padded = round_up(m, panel_columns<T>);
     for (Size line = 0; line < k; ++line) {
         const T* row = row_of<const T>(b, line);
-        const auto put = [&](Size i, Vec<T> v) { store(reinterpret_cast<T*>(place(line, i)), v); };
+        const auto put = [&](Size i, Vec<T> v) { store(reinterpret_cast<T*>(place_of<T>(packed, k, line, i)), v); };
         for_vectors<T>(m, [&](Size i, auto count) { put(i, load(row + i, count)); });
         for (Size i = round_up(m, lanes<T>); i < padded; i += lanes<T>) put(i, Vec<T>{});
     }
@@ -92,8 +100,14 @@ int pack(Rows b, int transposed, Size k, Size m, void* packed) {
 template <class T>
 const Format* float_format() {
     static constexpr Format format{block_columns<T>, packed_bytes<Floats<T>>, pack<T>, nullptr, nullptr,
-                                   multiply<Floats<T>>, 0};
+                                   multiply<Floats<T>>, 0, 1};
     return &format;
+}
+
+template <class T>
+void pack_plain(const Plain* w, void* packed) {
+    if (w->transposed) pack_transposed<T>(*w, packed);
+    else pack<T>(Rows{w->b.data + w->unit * Size(sizeof(T)), w->b.stride}, 0, w->k, w->units, packed);
 }
 
 // A piece of b is packed to stay in L2, and strips of a's columns pass over it.
@@ -114,7 +128,7 @@ void outer_product(const Outer* outer, void* scratch) {
         const Span span{0, k, item, panel_bytes<Scheme>(k), o.c.stride, o.c.stride, 0, 0};
         for (Size j = 0; j < o.n; j += even_width) {
             const Size n = lesser(even_width, o.n - j);
-            pack<T>(Rows{o.b.data + row * o.b.stride + j * item, o.b.stride, nullptr}, 0, k, n, scratch);
+            pack<T>(Rows{o.b.data + row * o.b.stride + j * item, o.b.stride}, 0, k, n, scratch);
             const Size fetches = divide_up(k, divide_up(n, group_columns) * (height / Scheme::rows));
             for (Size i = 0; i < o.m; i += height) {
                 const Size m = lesser(height, o.m - i);
@@ -130,7 +144,7 @@ void outer_product(const Outer* outer, void* scratch) {
                                 __builtin_prefetch(a + fetched * o.a.stride + byte, 0, 2);
                         char* c = o.c.data + (i + r) * o.c.stride + (j + column) * item;
                         tile_row_of<Scheme>(lesser(Scheme::rows, m - r), span, strip + r / Scheme::rows * tile_bytes,
-                                            b, c, row ? c : nullptr, lesser(group_columns, n - column));
+                                            b, c, row || o.accumulate ? c : nullptr, lesser(group_columns, n - column));
                     }
                 }
             }
@@ -140,25 +154,18 @@ void outer_product(const Outer* outer, void* scratch) {
 
 // Short runs are summed as they are, and the runs in double.
 template <class T>
-void column_sums(Rows a, Size rows, Size m, void* sums) {
-    constexpr Size width = 1024, run = 32;
-    for (Size first = 0; first < m; first += width) {
-        const Size columns = lesser(width, m - first);
-        T* out = static_cast<T*>(sums) + first;
-        double totals[width];
-        alignas(64) T partial[width];
-        for (Size i = 0; i < columns; ++i) totals[i] = 0;
-        for (Size start = 0; start < rows; start += run) {
-            memset(partial, 0, size_t(round_up(columns, lanes<T>)) * sizeof(T));
-            for (Size r = start; r < lesser(start + run, rows); ++r) {
-                const T* row = row_of<const T>(a, r) + first;
-                for_vectors<T>(columns, [&](Size i, auto count) {
-                    store(partial + i, load(partial + i) + load(row + i, count));
-                });
+void column_sums(Rows a, Rows b, Size rows, Size m, double* totals) {
+    constexpr Size run = 32;
+    for (Size start = 0; start < rows; start += run) {
+        const Size end = lesser(start + run, rows);
+        for_vectors<T>(m, [&](Size i, auto count) {
+            Vec<T> sum{};
+            for (Size r = start; r < end; ++r) {
+                const Vec<T> value = load(row_of<const T>(a, r) + i, count);
+                sum += b.data ? value * load(row_of<const T>(b, r) + i, count) : value;
             }
-            for (Size i = 0; i < columns; ++i) totals[i] += partial[i];
-        }
-        for (Size i = 0; i < columns; ++i) out[i] = T(totals[i]);
+            for (Size lane = 0; lane < lanes_in<T>(count); ++lane) totals[i + lane] += sum[lane];
+        });
     }
 }
 
@@ -166,7 +173,9 @@ template const Format* float_format<float>();
 template const Format* float_format<double>();
 template void outer_product<float>(const Outer*, void*);
 template void outer_product<double>(const Outer*, void*);
-template void column_sums<float>(Rows, Size, Size, void*);
-template void column_sums<double>(Rows, Size, Size, void*);
+template void column_sums<float>(Rows, Rows, Size, Size, double*);
+template void column_sums<double>(Rows, Rows, Size, Size, double*);
+template void pack_plain<float>(const Plain*, void*);
+template void pack_plain<double>(const Plain*, void*);
 
 }  // namespace MKLPACK_ISA

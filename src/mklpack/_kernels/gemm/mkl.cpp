@@ -98,7 +98,7 @@ struct Floats {
     static void outer(const Outer* o, void*) {
         const OneThread serial;
         Mkl<T>::gemm(CblasRowMajor, CblasTrans, CblasNoTrans, o->m, o->n, o->rows, 1, data<T>(o->a), leading<T>(o->a),
-                     data<T>(o->b), leading<T>(o->b), 0, row_of<T>(o->c, 0), leading<T>(o->c));
+                     data<T>(o->b), leading<T>(o->b), T(o->accumulate), row_of<T>(o->c, 0), leading<T>(o->c));
     }
 
     // VML sets the flush mode itself, so the thread's is passed on.
@@ -108,7 +108,7 @@ struct Floats {
         Mkl<T>::math[function](n, static_cast<const T*>(x), static_cast<T*>(y), VML_HA | VML_ERRMODE_IGNORE | flush);
     }
 
-    static constexpr Format format{block_columns, bytes, pack, nullptr, nullptr, multiply, 1};
+    static constexpr Format format{block_columns, bytes, pack, nullptr, nullptr, multiply, 1, 0};
 };
 
 // Narrow weights come transposed, with each output's weights in one row.
@@ -125,7 +125,7 @@ struct Bfloat16 {
     }
 
     static int pack(Rows b, int, Size k, Size m, void* packed) {
-        const Rows narrowed{static_cast<char*>(std::malloc(size_t(m * stride(k)))), stride(k), nullptr};
+        const Rows narrowed{static_cast<char*>(std::malloc(size_t(m * stride(k)))), stride(k)};
         if (!narrowed.data) return 1;
         narrow(b, m, k, narrowed);
         const OneThread serial;
@@ -145,7 +145,7 @@ struct Bfloat16 {
                                           row_of<float>(p->c, 0), leading<float>(p->c));
     }
 
-    static constexpr Format format{block_columns, bytes, pack, stride, narrow, multiply, 1};
+    static constexpr Format format{block_columns, bytes, pack, stride, narrow, multiply, 1, 0};
 };
 
 // A narrowed row is its Levels, then its bytes. A packed block is its Units, then MKL's buffer.
@@ -202,7 +202,7 @@ struct Int8 {
         }
     }
 
-    static constexpr Format format{block_columns, bytes, pack, stride, narrow, multiply, 1};
+    static constexpr Format format{block_columns, bytes, pack, stride, narrow, multiply, 1, 0};
 };
 
 }  // namespace

@@ -157,7 +157,7 @@ void narrow(Rows a, Size rows, Size k, Rows narrowed) {
 
 template <class Scheme>
 constexpr Format format{block_columns<float>, packed_bytes<Scheme>, pack<Scheme>, narrow_stride<Scheme>,
-                        narrow<Scheme>, multiply<Scheme>, 0};
+                        narrow<Scheme>, multiply<Scheme>, 0, 1};
 
 }  // namespace
 

@@ -182,13 +182,13 @@ void multiply(const Product* product) {
 
     Span span{0, 0, p.a.stride, panel_bytes<Scheme>(p.k), p.c.stride, 0, 0, line_bytes};
     if (tiles > 1) span.ahead_step /= tiles;
-    const Size next_group = (p.backwards ? -group : group) * span.panel_stride;
+    const Size next_group = (p.descending ? -group : group) * span.panel_stride;
     do {
         const bool onto_c = p.accumulate || span.first > 0;
         span.lines = lesser(span_lines, lines - span.first);
         span.add_stride = onto_c ? span.c_stride : 0;
         for (Size g = 0; g < groups; ++g) {
-            const Size panel = (p.backwards ? groups - 1 - g : g) * group;
+            const Size panel = (p.descending ? groups - 1 - g : g) * group;
             const Size columns = lesser(group_columns, p.m - panel * panel_columns<T>);
             const char* b = static_cast<const char*>(p.packed) + panel * span.panel_stride;
             const char* bias = p.bias ? static_cast<const char*>(p.bias) + panel * line_bytes : nullptr;
@@ -209,7 +209,7 @@ void multiply(const Product* product) {
     } while (span.first < lines);
 }
 
-// Two of the widest tiles.
-template <class T> constexpr Size block_columns = (vector_bytes == 64 ? 16 : 8) * panel_columns<T>;
+// A tile's width at several rows.
+template <class T> constexpr Size block_columns = 4 * panel_columns<T>;
 
 }  // namespace MKLPACK_ISA

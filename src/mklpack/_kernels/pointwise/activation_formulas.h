@@ -25,6 +25,10 @@ template <class V> struct Relu : Formula<V> {
     V finish(V x, V) const { return at_least(x, V{}); }
 };
 
+// x may be the input or the output. A selection, not a product: an infinite dy behind a closed unit must give 0.
+template <class V>
+MKLPACK_INLINE V relu_gradient(V x, V dy) { return keep_nan(x, x > 0 ? dy : V{}); }
+
 template <class V> struct LeakyRelu : Formula<V> {
     V finish(V x, V) const { return x > 0 ? x : x * this->alpha; }
 };

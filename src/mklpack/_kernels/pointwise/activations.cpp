@@ -95,10 +95,8 @@ void activate_backward(const Activation* f, VectorMath math, const void* x, cons
     if (y && f->kind == ACT_TANH) return from_value(TanhSlope<V>{});
     if (y && f->kind == ACT_SIGMOID) return from_value(SigmoidSlope<V>{});
     if (f->kind == ACT_RELU) {
-        // A selection, not a product: an infinite dy behind a closed unit must give 0.
         return evaluate_array<Identity<V>>(*f, math, static_cast<const T*>(x), n, [=](Size i, auto count, V v) {
-            const V passed = v > 0 ? load(static_cast<const T*>(dy) + i, count) : V{};
-            store(static_cast<T*>(dx) + i, keep_nan(v, passed), count);
+            store(static_cast<T*>(dx) + i, relu_gradient(v, load(static_cast<const T*>(dy) + i, count)), count);
         });
     }
     with_formulas<V>(f->kind, [&](auto, auto slope) {

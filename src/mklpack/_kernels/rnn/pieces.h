@@ -3,44 +3,74 @@
 // Between passes values wait in planes, which have one slot for each row and unit of the piece. The equations are
 // compiled for two kinds of piece:
 //   Buffered  fills L1, and serves every option. An activation is one call over neighbouring planes, as VML needs.
-//   Fused     is a few vectors of one row, for the default cell on our own maths. Its planes live in registers.
+//   Fused     is a few vectors of one row, for the usual activations on our own maths. Its planes live in registers.
 #pragma once
 
 #include "_kernels/exports.h"
 #include "_kernels/pointwise/activation_formulas.h"
+#include "_kernels/rnn/cell.h"
 #include "_kernels/rnn/gates.h"
 
 namespace MKLPACK_ISA {
 
-// One vector of units in one row.
-template <class T, class Count>
+enum Role { GATE, CANDIDATE, OUTPUT };  // of an activation
+
+// One vector of units in one row. Lanes beyond the last unit compute on padding.
+template <class T, bool fused>
 struct Cursor {
     using V = Vec<T>;
-    Size row, unit, hidden;
-    Count count;
+    const Step& step;
+    Size row, unit, end;
     V* slot;
     Size plane_vectors;
-    bool looks_ahead;  // fetch the same units of the next row, in matrices that have a stride
 
     MKLPACK_INLINE V& operator[](int plane) const { return slot[plane * plane_vectors]; }
 
-    // Matrices and parameters with their gates one after another, as PyTorch has them.
-    MKLPACK_INLINE T* find(const Rows& m, int gate) const {
-        T* p = row_of<T>(m, row) + gate * hidden + unit;
-        if (looks_ahead && m.stride) __builtin_prefetch(reinterpret_cast<char*>(p) + m.stride);
+    // No fused cell has these options.
+    MKLPACK_INLINE double clip() const { return fused ? 0 : step.constants->clip; }
+    MKLPACK_INLINE bool peeps() const { return !fused && step.constants->vectors[WEIGHT_PEEPHOLE]; }
+
+    MKLPACK_INLINE bool has(StepBuffer buffer) const { return step.buffers[buffer].data; }
+    MKLPACK_INLINE bool taping() const { return step.tape[TAPE_Z].data; }
+
+    // `gate` of `gates` in a row that is interleaved.
+    MKLPACK_INLINE V get(StepBuffer buffer, int gate = 0, int gates = 1) const {
+        return load(interleaved(step.buffers[buffer], gate, gates));
+    }
+    MKLPACK_INLINE void set(StepBuffer buffer, V v) const { store(interleaved(step.buffers[buffer], 0, 1), v); }
+    MKLPACK_INLINE V parameter(Parameter which, int gate = 0, int gates = 1) const {
+        return load(static_cast<const T*>(step.constants->vectors[which]) + unit * gates + gate * lanes<T>);
+    }
+    MKLPACK_INLINE V recall(int field, int gate = 0, int gates = 1) const {
+        return load(look_ahead(interleaved(step.tape[field], gate, gates), field));
+    }
+    MKLPACK_INLINE void record(int field, V v, int gate = 0, int gates = 1) const {
+        if (step.tape[field].data) store(look_ahead(interleaved(step.tape[field], gate, gates), field), v);
+    }
+
+    // For rows with their gates one after another, or with neighbours: no padding is written.
+    MKLPACK_INLINE void set_exactly(StepBuffer buffer, V v, int gate = 0) const {
+        store_exactly(in_turn(step.buffers[buffer], gate), v);
+    }
+    MKLPACK_INLINE void record_exactly(int field, V v, int gate) const {
+        store_exactly(look_ahead(in_turn(step.tape[field], gate), field), v);
+    }
+
+private:
+    MKLPACK_INLINE T* interleaved(const Rows& m, int gate, int gates) const {
+        return row_of<T>(m, row) + unit * gates + gate * lanes<T>;
+    }
+    MKLPACK_INLINE T* in_turn(const Rows& m, int gate) const {
+        return row_of<T>(m, row) + gate * step.constants->hidden + unit;
+    }
+    MKLPACK_INLINE void store_exactly(T* p, V v) const {
+        if (__builtin_expect(unit + lanes<T> <= end, 1)) store(p, v);
+        else store(p, v, end - unit);
+    }
+    // A tape is too large to be in cache.
+    MKLPACK_INLINE T* look_ahead(T* p, int field) const {
+        if (fused) __builtin_prefetch(reinterpret_cast<char*>(p) + step.tape[field].stride);
         return p;
-    }
-    MKLPACK_INLINE V get(const Rows& m, int gate = 0) const { return load(find(m, gate), count); }
-    MKLPACK_INLINE V get(const void* p, int gate = 0) const {
-        return load(static_cast<const T*>(p) + gate * hidden + unit, count);
-    }
-    MKLPACK_INLINE void set(const Rows& m, V v, int gate = 0) const { store(find(m, gate), v, count); }
-    MKLPACK_INLINE void set_if_wanted(const Rows& m, V v, int gate = 0) const {
-        if (m.data) set(m, v, gate);
-    }
-    // A product of several gates, which alternate vector by vector.
-    MKLPACK_INLINE V get_interleaved(const Rows& m, int gate, int gates) const {
-        return load(row_of<const T>(m, row) + unit * gates + gate * lanes<T>);
     }
 };
 
@@ -49,126 +79,111 @@ constexpr int most_planes = 16;
 template <class T>
 struct Buffered {
     static constexpr Size capacity = 1024 / sizeof(T);
+    const Step& step;
     Tile tile;
-    const Cell& cell;
     Size vectors;  // in a plane
     Vec<T>* planes;
 
     template <class Body>
     MKLPACK_INLINE void pass(Body body) const {
-        Vec<T>* slot = planes;
-        for (Size row = tile.row; row < tile.row + tile.rows; ++row) {
-            for_vectors<T>(tile.units, [&](Size i, auto count) MKLPACK_LAMBDA {
-                body(Cursor<T, decltype(count)>{row, tile.unit + i, cell.hidden, count, slot++, vectors, false});
-            });
+        const Size end = tile.unit + tile.units;
+        for (Size v = 0, row = tile.row, unit = tile.unit; v < vectors; ++v) {
+            body(Cursor<T, false>{step, row, unit, end, planes + v, vectors});
+            if ((unit += lanes<T>) >= end) unit = tile.unit, ++row;
         }
     }
 
     // Planes [y, y + count) = f(planes [x, x + count)).
-    MKLPACK_INLINE void apply(const Activation& f, int x, int y, int count = 1) const {
-        activate<T>(&f, cell.math, planes + x * vectors, planes + y * vectors, count * vectors * lanes<T>);
+    MKLPACK_INLINE void apply(Role f, int x, int y, int count = 1) const {
+        activate<T>(&step.constants->activations[f], step.constants->math, planes + x * vectors, planes + y * vectors,
+                    count * vectors * lanes<T>);
     }
     // Turns planes d from the gradient of y = f(x) into the gradient of x.
-    MKLPACK_INLINE void chain(const Activation& f, int x, int y, int d, int count = 1) const {
-        activate_backward<T>(&f, cell.math, planes + x * vectors, planes + y * vectors, planes + d * vectors,
-                             planes + d * vectors, count * vectors * lanes<T>);
+    MKLPACK_INLINE void chain(Role f, int x, int y, int d, int count = 1) const {
+        activate_backward<T>(&step.constants->activations[f], step.constants->math, planes + x * vectors,
+                             planes + y * vectors, planes + d * vectors, planes + d * vectors,
+                             count * vectors * lanes<T>);
     }
 };
 
-template <class T, int vectors, class Count>
+// Gates are sigmoids, and the others are tanh; with `rectifies`, the candidate is a ReLU.
+template <int vectors, bool rectifies>
 struct Fused {
-    using V = Vec<T>;
-    Size unit, hidden;
-    Count count;
+    using V = Vec<float>;
+    const Step& step;
+    Size row, unit, end;
     V* planes;
 
     template <class Body>
     MKLPACK_INLINE void pass(Body body) const {
         MKLPACK_UNROLL
         for (int v = 0; v < vectors; ++v) {
-            const bool new_line = v * vector_bytes % 64 == 0;
-            body(Cursor<T, Count>{0, unit + v * lanes<T>, hidden, count, planes + v, vectors, new_line});
+            const Size first = unit + v * lanes<float>;  // only the last vector can be part full
+            body(Cursor<float, true>{step, row, first, v + 1 < vectors ? first + lanes<float> : end, planes + v, vectors});
         }
     }
 
-    // f is known to the compiler.
-    MKLPACK_INLINE void apply(const Activation& f, int x, int y, int count = 1) const {
+    MKLPACK_INLINE void apply(Role f, int x, int y, int count = 1) const {
         MKLPACK_UNROLL
         for (int v = 0; v < count * vectors; ++v) {
             const V z = planes[x * vectors + v];
-            planes[y * vectors + v] = f.kind == ACT_SIGMOID ? gate_sigmoid(z) : gate_tanh(z);
+            planes[y * vectors + v] = f == GATE ? gate_sigmoid(z) : rectifies ? Relu<V>{}.finish(z, z) : gate_tanh(z);
         }
     }
-    MKLPACK_INLINE void chain(const Activation& f, int, int y, int d, int count = 1) const {
+    MKLPACK_INLINE void chain(Role f, int, int y, int d, int count = 1) const {
         MKLPACK_UNROLL
         for (int v = 0; v < count * vectors; ++v) {
             const V value = planes[y * vectors + v];
-            planes[d * vectors + v] *=
-                f.kind == ACT_SIGMOID ? SigmoidSlope<V>::from_value(value) : TanhSlope<V>::from_value(value);
+            V& gradient = planes[d * vectors + v];
+            if (f == GATE) gradient *= SigmoidSlope<V>::from_value(value);
+            else if (rectifies) gradient = relu_gradient(value, gradient);
+            else gradient *= TanhSlope<V>::from_value(value);
         }
     }
 };
 
-// Equations is a type with a static run(step, piece).
+// Equations is a type with a static run(piece), and the fused_vectors that it has registers for.
 template <class T, class Equations>
-__attribute__((flatten, noinline)) void run_buffered(const Step& step, const Tile& tile) {
+__attribute__((flatten)) void run_buffered(const void* context, const Tile* whole) {
     constexpr Size capacity = Buffered<T>::capacity;
     Vec<T> planes[most_planes * capacity / lanes<T>];
-    const Step s = step;  // a copy that no store can touch
+    const Tile tile = *whole;
     const Size units = lesser(round_up(tile.units, lanes<T>), capacity), rows = capacity / units;
     for (Size r = 0; r < tile.rows; r += rows) {
         for (Size u = 0; u < tile.units; u += units) {
             const Tile part{tile.row + r, lesser(rows, tile.rows - r), tile.unit + u, lesser(units, tile.units - u)};
-            Equations::run(s, Buffered<T>{part, *s.cell, part.rows * divide_up(part.units, lanes<T>), planes});
+            Equations::run(Buffered<T>{*static_cast<const Step*>(context), part,
+                                       part.rows * divide_up(part.units, lanes<T>), planes});
         }
     }
 }
 
-template <class T, class Equations, int vectors, class Count>
-MKLPACK_INLINE void run_piece(const Step& s, Size unit, Count count) {
-    Vec<T> planes[most_planes * vectors];
-    Equations::run(s, Fused<T, vectors, Count>{unit, s.cell->hidden, count, planes});
-}
-
-// The options are spelt out as constants, and each row's addresses found once, for the compiler to fold.
-template <class T, class Equations>
-__attribute__((flatten, noinline)) void run_fused(const Step& step, const Tile& tile) {
+template <class Equations, bool rectifies>
+__attribute__((flatten)) void run_fused(const void* __restrict context, const Tile* tile) {
     constexpr int vectors = Equations::fused_vectors;
-    constexpr Activation sigmoid{ACT_SIGMOID, 0, 0}, tanh{ACT_TANH, 0, 0};
-    const Cell cell{step.cell->hidden, sigmoid, tanh, tanh, 0, step.cell->bias,
-                    step.cell->candidate_bias, nullptr, nullptr};
-    const Size end = tile.unit + tile.units, last = tile.row + tile.rows - 1;
-    for (Size row = tile.row; row <= last; ++row) {
-        const auto one = [row](const Rows& m) MKLPACK_LAMBDA { return Rows{row_of<char>(m, row), 0, nullptr}; };
-        // For those that are too large to be in cache; the stride leads to the next row.
-        const auto far = [&](const Rows& m) MKLPACK_LAMBDA {
-            char* data = row_of<char>(m, row);
-            return Rows{data, row_of<char>(m, lesser(row + 1, last)) - data, nullptr};
-        };
-        const Tape& t = step.tape;
-        const Step s{&cell, one(step.product), one(step.relay), one(step.next), one(step.inner), one(step.c),
-                     one(step.dh), far(step.input), far(step.y), one(step.cells),
-                     Tape{far(t.z), far(t.h), far(t.memo), one(t.inner), far(t.dz), far(t.dinner)}};
-        Size unit = tile.unit;
-        for (; unit + vectors * lanes<T> <= end; unit += vectors * lanes<T>)
-            run_piece<T, Equations, vectors>(s, unit, Whole{});
-        for_vectors<T>(end - unit, [&](Size i, auto count) MKLPACK_LAMBDA {
-            run_piece<T, Equations, 1>(s, unit + i, count);
-        });
+    const Step& step = *static_cast<const Step*>(context);
+    const Size first = tile->unit, end = first + tile->units;
+    for (Size row = tile->row, rows_end = row + tile->rows; row < rows_end; ++row) {
+        Size unit = first;
+        for (; unit + (vectors - 1) * lanes<float> < end; unit += vectors * lanes<float>) {
+            Vec<float> planes[most_planes * vectors];
+            Equations::run(Fused<vectors, rectifies>{step, row, unit, end, planes});
+        }
+        for (; vectors > 1 && unit < end; unit += lanes<float>) {
+            Vec<float> planes[most_planes];
+            Equations::run(Fused<1, rectifies>{step, row, unit, end, planes});
+        }
     }
 }
 
-// A Pointwise function of some equations.
-template <class T, class Equations>
-void pointwise(const void* context, const Tile* tile) {
-    const Step& step = *static_cast<const Step*>(context);
-    const Cell& cell = *step.cell;
-    if constexpr (Equations::fused_vectors > 0 && sizeof(T) == 4) {
-        if (cell.gate.kind == ACT_SIGMOID && cell.candidate.kind == ACT_TANH && cell.output.kind == ACT_TANH &&
-            cell.clip == 0 && !cell.peephole && !cell.math)
-            return run_fused<T, Equations>(step, *tile);
-    }
-    run_buffered<T, Equations>(step, *tile);
-}
+// Declares the equations of a stage, which are written as passes over the piece p.
+#define MKLPACK_EQUATIONS(Name, vectors)                  \
+    struct Name {                                         \
+        static constexpr int fused_vectors = vectors;     \
+        template <class Piece>                            \
+        static MKLPACK_INLINE void run(const Piece& p);   \
+    };                                                    \
+    template <class Piece>                                \
+    MKLPACK_INLINE void Name::run(const Piece& p)
 
 }  // namespace MKLPACK_ISA

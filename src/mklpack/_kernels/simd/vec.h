@@ -65,7 +65,7 @@ constexpr Size round_up(Size n, Size to) { return divide_up(n, to) * to; }
 
 template <class T>
 MKLPACK_INLINE T* row_of(const Rows& m, Size row) {
-    return reinterpret_cast<T*>(m.data + (m.index ? m.index[row] : row) * m.stride);
+    return reinterpret_cast<T*>(m.data + row * m.stride);
 }
 
 template <class T>
@@ -84,6 +84,9 @@ MKLPACK_INLINE void store(T* p, Vec<T> v) { *reinterpret_cast<typename VectorOf<
 
 // How many lanes take part: all of them, or the first Size at the end of an array.
 struct Whole {};
+
+template <class T> constexpr Size lanes_in(Whole) { return lanes<T>; }
+template <class T> constexpr Size lanes_in(Size count) { return count; }
 
 template <class T> MKLPACK_INLINE Vec<T> load(const T* p, Whole) { return load(p); }
 template <class T> MKLPACK_INLINE void store(T* p, Vec<T> v, Whole) { store(p, v); }

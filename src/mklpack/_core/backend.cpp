@@ -1,0 +1,38 @@
+// Combines the kernel builds, and MKL's table once it is loaded, into backends.
+#include <atomic>
+
+#include "_core/engine.h"
+
+namespace {
+
+std::atomic<const InstructionSet*> chosen{nullptr};
+std::atomic<const MklKernels*> mkl{nullptr};
+
+}  // namespace
+
+const InstructionSet* mp_instruction_sets() { return mklpack_instruction_sets; }
+
+const InstructionSet* mp_instruction_set() {
+    const InstructionSet* build = chosen;
+    if (build) return build;
+    for (build = mklpack_instruction_sets; !build->supported();) ++build;
+    return chosen = build;
+}
+
+void mp_set_instruction_set(const InstructionSet* build) { chosen = build; }
+
+void mp_install_mkl(const MklKernels* kernels) { mkl = kernels; }
+
+Backend mp_backend(int which, ptrdiff_t itemsize, int precision) {
+    const InstructionSet* build = mp_instruction_set();
+    const Kernels* kernels = build->kernels(itemsize);
+    const ptrdiff_t weight_bytes = precision == MP_FULL ? itemsize : precision == MP_INT8 ? 1 : 2;
+    if (which == MP_NATIVE) {
+        const Format* format = precision == MP_FULL ? kernels->format : precision == MP_INT8 ? build->int8() : build->bfloat16();
+        return {kernels, format, kernels->outer, nullptr, weight_bytes};
+    }
+    const MklKernels& table = *mkl;
+    const bool wide = itemsize == 8;
+    const Format* format = precision == MP_FULL ? table.format[wide] : precision == MP_INT8 ? table.int8 : table.bfloat16;
+    return {kernels, format, table.outer[wide], table.math[wide], weight_bytes};
+}

@@ -1,0 +1,21 @@
+"""Python's way into the engine. It trusts its callers, except where it says that it takes anything.
+
+The parts are included, because every module more costs seconds to compile and time to import.
+"""
+
+cimport cython
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy, memset, strcpy
+
+import os
+import threading
+
+cnp.import_array()
+
+include "python/backends.pxi"
+include "python/threads.pxi"
+include "python/memory.pxi"
+include "python/products.pxi"
+include "python/stacks.pxi"
+include "python/streams.pxi"

@@ -1,0 +1,197 @@
+# The C interface of the engine, for Cython. The headers document it.
+
+from libc.stdint cimport uint64_t
+
+
+cdef extern from "_kernels/kernels.h" nogil:
+    ctypedef Py_ssize_t Size "ptrdiff_t"
+
+    ctypedef struct Rows:
+        char* data
+        Size stride
+
+    enum:
+        ACT_IDENTITY, ACT_RELU, ACT_TANH, ACT_SQRT, ACT_ABS, ACT_SIGMOID, ACT_SILU, ACT_SOFTPLUS
+        ACT_LEAKY_RELU, ACT_ELU, ACT_HARD_SIGMOID, ACT_GELU, ACT_GELU_TANH
+        MATH_INV_SQRT
+
+    ctypedef struct Activation:
+        int kind
+        double alpha, beta
+
+    ctypedef void (*VectorMath)(int, const void*, void*, Size) noexcept nogil
+
+    ctypedef struct ActivationKernels:
+        void (*forward)(const Activation*, VectorMath, const void*, void*, Size) noexcept nogil
+        void (*backward)(const Activation*, VectorMath, const void*, const void*, const void*, void*,
+                         Size) noexcept nogil
+
+    ctypedef struct Format
+    ctypedef struct MklKernels
+    cdef struct SoftmaxKernels
+    cdef struct NormKernels
+
+    ctypedef struct Kernels:
+        Size itemsize
+        const ActivationKernels* activations
+        const SoftmaxKernels* softmax
+        const NormKernels* norm
+
+    ctypedef struct InstructionSet:
+        const char* name
+        int (*supported)() noexcept nogil
+        double (*fma_peak)(Size) noexcept nogil
+
+
+cdef extern from "_runtime/blocks.h" nogil:
+    enum:
+        BLOCK_LARGE_BYTES
+    void* mp_block_new(size_t, bint)
+    size_t mp_block_bytes(const void*)
+    void mp_block_free(void*)
+
+
+cdef extern from "_runtime/team.h" nogil:
+    ctypedef int (*Poll)() noexcept nogil
+    ctypedef void (*Task)(void* context, Size index, int thread) noexcept nogil
+
+    ctypedef struct Lender:
+        void (*run)(void* context, int count, void (*work)(void*, size_t) noexcept nogil, void* argument) noexcept nogil
+        void* context
+
+    ctypedef struct Threads:
+        int count
+        const Lender* lender
+        Poll poll
+
+    ctypedef struct Team:
+        int size
+        bint stopped
+
+    int mp_threads_for(double work)
+    void mp_team_begin(Team*, const Threads*, int wanted, bint flush)
+    void mp_team_run(Team*, Task, void* context, Size count)
+    void mp_team_end(Team*)
+
+
+cdef extern from "_core/engine.h" nogil:
+    enum:
+        MP_OK, MP_NO_MEMORY, MP_STOPPED
+        MP_NATIVE, MP_MKL
+        MP_FULL, MP_BFLOAT16, MP_INT8
+        PARAMETER_COUNT
+
+    ctypedef struct Backend:
+        const Kernels* kernels
+        const Format* format
+        VectorMath math
+
+    const InstructionSet* mp_instruction_sets()
+    const InstructionSet* mp_instruction_set()
+    void mp_set_instruction_set(const InstructionSet*)
+    void mp_install_mkl(const MklKernels*)
+    Backend mp_backend(int which, Size itemsize, int precision)
+
+    ctypedef struct Matrix:
+        Backend backend
+        Size k, units, blocks, block_bytes
+
+    ctypedef struct Dense:
+        Size rows
+        Rows a, c, y
+        const void* bias
+        Activation activation
+        bint accumulate, descending
+
+    Matrix mp_matrix(Backend, Rows b, bint transposed, Size k, Size units, Size gates)
+    int mp_matrix_pack(Matrix*, const Threads*)
+    void mp_matrix_free(Matrix*)
+    int mp_multiply(const Matrix*, const Dense*, const Threads*)
+    int mp_dense_gradients(const Backend*, Size rows, Size m, Size n, Rows a, Rows b, void* weight, void* bias,
+                           const Threads*)
+
+    ctypedef struct Design:
+        const char* kind
+        Size inputs, hidden, projection, layers
+        bint bidirectional, reverse, bias, peepholes, reset_first, layer_norm
+        double clip
+        Activation gate, candidate, output
+
+    ctypedef struct Shape:
+        Size rows, columns
+
+    ctypedef struct Sizes:
+        Size layers, directions, inputs, outputs, cells, itemsize
+
+    ctypedef struct Stack
+    ctypedef struct Weights
+    ctypedef struct Tape
+
+    ctypedef struct Batch:
+        Size count, steps
+        const Size* lengths
+        const Size* sequence_starts
+        const Size* step_starts
+        const Size* state_rows
+
+    ctypedef struct Series:
+        char* data
+        Size step, sequence, direction
+
+    ctypedef struct State:
+        char* data
+        Size sweep, sequence
+
+    ctypedef struct Forward:
+        Batch batch
+        Series x, y, cells, resets
+        State initial[2]
+        State final[2]
+        double dropout, recurrent_dropout
+        uint64_t seed
+
+    ctypedef struct Backward:
+        Series dy, dx
+        State final[2]
+        State initial[2]
+        void** parameters
+
+    ctypedef struct Outline:
+        Size workers
+        double longest
+        size_t scratch_bytes
+
+    Stack* mp_stack_new(const Design*, Backend, const Format* first_input)
+    Stack* mp_stack_copy(const Stack*)
+    void mp_stack_free(Stack*)
+    Sizes mp_stack_sizes(const Stack*)
+    Shape mp_stack_shape(const Stack*, Size layer, int parameter)
+    Weights* mp_weights_new(const Stack*, const void** arrays, bint pack, const Threads*)
+    void mp_weights_free(Weights*)
+    int mp_forward(const Weights*, const Forward*, Tape**, void* scratch, const Threads*)
+    size_t mp_scratch_bytes(const Weights*, Size count)
+    void mp_tape_free(Tape*)
+    int mp_backward(const Weights*, const Tape*, const Backward*, const Threads*)
+    Outline mp_outline(const Stack*, Size count, Size steps, bint training, int threads, Size cache_bytes)
+
+
+cdef inline Size divide_up(Size n, Size by) noexcept nogil:
+    return (n + by - 1) // by
+
+
+cdef inline Size round_up(Size n, Size to) noexcept nogil:
+    return divide_up(n, to) * to
+
+
+cdef inline Rows dense(const void* data, Size stride) noexcept nogil:
+    return Rows(<char*>data, stride)
+
+
+cdef inline Rows below(Rows m, Size row, Size offset) noexcept nogil:
+    """The part of a matrix that starts at `row`, `offset` bytes in."""
+    return dense(m.data + row * m.stride + offset, m.stride)
+
+
+cdef inline State state_at(const void* data, Size count, Size row_bytes) noexcept nogil:
+    """Contiguous (sweeps, count, size)."""
+    return State(<char*>data, count * row_bytes, row_bytes)

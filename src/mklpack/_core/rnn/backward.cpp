@@ -1,0 +1,243 @@
+// The backward pass of a stack.
+//
+// Each round goes down the layers. In a layer, the lanes run back through time, and multiply each chunk's gradients by
+// W_ih while they are in cache; then all threads add up the gradients of the parameters.
+#include "_core/gemm/sums.h"
+#include "_core/rnn/driver.h"
+
+namespace {
+
+constexpr int derived_fields = TAPE_FIELDS - TAPE_KEPT;
+
+// What is derived for a round's rows: for each direction its fields, and dx of the even and the odd layers.
+class Derived {
+public:
+    Derived(const Stack& stack, Size rows, bool wants_dx) : matrices_(2 * (derived_fields + 2)) {
+        const Size layers = stack.design.layers, first = wants_dx ? stack.design.inputs : 0;
+        const Size dx[] = {std::max(first, layers > 2 ? stack.features(1) : 0), layers > 1 ? stack.features(1) : 0};
+        for (Size direction = 0; direction < stack.directions; ++direction) {
+            for (int i = 0; i < derived_fields + 2; ++i) {
+                const Size width = i < derived_fields ? stack.cell(layers - 1).widths[TAPE_KEPT + i] : dx[i - derived_fields];
+                matrices_.allocate(direction * (derived_fields + 2) + i, rows, width * stack.itemsize);
+            }
+        }
+    }
+
+    bool failed() const { return matrices_.failed; }
+    Rows field(Size direction, int which) const { return matrices_[direction * (derived_fields + 2) + which - TAPE_KEPT]; }
+    Rows dx(Size direction, Size layer) const { return field(direction, TAPE_FIELDS + int(layer & 1)); }
+
+private:
+    Matrices matrices_;
+};
+
+struct BackwardScratch {
+    Carver carver;
+    Carried carried;
+    Transient transient;
+    Rows dy;
+
+    BackwardScratch(const Stack& stack, const Plan& plan, char* base)
+        : carver{base}, carried(carver, stack.strides[BACKWARD], plan.group),
+          transient(carver, stack.strides[BACKWARD], plan.group, 0, 0),
+          dy(carver.carve(plan.chunk_rows, stack.strides[BACKWARD][STEP_INPUT])) {}
+};
+
+// One sweep of one group.
+struct BackwardRunner {
+    const Stack& stack;
+    const Sweeps& sweeps;
+    const Plan& plan;
+    const Backward& call;
+    const Tape& tape;
+    const Derived& derived;
+    const Group& group;
+    const BackwardScratch scratch;
+    const Size layer, direction;
+    const Size index = layer * stack.directions + direction, item = stack.itemsize;
+    const bool descending = !(direction || stack.design.reverse), masked = tape.dropout.recurrent > 0;
+    const Cell& cell = stack.cell(layer);
+    const Sweep& sweep = sweeps[index];
+    const Carried& carried = scratch.carried;
+
+    void load_states(Range ranks) const {
+        for (Size rank = ranks.first; rank < ranks.end; ++rank) {
+            copy_row(row_at(carried.h, rank), group.at(call.final[0], rank, index), stack.outputs * item);
+            if (cell.has_c) copy_row(row_at(carried.c, rank), group.at(call.final[1], rank, index), stack.design.hidden * item);
+            for (const Rows& operand : carried.operands) copy_row(row_at(operand, rank), nullptr, operand.stride);
+            if (masked) {
+                stack.kernels().drop(nullptr, tape.dropout.recurrent_key(index, group.sequence(rank)),
+                                     tape.dropout.recurrent, 0, stack.outputs, row_at(carried.mask, rank));
+            }
+        }
+    }
+
+    // A chunk's rows of the gradient of this sweep's output: the caller's, or the sum of what the layer above sent down.
+    Rows fetch_dy(Crew& crew, const Span& chunk) const {
+        const bool top = layer == stack.design.layers - 1, drops = tape.dropout.between_layers > 0;
+        if (top && !call.dy.data) return {};
+        const Size width = stack.outputs * item;
+        const auto above = [&](Size d) { return below(derived.dx(d, layer + 1), group.round_row + chunk.row, direction * width); };
+        if (!top && !drops && stack.directions == 1) return above(0);
+        crew.share([&](int part) {
+            group.each_row(chunk, descending, Range(chunk.rows, part, crew.size()), [&](Size row, Size rank, Size time) {
+                char* dy = row_at(scratch.dy, row);
+                if (top) return copy_row(dy, group.at(call.dy, rank, time, direction), width);
+                if (stack.directions == 2) stack.kernels().add(row_at(above(0), row), row_at(above(1), row), stack.outputs, dy);
+                if (drops) {
+                    stack.kernels().drop(stack.directions == 2 ? dy : row_at(above(0), row), tape.dropout.output_key(layer, group.sequence(rank), time),
+                                         tape.dropout.between_layers, direction * stack.outputs, stack.outputs, dy);
+                }
+            });
+        });
+        return scratch.dy;
+    }
+
+    void run_chunk(Crew& crew, const Span& chunk) const {
+        Step step{&sweep.constants, {}, {}};
+        for (int field = 0; field < TAPE_FIELDS; ++field) {
+            step.tape[field] = field < TAPE_KEPT ? below(tape.field(stack, index, field), group.tape_row + chunk.row)
+                                                 : below(derived.field(direction, field), group.round_row + chunk.row);
+        }
+        step.buffers[STEP_INPUT] = fetch_dy(crew, chunk);
+        const TimeLoop loop{stack, cell, sweep, group, BACKWARD, descending, false, masked, carried, scratch.transient,
+                            nullptr, tape.resets ? tape.resets.get() + group.tape_row : nullptr};
+        loop.run(crew, chunk, step);
+        if (cell.finish_input_backward) {
+            crew.share([&](int part) {
+                const Range rows(chunk.rows, part, crew.size());
+                const Tile tile{rows.first, rows.size(), 0, stack.design.hidden};
+                cell.finish_input_backward(&step, &tile);
+            });
+        }
+        if (!sweep.input.k || !(layer || call.dx.data)) return;
+        const Rows dproduct = step.tape[cell.finish_input_backward ? TAPE_DPRODUCT_IH : TAPE_DZ];
+        const Rows dx = below(derived.dx(direction, layer), group.round_row + chunk.row);
+        crew.share([&](int part) {
+            // A narrow input has too few blocks to go round.
+            const bool by_rows = sweep.input.blocks < crew.size();
+            const Range rows(chunk.rows, by_rows ? part : 0, by_rows ? crew.size() : 1);
+            if (!rows.size()) return;
+            multiply_blocks(sweep.input, {rows.size(), below(dproduct, rows.first), below(dx, rows.first), nullptr, false, false, true, nullptr, nullptr},
+                            Range(sweep.input.blocks, by_rows ? 0 : part, by_rows ? 1 : crew.size()));
+        });
+    }
+
+    // What a sequence's last step handed on still has to pass through W_hh.
+    void store_states(Crew& crew) const {
+        const Matrix& matrix = sweep.matrices[cell.backward.stages[0].matrix];
+        const Rows product = scratch.transient.product;
+        if (call.initial[0].data) {
+            if (!descending) {
+                crew.share([&](int part) {
+                    const Range ranks(group.count, part, crew.size());
+                    for (Size rank = ranks.first; rank < ranks.end; ++rank)
+                        if (group.length(rank) % 2 == 0)
+                            copy_row(row_at(carried.operands[1], rank), row_at(carried.operands[0], rank), carried.operands[0].stride);
+                });
+            }
+            crew.share([&](int part) {
+                multiply_blocks(matrix, {group.count, carried.operands[1], product, nullptr, false, false, true, nullptr, nullptr},
+                                Range(matrix.blocks, part, crew.size()));
+            });
+        }
+        crew.share([&](int part) {
+            const Range ranks(group.count, part, crew.size());
+            for (Size rank = ranks.first; rank < ranks.end; ++rank) {
+                if (cell.has_c && call.initial[1].data)
+                    copy_row(group.at(call.initial[1], rank, index), row_at(carried.c, rank), stack.design.hidden * item);
+                if (!call.initial[0].data) continue;
+                char *dh = row_at(carried.h, rank), *through = row_at(product, rank);
+                if (masked) stack.kernels().scale(through, row_at(carried.mask, rank), stack.outputs, through);
+                if (group.length(rank)) stack.kernels().add(dh, through, stack.outputs, dh);
+                copy_row(group.at(call.initial[0], rank, index), dh, stack.outputs * item);
+            }
+        });
+    }
+
+    void run(Crew& crew) const {
+        crew.share([&](int part) { load_states(Range(group.count, part, crew.size())); });
+        for (Span rest = group.all(descending); rest.steps;) {
+            run_chunk(crew, group.take(rest, plan.chunk_rows, descending));
+            if (rest.steps && crew.stopped()) return;
+        }
+        store_states(crew);
+    }
+};
+
+int add_parameter_gradients(const Stack& stack, const Backward& call, const Tape& tape, const Derived& derived,
+                            Size layer, Size tape_row, Size rows, bool accumulate, Team& team) {
+    const Cell& cell = stack.cell(layer);
+    const Size item = stack.itemsize;
+    Sum sums[2 * MOST_GRADIENTS];
+    Size count = 0;
+    for (Size direction = 0; direction < stack.directions; ++direction) {
+        const auto field = [&](int which) {
+            if (which == TAPE_NONE) return Rows{};
+            return which < TAPE_KEPT ? below(tape.field(stack, layer * stack.directions + direction, which), tape_row)
+                                     : derived.field(direction, which);
+        };
+        for (const Gradient* g = cell.gradients; g < cell.gradients + cell.gradient_count; ++g) {
+            const Size inputs = g->kind == GRADIENT_OUTER ? cell.shapes[g->parameter].columns : 1;
+            const auto place = [&](int parameter) {
+                return static_cast<char*>(call.parameters[stack.array_index(layer, direction, parameter)]) + g->first * inputs * item;
+            };
+            sums[count++] = {g->kind, field(g->left), cell.widths[g->left], g->left_first, g->count,
+                             below(field(g->right), 0, g->right_first * item), inputs, place(g->parameter),
+                             g->kind == GRADIENT_COPY ? place(BIAS_IH) : nullptr};
+        }
+    }
+    return add_up(stack.backend, sums, count, rows, accumulate, team);
+}
+
+// Gives the caller one member's part of a group's dx.
+void store_dx(const Stack& stack, const Series& dx, const Derived& derived, const Group& group, Size part, Size parts) {
+    const Size features = stack.features(0);
+    const auto source = [&](Size direction, Size row) {
+        return row_at(stack.design.inputs ? derived.dx(direction, 0) : derived.field(direction, TAPE_DZ), group.round_row + row);
+    };
+    group.each_row(group.all(false), false, Range(group.rows, part, parts), [&](Size row, Size rank, Size time) {
+        if (stack.directions == 2) stack.kernels().add(source(0, row), source(1, row), features, group.at(dx, rank, time));
+        else copy_row(group.at(dx, rank, time), source(0, row), features * stack.itemsize);
+    });
+    group.zero_padding(dx, Range(group.count, part, parts), 0, features * stack.itemsize);
+}
+
+}  // namespace
+
+int mp_backward(const Weights* weights, const Tape* tape, const Backward* call, const Threads* threads) {
+    const Stack& stack = *weights->stack;
+    Workload workload = tape->schedule.workload;
+    workload.lanes = tape->lanes;
+    Driver driver(*weights, BACKWARD, tape->schedule, workload, threads, true);
+    const Plan& plan = driver.plan;
+    if (const int status = driver.reserve(BackwardScratch(stack, plan, nullptr).carver.used)) return status;
+    const Derived derived(stack, driver.round_rows(), call->dx.data);
+    if (derived.failed()) return MP_NO_MEMORY;
+
+    // An empty batch has no round, and its gradients are zeros.
+    for (Size layer = 0; call->parameters && !workload.sequences && layer < stack.design.layers; ++layer)
+        if (const int status = add_parameter_gradients(stack, *call, *tape, derived, layer, 0, 0, false, driver.team)) return status;
+
+    return driver.each_round([&](Size first_rank, Size rows) {
+        for (Size layer = stack.design.layers - 1; layer >= 0; --layer) {
+            driver.each_crew([&](Assignment& job) {
+                for (Size direction = job.first_direction; direction < job.end_direction; ++direction) {
+                    BackwardRunner{stack, *driver.sweeps, plan, *call, *tape, derived, job.group,
+                           BackwardScratch(stack, plan, job.scratch), layer, direction}.run(job.crew);
+                }
+            });
+            if (!call->parameters) continue;
+            if (const int status = add_parameter_gradients(stack, *call, *tape, derived, layer, driver.groups[0].tape_row,
+                                                           rows, first_rank > 0, driver.team))
+                return status;
+        }
+        const Size parts = plan.workers() / plan.lanes;
+        if (call->dx.data) {
+            run_tasks(driver.team, plan.workers(), [&](Size task, int) {
+                store_dx(stack, call->dx, derived, driver.groups[task / parts], task % parts, parts);
+            });
+        }
+        return int(MP_OK);
+    });
+}

@@ -1,0 +1,34 @@
+#include "_core/rnn/driver.h"
+
+Driver::Driver(const Weights& weights, Pass pass, const Schedule& schedule, const Workload& workload, const Threads* threads,
+               bool training)
+    : stack(*weights.stack), schedule_(schedule), costs_(pass == FORWARD && training ? stack.training_costs() : stack.costs[pass]),
+      plan(prepare(weights, pass, workload, threads)),
+      // Backward's sums may have work for threads that its loop has not.
+      team(threads, pass == FORWARD ? int(plan.workers()) : std::max(int(plan.workers()), mp_threads_for(double(workload.rows) * stack.costs[pass].step)), true) {
+    if (team.size < plan.workers()) plan = make_plan(costs_, workload, team.size, core_cache_bytes());
+}
+
+// Packing comes first, since it takes the threads for itself.
+Plan Driver::prepare(const Weights& weights, Pass pass, const Workload& workload, const Threads* threads) {
+    if (weights.packs) {
+        sweeps = weights.packed_for(pass, threads);
+    } else {
+        const Threads to_the_end{threads->count, threads->lender, nullptr};
+        if (own_sweeps_.emplace(stack, weights.arrays, pass, &workload, &to_the_end).status == MP_OK) sweeps = &*own_sweeps_;
+    }
+    return make_plan(costs_, workload, threads->count, core_cache_bytes());
+}
+
+int Driver::reserve(Size bytes, void* given) {
+    if (!sweeps || schedule_.failed) return MP_NO_MEMORY;
+    crew_bytes_ = round_up(bytes, alignof(Crew::Part));
+    const Size total = parts_bytes(plan) + (plan.lanes << plan.directions_apart) * crew_bytes_;
+    if (given || total <= Size(sizeof small_scratch_)) {
+        scratch_ = given ? static_cast<char*>(given) : small_scratch_;
+        return MP_OK;
+    }
+    if (!(block_ = new_block(total + line_bytes))) return MP_NO_MEMORY;
+    scratch_ = block_.get() + reinterpret_cast<uintptr_t>(block_.get()) % alignof(Crew::Part);  // blocks are aligned to a line
+    return MP_OK;
+}

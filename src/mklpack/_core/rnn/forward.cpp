@@ -1,0 +1,302 @@
+// The forward pass of a stack: inference, a stream's steps, and with a tape, training.
+//
+// A group goes through the layers a slab at a time, so that what lies between them does not grow with the steps. In a
+// bidirectional stack the slab has to be all the steps, and the directions meet after each layer.
+#include <new>
+
+#include "_core/rnn/driver.h"
+
+namespace {
+
+constexpr Size stream_rows = 24;  // a chunk, in scratch that is kept: a process may hold thousands
+
+// A crew's scratch. The layers share all but their state, unless they run at once, as a pipeline.
+class ForwardScratch {
+public:
+    // What one layer needs for a chunk. In a pipeline, what a station hands on alternates between two buffers.
+    struct Chunk {
+        Transient transient;
+        Rows gathered, narrowed, projected[2], output[2], cells;
+    };
+
+    ForwardScratch(const Stack& stack, const Plan& plan, char* base) : stack_(stack), plan_(plan), base_(base) {
+        Carver carried{nullptr}, chunk{nullptr};
+        Carried(carried, stack.strides[FORWARD], plan.group);
+        carve(chunk);
+        carried_bytes_ = carried.used, chunk_bytes_ = chunk.used;
+        layers_ = stack.directions == 1 ? stack.design.layers : 1;
+    }
+
+    Size bytes() const { return layers_ * carried_bytes_ + (plan_.pipelined ? layers_ : 1) * chunk_bytes_; }
+
+    Carried carried(Size layer) const {
+        Carver carver{base_ + (layers_ > 1 ? layer : 0) * carried_bytes_};
+        return Carried(carver, stack_.strides[FORWARD], plan_.group);
+    }
+    Chunk chunk(Size layer) const {
+        Carver carver{base_ + layers_ * carried_bytes_ + (plan_.pipelined ? layer : 0) * chunk_bytes_};
+        return carve(carver);
+    }
+
+private:
+    Chunk carve(Carver& carver) const {
+        const Size* strides = stack_.strides[FORWARD];
+        const Size rows = plan_.chunk_rows, slab = stack_.directions == 1 ? plan_.slab_rows : rows;
+        Chunk chunk;
+        chunk.transient = Transient(carver, strides, plan_.group, plan_.pipelined ? 1 : plan_.crew, stack_.narrowed_operand);
+        chunk.gathered = carver.carve(rows, stride_for(stack_.design.inputs * stack_.itemsize));
+        chunk.narrowed = carver.carve(rows, stack_.narrowed_input);
+        for (int i = 0; i < 2; ++i) {
+            const bool own = i == 0 || plan_.pipelined;
+            chunk.projected[i] = own ? carver.carve(rows, strides[STEP_INPUT]) : chunk.projected[0];
+            chunk.output[i] = own ? carver.carve(slab, strides[STEP_OUTPUT]) : chunk.output[0];
+        }
+        chunk.cells = carver.carve(rows, strides[STEP_CELLS]);
+        return chunk;
+    }
+
+    const Stack& stack_;
+    const Plan& plan_;
+    char* base_;
+    Size carried_bytes_, chunk_bytes_, layers_;
+};
+
+// Some steps on their way through the layers.
+struct Slab {
+    Span span;
+    int parity;
+};
+
+// One direction of one group.
+struct ForwardRunner {
+    const Stack& stack;
+    const Sweeps& sweeps;
+    const Plan& plan;
+    const Forward& call;
+    const Tape* tape;
+    const Rows* between;  // for a bidirectional stack without a tape: a round's output of the even and the odd layers
+    const Group& group;
+    const ForwardScratch scratch;
+    const Size direction;
+    const bool flipped;
+    const bool descending = direction || stack.design.reverse;
+    const Size item = stack.itemsize, last = stack.design.layers - 1;
+    const Dropout dropout{call.dropout, call.recurrent_dropout, call.seed};
+
+    Size sweep_of(Size layer) const { return layer * stack.directions + direction; }
+
+    // A chunk's rows of a layer's output, with all directions.
+    Rows output_of(Size layer, const Slab& slab, const Span& chunk) const {
+        if (layer < last && tape) return below(tape->field(stack, sweep_of(layer + 1), TAPE_X), group.tape_row + chunk.row);
+        if (layer < last && stack.directions == 2) return below(between[layer & 1], group.round_row + chunk.row);
+        return below(scratch.chunk(layer).output[slab.parity], stack.directions == 1 ? chunk.row - slab.span.row : 0);
+    }
+
+    // With the tape's rows of a chunk.
+    Step step_for(Size layer, const Span& chunk) const {
+        Step step{&sweeps[sweep_of(layer)].constants, {}, {}};
+        for (int field = 0; tape && field < TAPE_KEPT; ++field)
+            step.tape[field] = below(tape->field(stack, sweep_of(layer), field), group.tape_row + chunk.row);
+        return step;
+    }
+
+    void load_states(Size layer, Range ranks) const {
+        const Carried carried = scratch.carried(layer);
+        const Size sweep = sweep_of(layer), bytes = stack.outputs * item;
+        for (Size rank = ranks.first; rank < ranks.end; ++rank) {
+            char *h = row_at(carried.h, rank), *mask = row_at(carried.mask, rank);
+            const char* initial = group.at(call.initial[0], rank, sweep);
+            copy_row(h, initial, bytes);
+            if (stack.cells[0].has_c) copy_row(row_at(carried.c, rank), group.at(call.initial[1], rank, sweep), stack.design.hidden * item);
+            char* operand = row_at(carried.operands[descending ? ~group.length(rank) & 1 : 0], rank);
+            if (dropout.recurrent > 0) {
+                stack.kernels().drop(nullptr, dropout.recurrent_key(sweep, group.sequence(rank)), dropout.recurrent, 0, stack.outputs, mask);
+                stack.kernels().scale(h, mask, stack.outputs, operand);
+            } else {
+                copy_row(operand, initial, bytes);
+            }
+        }
+    }
+
+    void store_states(Size layer, Range ranks) const {
+        const Carried carried = scratch.carried(layer);
+        const Size bytes[] = {stack.outputs * item, stack.design.hidden * item};
+        for (int i = 0; i <= stack.cells[0].has_c; ++i)
+            for (Size rank = ranks.first; call.final[i].data && rank < ranks.end; ++rank)
+                copy_row(group.at(call.final[i], rank, sweep_of(layer)), row_at(i ? carried.c : carried.h, rank), bytes[i]);
+        if (layer < last || !group.batch->lengths) return;
+        group.zero_padding(call.y, ranks, direction, bytes[0]);
+        group.zero_padding(call.cells, ranks, direction, bytes[1]);
+    }
+
+    // The first station of a layer: a chunk's input product, with its biases.
+    void project(Crew& crew, Size layer, const Slab& slab, const Span& chunk) const {
+        const Cell& cell = stack.cell(layer);
+        const Sweep& sweep = sweeps[sweep_of(layer)];
+        const Matrix& matrix = sweep.input;
+        const ForwardScratch::Chunk buffers = scratch.chunk(layer);
+        const Rows projected = buffers.projected[slab.parity];
+        const void* bias = sweep.constants.vectors[BIAS_IH];
+        const bool records = tape && layer == 0 && direction == 0, narrows = matrix.k && matrix.backend.format->narrow;
+
+        Rows x = layer ? output_of(layer - 1, slab, chunk) : matrix.k && !records ? group.in_place(call.x, chunk, matrix.k * item) : Rows{};
+        const bool gathers = !x.data;
+        if (gathers) x = records ? below(tape->field(stack, 0, TAPE_X), group.tape_row + chunk.row) : buffers.gathered;
+        if (gathers || narrows) {
+            crew.share([&](int part) {
+                const Range rows(chunk.rows, part, crew.size());
+                if (gathers) {
+                    group.each_row(chunk, descending, rows, [&](Size row, Size rank, Size time) {
+                        const char* source = group.at(call.x, rank, time);
+                        if (matrix.k) copy_row(row_at(x, row), source, matrix.k * item);
+                        else stack.kernels().interleave(source, cell.gates, stack.design.hidden, bias, cell.gates, row_at(projected, row));
+                        if (records && tape->resets) tape->resets.get()[group.tape_row + chunk.row + row] = *group.at(call.resets, rank, time);
+                    });
+                }
+                if (narrows) narrow(matrix, below(x, rows.first), rows.size(), below(buffers.narrowed, rows.first));
+            });
+        }
+        if (!matrix.k) return;
+        crew.share([&](int part) {
+            multiply_blocks(matrix, {chunk.rows, narrows ? buffers.narrowed : x, projected, cell.finish_input ? nullptr : bias,
+                                     false, flipped, true, nullptr, nullptr}, Range(matrix.blocks, part, crew.size()));
+        });
+        if (!cell.finish_input) return;
+        Step step = step_for(layer, chunk);
+        step.buffers[STEP_INPUT] = projected;
+        crew.share([&](int part) {
+            const Range rows(chunk.rows, part, crew.size());
+            const Tile tile{rows.first, rows.size(), 0, stack.design.hidden};
+            cell.finish_input(&step, &tile);
+        });
+    }
+
+    // The second station: the chunk's steps, and then what becomes of their output.
+    void recur(Crew& crew, Size layer, const Slab& slab, const Span& chunk) const {
+        const ForwardScratch::Chunk buffers = scratch.chunk(layer);
+        const Size width = stack.outputs * item;
+        const Rows output = below(output_of(layer, slab, chunk), 0, layer < last ? direction * width : 0);
+        Step step = step_for(layer, chunk);
+        step.buffers[STEP_INPUT] = buffers.projected[slab.parity];
+        step.buffers[STEP_OUTPUT] = output;
+        if (layer == last && call.cells.data) step.buffers[STEP_CELLS] = buffers.cells;
+        const TimeLoop loop{stack, stack.cell(layer), sweeps[sweep_of(layer)], group, FORWARD, descending, flipped,
+                            dropout.recurrent > 0, scratch.carried(layer), buffers.transient,
+                            call.resets.data ? &call.resets : nullptr, nullptr};
+        loop.run(crew, chunk, step);
+        if (layer < last ? !(dropout.between_layers > 0) : !call.y.data && !call.cells.data) return;
+        crew.share([&](int part) {
+            group.each_row(chunk, descending, Range(chunk.rows, part, crew.size()), [&](Size row, Size rank, Size time) {
+                char* h = row_at(output, row);
+                if (layer < last) {
+                    return stack.kernels().drop(h, dropout.output_key(layer, group.sequence(rank), time),
+                                                dropout.between_layers, direction * stack.outputs, stack.outputs, h);
+                }
+                if (call.y.data) copy_row(group.at(call.y, rank, time, direction), h, width);
+                if (call.cells.data)
+                    copy_row(group.at(call.cells, rank, time, direction), row_at(buffers.cells, row), stack.design.hidden * item);
+            });
+        });
+    }
+
+    // The crew shares the units of every product.
+    void run_together(Crew& crew, Range layers) const {
+        for (Span rest = group.all(descending); rest.steps;) {
+            const Slab slab{group.take(rest, stack.directions == 1 ? plan.slab_rows : rest.rows, descending), 0};
+            for (Size layer = layers.first; layer < layers.end; ++layer) {
+                for (Span left = slab.span; left.steps;) {
+                    const Span chunk = group.take(left, plan.chunk_rows, descending);
+                    project(crew, layer, slab, chunk);
+                    recur(crew, layer, slab, chunk);
+                    if (chunk.rows < group.rows && crew.stopped()) return;
+                }
+            }
+        }
+    }
+
+    // Each member has some stations, and is one slab behind the member before it.
+    void run_pipeline(Crew& crew, Team& team, int thread) const {
+        Size members[2 * most_pipeline_threads];
+        for (Size station = 0; station <= 2 * last + 1; ++station) members[station] = member_at(stack.costs[FORWARD], station, plan.crew);
+        Slab slabs[most_pipeline_threads];
+        Span rest = group.all(descending);
+        for (Size wave = 0, count = 0; (rest.steps || wave < count + plan.crew - 1) && !crew.stopped(); ++wave) {
+            if (rest.steps) slabs[count++ % most_pipeline_threads] = {group.take(rest, plan.slab_rows, descending), int(wave & 1)};
+            crew.share([&](int part) {
+                if (wave < part || wave - part >= count) return;
+                const Slab& slab = slabs[(wave - part) % most_pipeline_threads];
+                Crew alone(&team, thread);
+                for (Size station = 0; station <= 2 * last + 1; ++station) {
+                    if (members[station] != part) continue;
+                    if (station % 2) recur(alone, station / 2, slab, slab.span);
+                    else project(alone, station / 2, slab, slab.span);
+                }
+            });
+        }
+    }
+};
+
+}  // namespace
+
+int mp_forward(const Weights* weights, const Forward* call, Tape** tape, void* scratch, const Threads* threads) {
+    const Stack& stack = *weights->stack;
+    std::unique_ptr<Tape> made(tape ? new (std::nothrow) Tape(stack, *call) : nullptr);
+    if (tape && (!made || made->failed)) return MP_NO_MEMORY;
+    const Schedule own(made ? Batch{} : call->batch);
+    const Schedule& schedule = made ? made->schedule : own;
+    const Threads alone{1, nullptr, threads->poll};
+    Driver driver(*weights, FORWARD, schedule, schedule.workload, scratch ? &alone : threads, made != nullptr);
+    Plan& plan = driver.plan;
+    if (scratch) plan.chunk_rows = plan.slab_rows = std::min(plan.chunk_rows, std::max(plan.group, stream_rows));
+    if (const int status = driver.reserve(ForwardScratch(stack, plan, nullptr).bytes(), scratch)) return status;
+
+    const Size layers = stack.design.layers, turns = stack.directions == 1 ? 1 : layers;
+    Block spare[2];
+    Rows between[2] = {};
+    for (Size i = 0; !made && i < std::min<Size>(turns - 1, 2); ++i) {
+        const Size stride = stride_for(stack.features(1) * stack.itemsize);
+        if (!(spare[i] = new_block(driver.round_rows(), stride))) return MP_NO_MEMORY;
+        between[i] = {spare[i].get(), stride};
+    }
+    const bool flipped = weights->descending.load(std::memory_order_relaxed);
+    // Threads that share small weights would lose more by passing this flag around than they gain.
+    if (schedule.workload.steps % 2 && stack.costs[FORWARD].step > 8192) weights->descending.store(!flipped, std::memory_order_relaxed);
+
+    const int status = driver.each_round([&](Size, Size) {
+        for (Size turn = 0; turn < turns; ++turn) {
+            const Range these(layers, turn, turns);
+            driver.each_crew([&](Assignment& job) {
+                Crew& crew = job.crew;
+                for (Size direction = job.first_direction; direction < job.end_direction; ++direction) {
+                    const ForwardRunner runner{stack, *driver.sweeps, plan, *call, made.get(), between, job.group,
+                                        ForwardScratch(stack, plan, job.scratch), direction, flipped};
+                    const auto each_layer = [&](auto move) {
+                        crew.share([&](int part) {
+                            for (Size layer = these.first; layer < these.end; ++layer)
+                                (runner.*move)(layer, Range(job.group.count, part, crew.size()));
+                        });
+                    };
+                    each_layer(&ForwardRunner::load_states);
+                    if (plan.pipelined) runner.run_pipeline(crew, driver.team, job.thread);
+                    else runner.run_together(crew, these);
+                    each_layer(&ForwardRunner::store_states);
+                }
+            });
+        }
+        return int(MP_OK);
+    });
+    if (made && !status) made->lanes = plan.lanes, *tape = made.release();
+    return status;
+}
+
+size_t mp_scratch_bytes(const Weights* weights, Size count) {
+    const Stack& stack = *weights->stack;
+    Plan plan = make_plan(stack.costs[FORWARD], {count, 1, count, 0}, 1, core_cache_bytes());
+    plan.chunk_rows = plan.slab_rows = std::max(plan.group, stream_rows);
+    return size_t(ForwardScratch(stack, plan, nullptr).bytes());
+}
+
+Outline mp_outline(const Stack* stack, Size count, Size steps, int training, int threads, Size cache_bytes) {
+    const Plan plan = make_plan(training ? stack->training_costs() : stack->costs[FORWARD], {count, steps, count * steps, 0}, threads, cache_bytes);
+    return {plan.workers(), plan.longest, size_t((plan.lanes << plan.directions_apart) * ForwardScratch(*stack, plan, nullptr).bytes())};
+}

@@ -1,1 +1,0 @@
-# Nothing here is visible from Python; see timeloop.pxd.
