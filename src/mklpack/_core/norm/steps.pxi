@@ -1,19 +1,14 @@
-# Batch normalisation as a list of steps: passes over the tiles of an array, and algebra on its channels between them.
+# Batch normalisation as a series of steps: passes over the tiles of an array, and algebra on its channels between them.
 #
 # Where one band holds all the rows, a task takes its group of channels through every step while they are in cache.
 
-cdef enum:
-    MOST_STEPS = 8
-
-
 cdef struct Job
+cdef struct Walk
 
 # Channels [first, end) in one band of rows. A step of algebra serves all the bands and ignores `band`.
 ctypedef void (*Action)(const Job* job, Size first, Size end, Size band) noexcept nogil
-
-cdef struct Step:
-    Action action
-    bint on_tiles
+# Calls on_channels or on_tiles for each step, in order.
+ctypedef void (*Steps)(Walk* walk) noexcept nogil
 
 cdef struct Job:
     Norm norm
@@ -30,9 +25,17 @@ cdef struct Job:
     double* sums  # (bands, 2, slots), if summing
     Rows coefficients  # (NORM_COEFFICIENTS, slots)
 
-    Step steps[<int>MOST_STEPS]
-    int step_count, current
-    bint summing, descending
+    Steps steps
+    bint summing, wants_dx
+
+# One way through a job's steps: for one group of channels, or on a team for all, or with neither just to count them.
+cdef struct Walk:
+    const Job* job
+    Size group
+    Team* team
+    int steps, visits
+    Action action
+    bint descending
 
 
 cdef inline double rounded(const Job* job, double value) noexcept nogil:
@@ -187,47 +190,60 @@ cdef void keep_only_scale(const Job* job, Size first, Size end, Size _band) noex
 
 # ---- Running the steps ----
 
-cdef void plan(Job* job, const Norm* norm, bint summing) noexcept nogil:
+cdef void plan(Job* job, const Norm* norm, Steps steps, bint summing) noexcept nogil:
     job.norm, job.passes = norm[0], <const Passes*>norm.backend.kernels.norm
     job.tiles = cut(norm.outer, norm.channels, norm.inner, norm.backend.kernels.itemsize, summing)
-    job.summing, job.step_count, job.wide_math = summing, 0, NULL
+    job.steps, job.summing, job.wide_math = steps, summing, NULL
     if norm.backend.math:
         job.wide_math = c.mp_backend(c.MP_MKL, 8, c.MP_FULL).math
 
 
-cdef void on_channels(Job* job, Action action) noexcept nogil:
-    job.steps[job.step_count] = Step(action, False)
-    job.step_count += 1
-
-
-cdef void on_tiles(Job* job, Action action) noexcept nogil:
-    job.steps[job.step_count] = Step(action, True)
-    job.step_count += 1
-
-
-cdef inline void run_step(const Job* job, int step, Size group, Size band) noexcept nogil:
+cdef inline void run_action(const Job* job, Action action, Size group, Size band) noexcept nogil:
     cdef Size first = group * job.tiles.group_size
-    job.steps[step].action(job, first, min(first + job.tiles.group_size, job.norm.channels), band)
+    action(job, first, min(first + job.tiles.group_size, job.norm.channels), band)
 
 
-cdef void run_all_steps(void* context, Size group, int _thread) noexcept nogil:
-    cdef int step
-    for step in range((<Job*>context).step_count):
-        run_step(<Job*>context, step, group, 0)
+cdef void run_one_tile(void* context, Size index, int _thread) noexcept nogil:
+    cdef const Walk* walk = <Walk*>context
+    cdef Size groups = walk.job.tiles.groups
+    if walk.descending:
+        index = groups * walk.job.tiles.bands - 1 - index
+    run_action(walk.job, walk.action, index % groups, index // groups)
 
 
-cdef void run_current_step(void* context, Size index, int _thread) noexcept nogil:
-    cdef const Job* job = <Job*>context
-    if job.descending:
-        index = job.tiles.groups * job.tiles.bands - 1 - index
-    run_step(job, job.current, index % job.tiles.groups, index // job.tiles.groups)
+cdef void take_step(Walk* walk, Action action, Size bands, bint descending) noexcept nogil:
+    walk.steps += 1
+    if walk.team:
+        walk.action, walk.descending = action, descending
+        c.mp_team_run(walk.team, run_one_tile, walk, walk.job.tiles.groups * bands)
+    elif walk.group >= 0:
+        run_action(walk.job, action, walk.group, 0)
+
+
+cdef void on_channels(Walk* walk, Action action) noexcept nogil:
+    take_step(walk, action, 1, False)
+
+
+cdef void on_tiles(Walk* walk, Action action) noexcept nogil:
+    """Alternate visits go in opposite orders, and so begin with what the cache still holds."""
+    take_step(walk, action, walk.job.tiles.bands, walk.visits % 2)
+    walk.visits += 1
+
+
+cdef int walk_steps(const Job* job, Size group, Team* team) noexcept nogil:
+    """Returns how many there are."""
+    cdef Walk walk = Walk(job, group, team, 0, 0, NULL, False)
+    job.steps(&walk)
+    return walk.steps
+
+
+cdef void run_one_group(void* context, Size group, int _thread) noexcept nogil:
+    walk_steps(<Job*>context, group, NULL)
 
 
 cdef int run(Job* job, bint interruptible) noexcept nogil:
     cdef Size padded = round_up(job.tiles.slots, 16), sums = 2 * job.tiles.bands * job.tiles.slots if job.summing else 0
     cdef double elements = job.norm.outer * job.norm.channels * job.norm.inner
-    cdef int step, visits = 0
-    cdef bint tiled
     cdef Team team
     cdef char* scratch = <char*>c.mp_block_new(8 * ((NORM_COEFFICIENTS + 2) * padded + sums), False)
     if not scratch:
@@ -235,18 +251,11 @@ cdef int run(Job* job, bint interruptible) noexcept nogil:
     job.coefficients = dense(scratch, padded * job.tiles.itemsize)
     job.inv_std = <double*>scratch + NORM_COEFFICIENTS * padded
     job.shift, job.sums = job.inv_std + padded, job.inv_std + 2 * padded
-    begin_team(&team, elements * (3 * job.step_count), interruptible)
+    begin_team(&team, elements * (3 * walk_steps(job, -1, NULL)), interruptible)
     if job.tiles.bands == 1:
-        c.mp_team_run(&team, run_all_steps, job, job.tiles.groups)
+        c.mp_team_run(&team, run_one_group, job, job.tiles.groups)
     else:
-        for step in range(job.step_count):
-            # Alternate visits go in opposite orders, and so begin with what the cache still holds.
-            tiled = job.steps[step].on_tiles
-            job.current, job.descending = step, tiled and visits % 2
-            c.mp_team_run(&team, run_current_step, job, job.tiles.groups * (job.tiles.bands if tiled else 1))
-            visits += tiled
-            if team.stopped:
-                break
+        walk_steps(job, -1, &team)
     c.mp_team_end(&team)
     c.mp_block_free(scratch)
     return -1 if team.stopped else 0
@@ -258,6 +267,35 @@ cdef void fill(void* data, Size count, Size itemsize, double value) noexcept nog
         set_element(data, i, itemsize, value)
 
 
+cdef void forward_steps(Walk* walk) noexcept nogil:
+    if walk.job.norm.batch_statistics:
+        on_channels(walk, guess_mean)
+        on_tiles(walk, sum_input)
+        on_channels(walk, find_statistics)
+        if walk.job.tiles.itemsize == 8:  # the sums have no digits to spare for a poor guess, so they are taken again
+            on_channels(walk, shift_by_mean)
+            on_tiles(walk, sum_input)
+            on_channels(walk, find_statistics)
+    on_channels(walk, prepare_affine)
+    on_tiles(walk, normalize)
+
+
+cdef void backward_steps(Walk* walk) noexcept nogil:
+    cdef const Job* job = walk.job
+    on_channels(walk, prepare_affine)
+    if job.norm.activation.kind != ACT_IDENTITY:
+        on_tiles(walk, normalize)
+    if job.summing:
+        on_channels(walk, shift_by_mean)
+        on_tiles(walk, sum_gradient)
+        on_channels(walk, find_gradients)
+    if job.wants_dx and job.norm.batch_statistics:
+        on_tiles(walk, input_gradient)
+    elif job.wants_dx:
+        on_channels(walk, keep_only_scale)
+        on_tiles(walk, scale_gradient)
+
+
 cdef int norm_forward(const Norm* norm, const void* x, void* y, void* copy, bint interruptible) noexcept nogil:
     cdef Job job
     if norm.outer == 0 or norm.inner == 0:
@@ -265,18 +303,8 @@ cdef int norm_forward(const Norm* norm, const void* x, void* y, void* copy, bint
             fill(norm.mean, norm.channels, 8, NAN)
             fill(norm.var, norm.channels, 8, NAN)
         return 0
-    plan(&job, norm, norm.batch_statistics)
+    plan(&job, norm, forward_steps, norm.batch_statistics)
     job.arrays.x, job.arrays.dy, job.arrays.out, job.arrays.copy = <const char*>x, NULL, <char*>y, <char*>copy
-    if norm.batch_statistics:
-        on_channels(&job, guess_mean)
-        on_tiles(&job, sum_input)
-        on_channels(&job, find_statistics)
-        if job.tiles.itemsize == 8:  # the sums have no digits to spare for a poor guess, so they are taken again
-            on_channels(&job, shift_by_mean)
-            on_tiles(&job, sum_input)
-            on_channels(&job, find_statistics)
-    on_channels(&job, prepare_affine)
-    on_tiles(&job, normalize)
     return run(&job, interruptible)
 
 
@@ -290,26 +318,14 @@ cdef int norm_backward(const Norm* norm, const void* x, const void* dy, void* dx
         fill(dweight, norm.channels, norm.backend.kernels.itemsize, 0)
         fill(dbias, norm.channels, norm.backend.kernels.itemsize, 0)
         return 0
-    plan(&job, norm, summing)
+    plan(&job, norm, backward_steps, summing)
     job.arrays.x, job.arrays.dy, job.arrays.out, job.arrays.copy = <const char*>x, <const char*>dy, <char*>dx, NULL
-    job.dweight, job.dbias = dweight, dbias
-    on_channels(&job, prepare_affine)
-    if norm.activation.kind != ACT_IDENTITY:
-        on_tiles(&job, normalize)
-        if not dx:
-            spare = c.mp_block_new(norm.outer * norm.channels * norm.inner * job.tiles.itemsize, False)
-            if not spare:
-                return 1
-            job.arrays.out = <char*>spare
-    if summing:
-        on_channels(&job, shift_by_mean)
-        on_tiles(&job, sum_gradient)
-        on_channels(&job, find_gradients)
-    if dx and norm.batch_statistics:
-        on_tiles(&job, input_gradient)
-    elif dx:
-        on_channels(&job, keep_only_scale)
-        on_tiles(&job, scale_gradient)
+    job.dweight, job.dbias, job.wants_dx = dweight, dbias, dx != NULL
+    if norm.activation.kind != ACT_IDENTITY and not dx:
+        spare = c.mp_block_new(norm.outer * norm.channels * norm.inner * job.tiles.itemsize, False)
+        if not spare:
+            return 1
+        job.arrays.out = <char*>spare
     status = run(&job, interruptible)
     c.mp_block_free(spare)
     return status
