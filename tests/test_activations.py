@@ -349,7 +349,7 @@ def test_bad_parameters_are_named(name, parameter, value, error):
 
 
 @pytest.mark.parametrize(
-    "spec", ["softmax", "Tanh", ("relu", {"alpha": 1}), ("elu", {"alpha": NAN}), ("elu", 1), 3]
+    "spec", ["softmax", "tan", ("relu", {"alpha": 1}), ("elu", {"alpha": NAN}), ("elu", 1), 3]
 )
 def test_a_layer_refuses_a_bad_activation(spec):
     for make in functools.partial(mp.Linear, 2, 2), functools.partial(mp.BatchNorm, 2):

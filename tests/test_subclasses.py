@@ -48,6 +48,19 @@ def test_copies(obj, copier):
     assert twin._user_attributes() == {"_scale": 3.0, "_Scaling__shift": 1.0}
 
 
+class Stream(mp.Stream):
+    def __init__(self, scale):
+        super().__init__(mp.GRU(4, 5), 3)
+        self._scale = scale
+
+
+def test_a_stream():
+    stream = Stream(3.0)
+    twin = pickle.loads(pickle.dumps(stream))
+    assert (type(twin), vars(twin).keys(), twin._scale) == (Stream, vars(stream).keys(), 3.0)
+    np.testing.assert_array_equal(twin.step(X), stream.step(X))
+
+
 @pytest.mark.parametrize("cls", [GRU, Linear])
 def test_quantize(cls):
     layer = cls(4, 5)

@@ -138,4 +138,12 @@ class Stream(StreamBase):
             self._select(self._index(rows, distinct=False))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stream, (self._layer, self.batch, self.state)
+        attributes = {name: value for name, value in vars(self).items() if name != "_design"}
+        return _revived, (type(self), self._layer, self.batch, self.state), attributes
+
+
+def _revived(cls: type[Stream], layer: Recurrent, batch: int, state: Any) -> Stream:
+    """A subclass's constructor may take other arguments."""
+    stream = cls.__new__(cls)
+    Stream.__init__(stream, layer, batch, state)
+    return stream
