@@ -4,8 +4,10 @@ benchmarks/stress.py measures how soon.
 """
 
 import contextlib
+import itertools
 import mmap
 import signal
+import sys
 import time
 import traceback
 
@@ -13,6 +15,7 @@ import numpy as np
 import pytest
 from hostile import fingerprint, values
 from support import assert_close
+from workload import run
 
 import mklpack as mp
 from mklpack._core import engine as core
@@ -172,3 +175,56 @@ def test_a_handler_that_returns_may_use_edit_and_close_the_running_layer():
     mp.set_num_threads(1)
     assert np.array_equal(got, lstm()(x[: len(got)])[0])
     assert np.array_equal(inner, [got[:9]])
+
+
+@pytest.mark.parametrize(
+    "prelude",
+    [
+        "from gevent import monkey; monkey.patch_all(); import mklpack",
+        "import mklpack; from gevent import monkey; monkey.patch_all()",
+        "import threading; t = threading.Thread(target=__import__, args=['mklpack']); t.start(); t.join()",
+    ],
+    ids=["gevent first", "gevent second", "imported by another thread"],
+)
+def test_the_main_thread_is_known(prelude):
+    script = """
+import signal, traceback, numpy as np, mklpack as mp
+layer, x = mp.LSTM(1, 1024), np.zeros((10**5, 1), np.float32)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+try:
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    layer(x)
+except KeyboardInterrupt as error:
+    print(traceback.extract_tb(error.__traceback__)[-1].filename)
+"""
+    assert run(prelude + script).endswith((".pyx", ".pxi"))
+
+
+@pytest.mark.parametrize("make", [lambda: mp.GRU(2, 2), lambda: mp.BatchNorm(2)], ids=["GRU", "BatchNorm"])
+def test_an_edit_stopped_at_any_line_is_whole_or_absent_and_can_be_repeated(make):
+    def edit(layer):
+        with layer.edit() as weights:
+            for array in weights.values():
+                array += 1
+
+    def strike(frame, event, argument):
+        if event != "exception" and next(events) == moment:
+            raise KeyboardInterrupt
+        return strike
+
+    layer, tracebacks = make(), []  # which keep their frames alive, as an interactive session does
+    for moment in itertools.count():
+        before, events, tracer = layer.state_dict(), itertools.count(), sys.gettrace()
+        sys.settrace(strike)
+        try:
+            edit(layer)
+        except KeyboardInterrupt as error:
+            tracebacks.append(error)
+        finally:
+            sys.settrace(tracer)
+        changes = {round(float((array - before[name]).mean())) for name, array in layer.state_dict().items()}
+        assert changes in ({0}, {1})
+        layer.load_state_dict(before)  # which an open edit would refuse
+        if next(events) <= moment:
+            break
+    assert len(tracebacks) > 50

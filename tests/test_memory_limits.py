@@ -150,3 +150,20 @@ np.testing.assert_equal(mp.load(path), {"turned": array.T, "swapped": array.view
     # With one arena, malloc has no address space in reserve.
     printed = run(CAP + script, "native", tmp_path / "file", MALLOC_ARENA_MAX="1")
     assert printed.split() == ["refused"] * 2
+
+
+@pytest.mark.parametrize("backend", workload.backends())
+def test_empty_cache_gives_back_what_closed_layers_held(backend):
+    script = """
+mp.empty_cache()
+before = kilobytes("VmRSS")
+for layer in [mp.LSTM(512, 512) for _ in range(3)]:
+    layer.close()
+kept = kilobytes("VmRSS") - before
+mp.empty_cache()
+print(kept, kilobytes("VmRSS") - before)
+workload.assert_results(workload.results(backend), want)
+"""
+    kept, left = map(int, run(CAP + script, backend).split())
+    assert kept > 20_000
+    assert left < 4_000

@@ -9,6 +9,7 @@ from workload import run
 import mklpack as mp
 
 needs_mkl = pytest.mark.skipif(not mp.info()["mkl_version"], reason="there is no MKL")
+needs_libomp = pytest.mark.skipif(not ctypes.util.find_library("omp"), reason="there is no libomp")
 needs_two_processors = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there is one processor")
 
 BINDINGS = [
@@ -20,7 +21,7 @@ BINDINGS = [
 
 
 @needs_mkl
-@pytest.mark.skipif(not ctypes.util.find_library("omp"), reason="there is no libomp")
+@needs_libomp
 def test_mkl_after_llvms_openmp():
     script = """
 import ctypes, ctypes.util, os
@@ -72,3 +73,34 @@ with ThreadPoolExecutor(1) as pool:
 assert os.wait()[1] == 0
 """
     run(script, **variables)
+
+
+WORKERS = """
+assert len(os.sched_getaffinity(0)) == 1  # or this tests nothing
+others = set(os.listdir("/proc/self/task"))
+mp.LSTM(512, 512)([[[0] * 512] * 8] * 8)
+workers = set(os.listdir("/proc/self/task")) - others
+free = all(os.sched_getaffinity(int(worker)) == before for worker in workers)
+print(mp.get_num_threads(), free, bool(workers))
+"""
+LLVM = "import ctypes, ctypes.util; ctypes.CDLL(ctypes.util.find_library('omp')).omp_get_max_threads()"
+
+
+@needs_two_processors
+@pytest.mark.parametrize("order", ["{}; import mklpack as mp", "import mklpack as mp; {}"])
+@pytest.mark.parametrize("neighbour", ["import torch", pytest.param(LLVM, marks=needs_libomp, id="libomp")])
+def test_our_threads_are_not_tied_with_the_caller(order, neighbour):
+    script = f"import os; before = os.sched_getaffinity(0); {order.format(neighbour)}"
+    count = run("import mklpack; print(mklpack.get_num_threads())")
+    assert run(script + WORKERS, OMP_PROC_BIND="true") == f"{count} True {count != '1'}"
+
+
+def test_a_limit_from_outside_holds_under_openmp_too():
+    script = """
+import ctypes, os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+ctypes.CDLL("libgomp.so.1")
+import mklpack
+print(mklpack.get_num_threads())
+"""
+    assert run(script, OMP_PROC_BIND="true") == "1"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ._base.backends import get_backend, info, set_backend
 from ._base.layer import Gradients
 from ._base.threads import get_num_threads, set_num_threads
+from ._core.engine import empty_cache
 from .activations import (
     abs,
     abs_backward,
@@ -57,6 +58,7 @@ __all__ = [
     "abs_backward",
     "elu",
     "elu_backward",
+    "empty_cache",
     "fold_batch_norm",
     "gelu",
     "gelu_backward",

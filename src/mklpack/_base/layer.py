@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from .._core.engine import Backend, empty
+from .._core.engine import Backend, Edit, empty, is_being_edited
 from . import backends, checks
 from .arrays import Array, DType, as_real, check_out, check_shape, copy_of
 from .closing import Closeable
@@ -114,8 +114,7 @@ class Layer(Closeable[Snapshot[Packing]]):
         }
         self._internal = self._internal | set(shown)  # even if a subclass has set one already
         vars(self).update(shown, _options=options, _fixed=frozenset(shown), _identity=object())
-        # The open edit, by process: a lock would stay held in a child forked during another thread's edit.
-        self._edits: dict[int, object] = {}
+        self._edits: dict[int, Any] = {}  # see Edit
 
     def _uniform(self, rng: Any, bound: float) -> dict[str, Array]:
         """Every array drawn evenly from -bound to bound. The draws do not depend on the dtype."""
@@ -215,7 +214,7 @@ class Layer(Closeable[Snapshot[Packing]]):
             raise TypeError(f"arrays must be a mapping from names to arrays, got {type(arrays).__name__}")
         if not isinstance(prefix, str):
             raise TypeError(f"prefix must be a string, got {prefix!r}")
-        if os.getpid() in self._edits:
+        if is_being_edited(self._edits, os.getpid()):
             raise RuntimeError("load_state_dict is not possible while an edit() of this layer is open")
         given = {
             key[len(prefix) :]: arrays[key]
@@ -234,21 +233,17 @@ class Layer(Closeable[Snapshot[Packing]]):
             given = {name: given.get(name, array) for name, array in current.items()}
         self._install(self._checked("arrays", given, prefix), kept)
 
-    @contextmanager
-    def edit(self) -> Iterator[MutableMapping[str, Array]]:
+    def edit(self) -> AbstractContextManager[MutableMapping[str, Array]]:
         """Gives writable copies of the weights. They are repacked on exit, or discarded on an exception."""
+        return Edit(self, self._edits)
+
+    def _begin_edit(self) -> tuple[dict[str, Array], dict[str, Array]]:
         self._require_float("edit")
-        process, mine = os.getpid(), object()
-        try:
-            if self._edits.setdefault(process, mine) is not mine:
-                raise RuntimeError("an edit() of this layer is already open")
-            before = self._arrays()
-            draft = {name: copy_of(array, array.dtype) for name, array in before.items()}
-            yield draft
-            self._install(self._checked("edit()", draft), before)
-        finally:
-            if self._edits.get(process) is mine:
-                del self._edits[process]
+        before = self._arrays()
+        return before, {name: copy_of(array, array.dtype) for name, array in before.items()}
+
+    def _finish_edit(self, before: dict[str, Array], draft: dict[str, Array]) -> None:
+        self._install(self._checked("edit()", draft), before)
 
     def _checked(self, argument: str, given: Mapping[str, Any], prefix: str = "") -> dict[str, Array]:
         """The layer's own copies of exactly its arrays. Nothing is allocated until every shape is right."""

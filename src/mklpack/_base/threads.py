@@ -30,4 +30,7 @@ def _default_count(root: Path = Path("/")) -> int:
 
 
 engine.set_thread_count(_default_count())
+if system.openmp_binds():
+    for _number in system.processors():
+        engine.allow_processor(_number)
 thread_control.install()

@@ -9,13 +9,14 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset, strcpy
 
 import os
-import threading
+import weakref
 
 cnp.import_array()
 
 include "python/backends.pxi"
 include "python/threads.pxi"
 include "python/memory.pxi"
+include "python/edits.pxi"
 include "python/products.pxi"
 include "python/stacks.pxi"
 include "python/streams.pxi"

@@ -49,6 +49,7 @@ cdef extern from "_runtime/blocks.h" nogil:
     void* mp_block_new(size_t, bint)
     size_t mp_block_bytes(const void*)
     void mp_block_free(void*)
+    void mp_block_empty_cache()
 
 
 cdef extern from "_runtime/team.h" nogil:
@@ -72,6 +73,7 @@ cdef extern from "_runtime/team.h" nogil:
     void mp_team_begin(Team*, const Threads*, int wanted, bint flush)
     void mp_team_run(Team*, Task, void* context, Size count)
     void mp_team_end(Team*)
+    void mp_team_allow_processor(int)
 
 
 cdef extern from "_core/engine.h" nogil:

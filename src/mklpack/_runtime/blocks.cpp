@@ -1,5 +1,6 @@
 #include "_runtime/blocks.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 
 #include <atomic>
@@ -105,7 +106,7 @@ void* mp_block_new(size_t bytes, int sparse) {
     Header* block = sparse ? nullptr : reuse(bytes);
     if (!block) block = map(bytes, sparse);
     if (!block) {
-        for (Slot& slot : cache) unmap(take(slot));
+        mp_block_empty_cache();
         block = map(bytes, sparse);
     }
     return block ? block + 1 : nullptr;
@@ -119,4 +120,11 @@ void mp_block_free(void* memory) {
     if (!block->mapped) std::free(block);
     else if (block->sparse || block->mapped > cache_bytes / 4) unmap(block);
     else keep(block);
+}
+
+void mp_block_empty_cache() {
+    for (Slot& slot : cache) unmap(take(slot));
+#ifdef __GLIBC__
+    malloc_trim(0);  // the small blocks went back to malloc, which keeps them too
+#endif
 }

@@ -18,6 +18,7 @@ enum { BLOCK_LARGE_BYTES = 64 * 1024 };
 void* mp_block_new(size_t bytes, int sparse);
 size_t mp_block_bytes(const void* block);
 void mp_block_free(void* block);
+void mp_block_empty_cache(void);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

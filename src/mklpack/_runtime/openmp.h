@@ -4,7 +4,8 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
-#include <sched.h>
+
+#include "_runtime/processors.h"
 
 /* Under OMP_PROC_BIND or KMP_AFFINITY, the runtime ties a thread to one processor when it first meets it, even for
  * a region of one thread, and again in a forked child.
@@ -15,10 +16,9 @@ void meet_openmp_unbound(Meet meet) {
     if (met) return;
     met = true;
     [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { met = false; });
-    cpu_set_t before[8];  /* 8,192 processors, which is Linux's most */
-    const bool known = sched_getaffinity(0, sizeof before, before) == 0;
+    const Processors before = Processors::of_this_thread();
     meet();
-    if (known) sched_setaffinity(0, sizeof before, before);
+    before.give_to(pthread_self());
 }
 
 /* Sets this thread's count in the runtime that MKL's first call put in the global scope, if any. Returns the last. */

@@ -11,6 +11,7 @@
 #include <new>
 
 #include "_runtime/float_mode.h"
+#include "_runtime/processors.h"
 #include "_runtime/spin.h"
 
 namespace {
@@ -68,6 +69,13 @@ private:
     std::mutex mutex_;
     pthread_cond_t woken_ = PTHREAD_COND_INITIALIZER;
 };
+
+Processors also_allowed;
+
+// OpenMP may have tied the caller to one processor, which its workers would inherit.
+void untie(pthread_t worker) {
+    if (also_allowed.count()) Processors::of_this_thread().with(also_allowed).give_to(worker);
+}
 
 // The tasks of a thread's share that nobody has started. The team's size rides along so that a worker left over
 // from a larger team cannot join a smaller one.
@@ -138,6 +146,7 @@ struct Pool {
         for (pthread_t id; threads < wanted; ++threads) {
             seats[threads].pool = this;
             if (pthread_create(&id, nullptr, serve, &seats[threads]) != 0) break;
+            untie(id);
             pthread_detach(id);
         }
         pthread_sigmask(SIG_SETMASK, &before, nullptr);
@@ -250,3 +259,5 @@ void mp_team_end(Team* team) {
     if (float_mode() != team->callers_mode) set_float_mode(team->callers_mode);
     if (team->size > 1 && !team->lender) taken = false;
 }
+
+void mp_team_allow_processor(int number) { also_allowed.add(number); }

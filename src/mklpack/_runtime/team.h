@@ -57,6 +57,8 @@ void mp_team_begin(Team* team, const Threads* threads, int wanted, int flush);
 void mp_team_run(Team* team, Task task, void* context, ptrdiff_t count);
 int mp_team_stopped(Team* team, int thread);
 void mp_team_end(Team* team);
+/* A worker of the pool may use the processors of the thread that starts it, and those named here before any call. */
+void mp_team_allow_processor(int number);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

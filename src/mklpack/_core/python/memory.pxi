@@ -69,3 +69,9 @@ def empty(tuple shape, cnp.dtype dtype):
     for axis in range(len(shape)):
         sizes[axis] = shape[axis]
     return new_array(len(shape), sizes, dtype.type_num)
+
+
+def empty_cache():
+    """Gives the freed blocks that are kept for reuse back to the system."""
+    with nogil:
+        c.mp_block_empty_cache()

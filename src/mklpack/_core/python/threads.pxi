@@ -2,6 +2,7 @@
 
 cdef extern from "Python.h":
     int check_signals "PyErr_CheckSignals"()
+    int Py_AddPendingCall(int (*)(void*) noexcept, void*)
     unsigned long PyThread_get_thread_ident() nogil
 
 cdef int thread_count = 1
@@ -17,13 +18,24 @@ def get_thread_count():
     return thread_count
 
 
-def _find_main_thread():
+def allow_processor(int number):
+    c.mp_team_allow_processor(number)
+
+
+cdef int note_main_thread(void* _unused) noexcept:
     global main_thread
-    main_thread = threading.main_thread().ident
+    main_thread = PyThread_get_thread_ident()
+    return 0
 
 
-_find_main_thread()
-os.register_at_fork(after_in_child=_find_main_thread)
+def _after_fork():
+    note_main_thread(NULL)
+
+
+# Python makes a pending call on the thread that runs signal handlers. Under gevent, `threading` names a greenlet.
+note_main_thread(NULL)
+Py_AddPendingCall(note_main_thread, NULL)
+os.register_at_fork(after_in_child=_after_fork)
 
 
 cdef int run_signal_handlers() noexcept nogil:
