@@ -16,6 +16,7 @@ struct alignas(64) Header {
 };
 
 constexpr size_t huge_page = 2 << 20, cache_bytes = 256 << 20;
+constexpr size_t mapping_unit = 64 << 10;  // a multiple of any page size
 constexpr unsigned cache_slots = 64;
 
 #ifdef __SANITIZE_ADDRESS__
@@ -26,7 +27,9 @@ constexpr bool plain_malloc = false;
 
 struct Slot {
     std::atomic<Header*> block{nullptr};
-    std::atomic<size_t> bytes{0};  // only a hint: the block may change hands between the two reads
+    // Only hints: the block may change hands between the reads.
+    std::atomic<size_t> bytes{0};
+    std::atomic<bool> sparse{false};
 };
 Slot cache[cache_slots];
 std::atomic<size_t> cached{0};
@@ -44,8 +47,8 @@ void unmap(Header* block) {
 
 Header* map(size_t bytes, bool sparse) {
     const bool huge = !sparse && bytes >= huge_page;
-    const size_t unit = 64 << 10;  // a multiple of any page size
-    const size_t size = (bytes + sizeof(Header) + unit - 1) / unit * unit, slack = huge ? huge_page : 0;
+    const size_t size = (bytes + sizeof(Header) + mapping_unit - 1) / mapping_unit * mapping_unit;
+    const size_t slack = huge ? huge_page : 0;
     void* mapping = mmap(nullptr, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED) return nullptr;
     char* start = static_cast<char*>(mapping);
@@ -63,31 +66,35 @@ Header* map(size_t bytes, bool sparse) {
     return block;
 }
 
-// The smallest cached block that wastes at most a third.
-Header* reuse(size_t bytes) {
+// The smallest cached block of that kind that wastes at most a third. A sparse one saves most, since MKL writes a
+// little of many pages; but it must be of the very size, or the pages that it has touched would be the wrong ones.
+Header* reuse(size_t bytes, bool sparse) {
     Slot* best = nullptr;
-    size_t best_bytes = bytes + bytes / 2 + (64 << 10);
+    size_t best_bytes = bytes + (sparse ? 0 : bytes / 2) + mapping_unit;
     for (Slot& slot : cache) {
         const size_t size = slot.bytes.load(std::memory_order_relaxed);
-        if (size >= bytes && size <= best_bytes && slot.block.load(std::memory_order_relaxed))
+        if (size >= bytes && size <= best_bytes && slot.sparse.load(std::memory_order_relaxed) == sparse &&
+            slot.block.load(std::memory_order_relaxed))
             best = &slot, best_bytes = size;
     }
     Header* block = best ? take(*best) : nullptr;
-    if (block && block->bytes >= bytes) return block;
+    if (block && block->bytes >= bytes && block->sparse == sparse) return block;
     unmap(block);
     return nullptr;
 }
 
 // When the cache is full, slots are emptied in rotation.
 void keep(Header* block) {
-    const size_t bytes = block->bytes;
+    const Header kept = *block;
     cached += block->mapped;
     for (unsigned i = 0; i < cache_slots && cached > cache_bytes; ++i) unmap(take(cache[hand++ % cache_slots]));
     for (;; unmap(take(cache[hand++ % cache_slots]))) {
         for (Slot& slot : cache) {
             Header* empty = nullptr;
-            if (!slot.block.load(std::memory_order_relaxed) && slot.block.compare_exchange_strong(empty, block))
-                return slot.bytes.store(bytes, std::memory_order_relaxed);
+            if (!slot.block.load(std::memory_order_relaxed) && slot.block.compare_exchange_strong(empty, block)) {
+                slot.sparse.store(kept.sparse, std::memory_order_relaxed);
+                return slot.bytes.store(kept.bytes, std::memory_order_relaxed);
+            }
         }
     }
 }
@@ -103,7 +110,7 @@ void* mp_block_new(size_t bytes, int sparse) {
         *block = Header{bytes, 0, false};
         return block + 1;
     }
-    Header* block = sparse ? nullptr : reuse(bytes);
+    Header* block = reuse(bytes, sparse);
     if (!block) block = map(bytes, sparse);
     if (!block) {
         mp_block_empty_cache();
@@ -118,7 +125,7 @@ void mp_block_free(void* memory) {
     if (!memory) return;
     Header* block = static_cast<Header*>(memory) - 1;
     if (!block->mapped) std::free(block);
-    else if (block->sparse || block->mapped > cache_bytes / 4) unmap(block);
+    else if (block->mapped > cache_bytes / 4) unmap(block);
     else keep(block);
 }
 

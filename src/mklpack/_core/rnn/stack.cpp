@@ -56,9 +56,9 @@ Stack* mp_stack_new(const Design* design, Backend backend, const Format* first_i
     stack.directions = design->bidirectional ? 2 : 1, stack.itemsize = backend.kernels->itemsize;
     // No memory holds one row of a larger layer, and below this its bytes cannot overflow.
     if (std::max(design->inputs, design->hidden) >= Size(1) << 52) return nullptr;
-    if (!stack.kernels().describe(design, design->inputs, backend.math, &stack.cells[0])) return nullptr;
+    if (!stack.kernels().describe(design, design->inputs, &stack.cells[0])) return nullptr;
     stack.outputs = stack.cells[0].outputs;
-    stack.kernels().describe(design, stack.features(1), backend.math, &stack.cells[1]);
+    stack.kernels().describe(design, stack.features(1), &stack.cells[1]);
     stack.design.kind = nullptr;  // the caller's string need not last
     for (int later = 0; later < 2; ++later)
         for (const Shape& shape : stack.cells[later].shapes) stack.arrays[later] += shape.rows > 0;

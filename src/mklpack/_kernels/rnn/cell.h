@@ -137,7 +137,7 @@ typedef struct {
 
 typedef struct RecurrentKernels {
     /* A layer that has `inputs`, 0 if they are already projected. Returns 0 for an unknown kind. */
-    int (*describe)(const Design* design, ptrdiff_t inputs, VectorMath math, Cell* cell);
+    int (*describe)(const Design* design, ptrdiff_t inputs, Cell* cell);
     /* out = x, interleaved, plus the first `added` gates of `add`, which is already. A NULL x is zeros. */
     void (*interleave)(const void* x, ptrdiff_t gates, ptrdiff_t units, const void* add, ptrdiff_t added, void* out);
     /* out = a + b, or a * b. It may be either. */

@@ -7,13 +7,13 @@ namespace MKLPACK_ISA {
 namespace {
 
 template <class T>
-int describe(const Design* design, Size inputs, VectorMath math, Cell* cell) {
+int describe(const Design* design, Size inputs, Cell* cell) {
     static constexpr struct {
         const char* name;
         void (*describe)(Describer<T>&);
     } kinds[] = {{"rnn", rnn::describe<T>}, {"lstm", lstm::describe<T>}, {"gru", gru::describe<T>}};
     *cell = Cell{};
-    Describer<T> describer{*design, inputs, math, *cell};
+    Describer<T> describer{*design, inputs, *cell};
     for (const auto& kind : kinds)
         if (strcmp(kind.name, design->kind) == 0) return kind.describe(describer), 1;
     return 0;

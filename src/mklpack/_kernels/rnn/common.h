@@ -53,7 +53,6 @@ template <class T>
 struct Describer {
     const Design& design;
     Size inputs;
-    VectorMath math;
     Cell& cell;
 
     // The parameters, tape fields and gradients that every cell has, except the gradients of W_hh and its bias.
@@ -110,7 +109,7 @@ struct Describer {
     template <class Equations, bool rectifies = false>
     Pointwise compile(bool usual) const {
         if constexpr (sizeof(T) == 4)
-            if (usual && !math && design.clip == 0 && !design.peepholes) return run_fused<Equations, rectifies>;
+            if (usual && design.clip == 0 && !design.peepholes) return run_fused<Equations, rectifies>;
         return run_buffered<T, Equations>;
     }
 };

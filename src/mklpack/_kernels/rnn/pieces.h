@@ -3,7 +3,7 @@
 // Between passes values wait in planes, which have one slot for each row and unit of the piece. The equations are
 // compiled for two kinds of piece:
 //   Buffered  fills L1, and serves every option. An activation is one call over neighbouring planes, as VML needs.
-//   Fused     is a few vectors of one row, for the usual activations on our own maths. Its planes live in registers.
+//   Fused     is a few vectors of one row, for the usual activations, on either backend. Its planes live in registers.
 #pragma once
 
 #include "_kernels/exports.h"
