@@ -151,7 +151,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("words", nargs="*", type=english_word, help="words to pronounce")
     parser.add_argument(
         "--precision",
-        choices=["float32", "bfloat16", "int8"],
+        choices=["float32", "int16", "bfloat16", "int8"],
         default="float32",
         help="of both GRUs and the output layer (default: %(default)s)",
     )

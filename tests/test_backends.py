@@ -112,6 +112,11 @@ def test_the_environment_caps_the_instruction_set_and_never_raises_it():
         assert fresh_info(MKLPACK_MAX_ISA=cap)["isa"] == min(cap, best, key=ISAS.index)
 
 
+def test_a_plain_cap_leaves_out_the_dot_products():
+    script = "from mklpack._core import engine; print(engine.get_instruction_set())"
+    assert python(script, MKLPACK_MAX_ISA="avx2-plain").stdout.strip() in ("avx2", "generic")
+
+
 @pytest.mark.parametrize("variable", ["MKLPACK_BACKEND", "MKLPACK_MAX_ISA"])
 def test_a_misspelt_variable_stops_the_import(variable):
     process = python("", **{variable: "fastest"})

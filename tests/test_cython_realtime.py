@@ -35,7 +35,7 @@ def layers():
     for kind, options in CELLS.values():
         make = getattr(mp, kind)
         layer = make(9, 33, 2, **options)
-        yield from (layer, layer.quantize("bfloat16"), layer.quantize("int8"))
+        yield from (layer, *map(layer.quantize, ["int16", "bfloat16", "int8"]))
         yield make(None, 33, dtype="float64", **options)
     yield mp.LSTM(9, 33, activations=("hard_sigmoid", "gelu", "softplus"), clip=3.0)
     yield mp.LSTM(256, 256)  # enough work that Python's stream would share it among threads

@@ -126,13 +126,13 @@ def test_steps_and_chunks_give_the_reference(engine, dtype, cell, inputs, batch)
 
 
 @pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+@pytest.mark.parametrize("precision", ["int16", "bfloat16", "int8"])
 def test_a_quantised_stream_is_its_layer(every_build, cell, precision):
     problem = problem_of(cell, inputs=19, hidden=21)
     layer = problem.layer().quantize(precision)
     with capi.stream(layer, BATCH) as s:
         got = play(s, problem, "float32")
-    reference.assert_all_close(got, problem.expected, 0.03)  # both formats keep about 8 bits
+    reference.assert_all_close(got, problem.expected, 3e-4 if precision == "int16" else 0.03)
     reference.assert_all_close(got, problem.infer(layer), OUTPUT_TOLERANCE["float32"])
 
 

@@ -77,11 +77,12 @@ def test_float32_error_is_near_pytorchs_own(engine, torch_phonemes, prompts, tor
 def test_accuracy_and_what_quantizing_costs(best_engine, dictionary):
     accuracy = {
         precision: pronounce.accuracy(pronounce.Pronouncer(precision)(list(dictionary)), dictionary)
-        for precision in ("float32", "bfloat16", "int8")
+        for precision in ("float32", "int16", "bfloat16", "int8")
     }
     assert len(dictionary) >= 1000
     assert 0.66 <= accuracy["float32"] <= 0.71
     assert accuracy["bfloat16"] >= accuracy["float32"] - 0.01
+    assert accuracy["int16"] >= accuracy["float32"] - 0.01
     assert accuracy["int8"] >= accuracy["float32"] - 0.01
 
 
@@ -90,7 +91,7 @@ def test_accuracy_counts_stress_and_any_listed_pronunciation():
     assert pronounce.accuracy([["EY1"], ["OW0"]], dictionary) == 0.5
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+@pytest.mark.parametrize("precision", ["int16", "bfloat16", "int8"])
 def test_precision_reaches_every_layer(precision):
     model = pronounce.Pronouncer(precision)
     assert {model.encoder.precision, model.decoder.precision, model.scorer.precision} == {precision}

@@ -118,14 +118,14 @@ def test_linear(engine, check, dtype):
     check(work)
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+@pytest.mark.parametrize("precision", ["int16", "bfloat16", "int8"])
 def test_narrow_weights(every_build, check, precision):
     def work(place):
         for rows, inputs, outputs in zip(SIZES, SIZES[::-1], SIZES[2:] + SIZES[:2], strict=True):
             x = place(values((rows, inputs)))
             out = place(values((len(x), outputs)), "float32")
             yield mp.Linear(inputs, outputs, rng=0).quantize(precision)(x, out=out)
-            yield mp.GRU(inputs, outputs, rng=0).quantize(precision)(x[:1])[0]
+            yield mp.GRU(inputs, outputs, rng=0).quantize(precision, input_precision=precision)(x[:1])[0]
 
     check(work)
 

@@ -1,4 +1,4 @@
-"""bfloat16 and int8 inference for recurrent layers and Linear."""
+"""int16, bfloat16 and int8 inference for recurrent layers and Linear."""
 
 import copy
 import itertools
@@ -10,16 +10,17 @@ from reference import CELLS, Problem, assert_all_close, assert_all_equal, output
 from support import assert_close
 
 import mklpack as mp
+from mklpack._core import engine as core
 
 # Largest absolute difference from float32, on a fresh layer with I = H and unit-normal input.
-GATED_BOUND = {"bfloat16": 1e-2, "int8": 3e-2}
-PLAIN_BOUND = {"bfloat16": 1.5e-2, "int8": 5e-2}
+GATED_BOUND = {"int16": 3e-4, "bfloat16": 1e-2, "int8": 3e-2}
+PLAIN_BOUND = {"int16": 7e-4, "bfloat16": 1.5e-2, "int8": 5e-2}
 KINDS = [mp.RNN, mp.LSTM, mp.GRU, mp.Linear]
 each_kind = pytest.mark.parametrize("kind", KINDS)
 each_cell = pytest.mark.parametrize("cell", CELLS)
 
 
-@pytest.fixture(params=["bfloat16", "int8"])
+@pytest.fixture(params=["int16", "bfloat16", "int8"])
 def precision(request):
     return request.param
 
@@ -40,12 +41,16 @@ def multiplier(kind, weight, precision):
         layer = mp.Linear(k, m, bias=False)
         layer.load_state_dict({"weight": weight})
         return layer.quantize(precision)
-    layer = mp.RNN(k, m, nonlinearity="identity", bias=False)
     if kind == "input":
+        layer = mp.RNN(k, m, nonlinearity="identity", bias=False)
         layer.load_state_dict({"weight_ih_l0": weight, "weight_hh_l0": np.zeros((m, m))})
-        return lambda a: layer.quantize(precision)(a[None])[0][0]
-    layer.load_state_dict({"weight_ih_l0": np.zeros((m, k)), "weight_hh_l0": weight})
-    return lambda a: layer.quantize(precision)(np.zeros_like(a)[None], a[None])[0][0]
+        layer = layer.quantize(precision, input_precision=precision)
+        return lambda a: layer(a[None])[0][0]
+    n = max(m, k)  # a recurrent weight is square
+    layer = mp.RNN(None, n, nonlinearity="identity", bias=False)
+    layer.load_state_dict({"weight_hh_l0": np.pad(weight, [(0, n - m), (0, n - k)])})
+    layer = layer.quantize(precision)
+    return lambda a: layer(np.zeros((1, len(a), n)), np.pad(a, [(0, 0), (0, n - k)])[None])[0][0, :, :m]
 
 
 each_product = pytest.mark.parametrize("product", ["linear", "input", "recurrent"])
@@ -124,6 +129,77 @@ def test_no_sum_saturates_with_every_value_at_its_extreme(every_build, precision
     assert_close(multiplier(product, weight, precision)(a), a @ weight.T, 1e-6)
 
 
+@pytest.mark.parametrize("product", ["linear", "recurrent"])
+@pytest.mark.parametrize("size", [1, 2, 3, 66, 511, 512, 513, 514, 1025])
+def test_no_int16_sum_overflows_when_rows_and_units_are_parallel(every_build, product, size):
+    """That is the worst case. A run of ones is put across every likely end of a span."""
+    rng, position = np.random.default_rng(size), np.arange(size)
+    runs = [
+        (position >= start) & (position < start + n)
+        for start in (0, 1, 129, 256, 342, 510)
+        for n in (1, 3, 4, 512)
+    ]
+    a = np.vstack([*runs, position >= size - 300, np.ones(size), rng.random((3, size)) ** [[0.01], [1], [9]]])
+    a = np.vstack([a, -a]).astype(np.float32)
+    want = a.astype(np.float64) @ a.T
+    lengths = np.sqrt(np.diag(want))
+    assert (np.abs(multiplier(product, a, "int16")(a) - want) <= 5e-4 * np.outer(lengths, lengths)).all()
+
+
+def test_int16_has_no_limit_on_the_inputs(every_build):
+    a = extremes(4, 2**17 + 3)
+    assert_close(multiplier("linear", a, "int16")(a), a @ a.T, 1e-5)
+
+
+@pytest.mark.parametrize("size", [16, 512, 4096, 30000])
+def test_int16_beats_tf32_at_any_length(engine, size):
+    def tf32(x):
+        return ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32).astype(np.float64)
+
+    a, weight = normal(16, size), normal(48, size)
+    want = a.astype(np.float64) @ weight.T
+    error = np.linalg.norm(multiplier("linear", weight, "int16")(a) - want)
+    assert error < np.linalg.norm(tf32(a) @ tf32(weight).T - want)
+
+
+@pytest.mark.parametrize("size", [9, 600])
+def test_int16_keeps_its_accuracy_over_the_range_of_float32(every_build, size):
+    a, weight = (np.tanh(normal(rows, size)) for rows in (3, 5))
+    usual = multiplier("linear", weight, "int16")(a)
+    powers = [-108, -100, -63, -41, -39, 0, 39, 41, 63, 100, 110, 127]
+    for unit_power in powers:
+        product = multiplier("linear", np.ldexp(weight, unit_power), "int16")
+        for row_power in powers:
+            if -110 < unit_power + row_power < 122:
+                assert_close(np.ldexp(product(np.ldexp(a, row_power)), -unit_power - row_power), usual, 1e-6)
+
+
+@each_product
+def test_huge_values_that_never_meet_give_zero(every_build, precision, product):
+    got = multiplier(product, np.diag([3e38, 0, 0]), precision)(np.array([[0, 3e38, 3e38]]))
+    np.testing.assert_array_equal(got, np.zeros((1, 3)))
+
+
+@pytest.mark.parametrize("whole", ["int16", "int8"])
+@pytest.mark.parametrize("size", [1, 6, 131, 512, 1100])
+def test_whole_numbers_give_the_same_bits_on_every_build_and_in_every_tile(every_build, whole, size):
+    a, weight = normal(13, size) ** 3, normal(150, size) ** 3
+    product = multiplier("linear", weight, whole)
+    mp.set_backend("native")
+    core.set_instruction_set("generic")
+    want = multiplier("linear", weight, whole)(a)
+    for rows in (1, 2, 3, 4, 5, 6, 13):
+        np.testing.assert_array_equal(product(a[:rows]), want[:rows])
+
+
+@pytest.mark.parametrize("size", [64, 131, 512, 515, 1100])
+def test_a_recurrent_int16_product_gives_the_same_bits_in_every_tile(native, size):
+    a, product = normal(13, size) ** 3, multiplier("recurrent", normal(150, size) ** 3, "int16")
+    alone = np.vstack([product(row[None]) for row in a])
+    for rows in (2, 3, 4, 5, 6, 13):
+        np.testing.assert_array_equal(product(a[:rows]), alone[:rows])
+
+
 def test_the_longest_int8_sum_does_not_overflow(every_build):
     """2**16 pairs of 255 * 127 just fit in 32 bits."""
     a = extremes(4, 2**17)[:2]
@@ -182,7 +258,8 @@ def test_bfloat16_rounds_to_nearest_even(every_build, product):
 def test_a_wild_value_stays_in_its_row(every_build, precision, kind):
     # Rounding a NaN whose mantissa is all ones, or only its last bit, can turn it into 0 or inf.
     nans = np.array([0x7FC00000, 0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001], np.uint32).view(np.float32)
-    layer = kind(37, 19, rng=0).quantize(precision)
+    throughout = {} if kind is mp.Linear else {"input_precision": precision}
+    layer = kind(37, 19, rng=0).quantize(precision, **throughout)
     want = output(layer, normal(3, 4, 37))
     touched = np.s_[1, 2] if kind is mp.Linear else np.s_[1:, 2]
     for poison, column in itertools.product([*nans, np.inf, -np.inf, 3e38], [0, 36]):

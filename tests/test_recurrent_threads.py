@@ -151,7 +151,7 @@ def test_same_bits_when_only_the_whole_batch_is_worth_threads(native, on_threads
 
 
 @pytest.mark.parametrize("cell", ["lstm-projection", "gru", "gru-reset-first"])
-@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+@pytest.mark.parametrize("precision", ["int16", "bfloat16", "int8"])
 @pytest.mark.parametrize("split", ["sequences", "units"])
 def test_same_bits_in_reduced_precision(native, on_threads, cell, precision, split):
     problem = large(cell, split)

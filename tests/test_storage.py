@@ -30,6 +30,8 @@ LAYERS = {
     "linear": lambda: mp.Linear(9, 5, bias=False, activation="gelu", flatten=True, rng=0),
     "batch norm": lambda: mp.BatchNorm(3, momentum=None, axis=-1),
     "int8": lambda: mp.LSTM(3, 5, rng=0).quantize("int8"),
+    "int8 throughout": lambda: mp.LSTM(3, 5, rng=0).quantize("int8", input_precision="int8"),
+    "int16": lambda: mp.GRU(3, 5, 2, rng=0).quantize("int16"),
     "bfloat16": lambda: mp.Linear(3, 5, rng=0).quantize("bfloat16"),
 }
 
@@ -40,8 +42,8 @@ def output(layer, x=X):
 
 
 def tolerance(layer):
-    """Between builds. Some round a bfloat16 product's input to 8 bits as well, and some only its weights."""
-    return 2**-8 if layer.precision == "bfloat16" else 1e-5
+    """Between builds. Some round a bfloat16 product's input as well, and some keep a bit less of int16."""
+    return {"bfloat16": 2**-8, "int16": 2**-13}.get(layer.precision, 1e-5)
 
 
 @pytest.fixture
@@ -99,25 +101,38 @@ def test_the_tensors_are_a_pytorch_state_dict(path):
     np.testing.assert_equal(safetensors.numpy.load_file(path), want)
 
 
-KEPT = [
-    "rnn",
-    "lstm",
-    "gru",
-    "linear",
-    "batch_norm",
-    "lstm_int8",
-    "gru_bfloat16",
-    "linear_int8",
-    "linear_bfloat16",
-]
-
-
-@pytest.mark.parametrize("name", KEPT)
-def test_files_of_format_1_still_open(every_build, name):
+@pytest.mark.parametrize("file", sorted(FILES.glob("format*.safetensors")), ids=lambda file: file.stem)
+def test_files_of_every_format_still_open(every_build, file):
     """These files are never written again; see files/README.md."""
-    kept = mp.load(FILES / f"format1_{name}.safetensors")
+    kept = mp.load(file)
     assert kept["layer"].precision == kept["precision"]
     assert_close(output(kept["layer"], kept["x"]), kept["y"], tolerance(kept["layer"]))
+
+
+@pytest.mark.parametrize(
+    ("version", "make"),
+    [
+        (1, lambda: mp.LSTM(3, 5)),
+        (1, lambda: mp.Linear(3, 5).quantize("int8")),
+        (1, lambda: mp.GRU(3, 5).quantize("bfloat16")),
+        (1, lambda: mp.GRU(3, 5).quantize("int8", input_precision="int8")),
+        (1, lambda: mp.GRU(None, 5).quantize("int8")),
+        (2, lambda: mp.GRU(3, 5).quantize("int8")),
+        (2, lambda: mp.GRU(3, 5).quantize("bfloat16", input_precision="float32")),
+        (2, lambda: mp.GRU(3, 5).quantize("int16", input_precision="int16")),
+        (2, lambda: mp.Linear(3, 5).quantize("int16")),
+        (2, lambda: mp.RNN(3, 5, layer_norm=True)),
+        (2, lambda: mp.RNN(3, 5, recurrent_dropout=0.1)),
+    ],
+)
+def test_a_file_has_the_oldest_format_that_can_hold_it(path, version, make):
+    mp.save(path, {"first": mp.BatchNorm(2), "nested": [{"layer": make()}], "last": mp.Linear(1, 1)})
+    with safetensors.safe_open(path, "np") as file:
+        metadata = file.metadata()
+    assert metadata["mklpack.version"] == str(version)
+    if version == 1:
+        later = "int16", "input_precision", "layer_norm", "recurrent_dropout"
+        assert not any(word in metadata["mklpack.contents"] for word in later)
 
 
 def circular():
@@ -266,7 +281,7 @@ BAD_FILES = [
     ("not an mklpack file", b"some text that is no model"),
     ("not an mklpack file", pickle.dumps({"weight": [1.0]})),
     ("not an mklpack file.*from_torch", safetensors.numpy.save({"weight": np.ones(2)})),
-    ("from a newer mklpack.*format 2", with_metadata("2")),
+    ("from a newer mklpack.*format 3", with_metadata("3")),
     ("damaged", with_metadata("one", {"dict": {}})),
     ("damaged", with_metadata("1")),
     ("damaged", linear() + b"more"),

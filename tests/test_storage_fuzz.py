@@ -18,7 +18,21 @@ REMOVE = object()
 scalars = st.sampled_from(
     [None, True, False, -1, 0, 1, 2, 2**31, 2**40, 10**400, 0.5, float("nan"), float("inf")]
 ) | st.sampled_from(
-    ["", "x", "tanh", "softmax", "int8", "bfloat16", "float64", "f4,,(", "GRU", "Linear", "MT19937", "seed"]
+    [
+        "",
+        "x",
+        "tanh",
+        "softmax",
+        "int16",
+        "int8",
+        "bfloat16",
+        "float64",
+        "f4,,(",
+        "GRU",
+        "Linear",
+        "MT19937",
+        "seed",
+    ]
 )
 values = st.recursive(
     scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("alpha"), inner)
@@ -46,9 +60,11 @@ def assert_as_described(obj, node, tensors):
         twin.load_state_dict({key: tensors[name] for key, name in names.items()})
         assert (type(obj), obj.options) == (type(twin), twin.options)
         assert obj.precision == config.get("precision")
+        if getattr(obj, "input_size", None):
+            assert obj.input_precision == config.get("input_precision", obj.precision)
         np.testing.assert_equal(obj.state_dict(), twin.state_dict())
         if kind != "BatchNorm" and not obj.precision:
-            x = np.ones((2, 2, twin.in_features if kind == "Linear" else twin.input_size))
+            x = np.ones((2, 1, twin.in_features if kind == "Linear" else twin.input_size))
             np.testing.assert_equal(obj(x), twin(x))
     elif "array" in node:
         np.testing.assert_array_equal(obj, tensors[node["array"]], strict=True)

@@ -48,7 +48,7 @@ def main() -> None:
     listed = re.findall(
         r'^ +[A-Z]+\("([\w+]+)",', (ROOT / "src/mklpack/_kernels/dispatch.cpp").read_text(), re.M
     )
-    builds = [name for name in listed if not name.startswith("emulated")]
+    builds = [name for name in dict.fromkeys(listed) if not name.startswith("emulated")]
     if unknown := [b for b in builds if b not in QEMU_MODELS and b.partition("+")[0] not in BOCHS_MODELS]:
         sys.exit(f"no emulated processor is named for {unknown}")
     ask = "import json, mklpack._base.backends as b; print(json.dumps(b.core.instruction_sets()))"

@@ -11,10 +11,12 @@ from .arrays import DType
 from .threads import get_num_threads
 
 _CODES = {"native": core.NATIVE, "mkl": core.MKL}
-PRECISIONS = {"bfloat16": core.BFLOAT16, "int8": core.INT8}
+PRECISIONS = {"int16": core.INT16, "bfloat16": core.BFLOAT16, "int8": core.INT8}
 
 # From the least to the most demanding. The emulated builds exist only in a test build.
 _ISA_LEVELS = ("generic", "avx2", "avx512")
+# A level allows the dot products at its width, as in "avx2+vnni", unless it is plain.
+_ISA_CAPS = (*_ISA_LEVELS, *(f"{level}-plain" for level in _ISA_LEVELS))
 
 _default = "auto"
 
@@ -82,7 +84,8 @@ def surviving(backend: str) -> str | None:
 
 def find(backend: str, dtype: DType, precision: str | None = None) -> core.Backend:
     """The kernels for a resolved backend, on the current instruction set."""
-    return core.Backend(_CODES[backend], dtype.itemsize, PRECISIONS[precision] if precision else core.FULL)
+    code = core.FULL if precision is None or precision == "float32" else PRECISIONS[precision]
+    return core.Backend(_CODES[backend], dtype.itemsize, code)
 
 
 @system.keeping_affinity()
@@ -105,9 +108,13 @@ def info() -> dict[str, Any]:
 
 def _read_environment() -> None:
     if cap := os.environ.get("MKLPACK_MAX_ISA"):
-        allowed = _ISA_LEVELS[: _ISA_LEVELS.index(checks.choice("MKLPACK_MAX_ISA", cap, _ISA_LEVELS)) + 1]
+        cap = checks.choice("MKLPACK_MAX_ISA", cap, _ISA_CAPS)
+        allowed = _ISA_LEVELS[: _ISA_LEVELS.index(cap.removesuffix("-plain")) + 1]
+        plain = cap.endswith("-plain")
         core.set_instruction_set(
-            next(isa for isa in core.instruction_sets() if isa.partition("+")[0] in allowed)
+            next(
+                isa for isa in core.instruction_sets() if (isa if plain else isa.partition("+")[0]) in allowed
+            )
         )
     if backend := os.environ.get("MKLPACK_BACKEND"):
         set_backend(_checked("MKLPACK_BACKEND", backend))

@@ -18,6 +18,8 @@ from .options import Options
 Packing = TypeVar("Packing")
 Self = TypeVar("Self", bound="Layer[Any]")
 
+_NOT_OPTIONS = ("backend", "precision", "input_precision")  # what else a repr shows
+
 
 class Snapshot(Generic[Packing]):
     """One whole set of weights, plain and packed. It never changes."""
@@ -190,7 +192,7 @@ class Layer(Closeable[Snapshot[Packing]]):
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        extra = {"backend": self.backend} | ({"precision": self.precision} if self.precision else {})
+        extra = {name: vars(self)[name] for name in _NOT_OPTIONS if vars(self).get(name)}
         shown = ", ".join(f"{name}={value!r}" for name, value in (self.options | extra).items())
         return f"{type(self).__name__}({shown})"
 
@@ -263,6 +265,10 @@ class Layer(Closeable[Snapshot[Packing]]):
         """JSON values and the arrays themselves, from which `from_arrays` makes an equal layer."""
         rng = self._rng.bit_generator.state if self._rng else None
         return {"options": self._options.stored(), "precision": self.precision, "rng": rng}, self._arrays()
+
+    def _format_version(self) -> int:
+        """The oldest format of files whose readers would make this layer of `_export`'s values."""
+        return int(self._options.format_version())
 
     def _derive(self: Self, config: Mapping[str, Any], arrays: Mapping[str, Any]) -> Self:
         """A layer as from `from_arrays`, with this one's class, backend and user's attributes."""

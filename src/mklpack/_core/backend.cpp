@@ -26,13 +26,14 @@ void mp_install_mkl(const MklKernels* kernels) { mkl = kernels; }
 Backend mp_backend(int which, ptrdiff_t itemsize, int precision) {
     const InstructionSet* build = mp_instruction_set();
     const Kernels* kernels = build->kernels(itemsize);
-    const ptrdiff_t weight_bytes = precision == MP_FULL ? itemsize : precision == MP_INT8 ? 1 : 2;
+    const ptrdiff_t weight_bytes[MP_PRECISIONS] = {itemsize, 2, 1, 2};
     if (which == MP_NATIVE) {
-        const Format* format = precision == MP_FULL ? kernels->format : precision == MP_INT8 ? build->int8() : build->bfloat16();
-        return {kernels, format, kernels->outer, nullptr, weight_bytes};
+        const Format* format = precision == MP_FULL ? kernels->format : build->narrow[precision];
+        const Format* of_states = precision == MP_INT16 && build->int16_of_states ? build->int16_of_states : format;
+        return {kernels, format, kernels->outer, nullptr, weight_bytes[precision], of_states};
     }
     const MklKernels& table = *mkl;
     const bool wide = itemsize == 8;
-    const Format* format = precision == MP_FULL ? table.format[wide] : precision == MP_INT8 ? table.int8 : table.bfloat16;
-    return {kernels, format, table.outer[wide], table.math[wide], weight_bytes};
+    const Format* format = precision == MP_FULL ? table.format[wide] : table.narrow[precision];
+    return {kernels, format, table.outer[wide], table.math[wide], weight_bytes[precision], format};
 }

@@ -22,7 +22,6 @@ enum { MP_OK = 0, MP_NO_MEMORY = 1, MP_STOPPED = -1 };
 /* ---- Backends ---- */
 
 enum { MP_NATIVE, MP_MKL };
-enum { MP_FULL, MP_BFLOAT16, MP_INT8 };
 
 /* Everything that computes for one backend, instruction set, element type and precision. */
 typedef struct {
@@ -30,7 +29,8 @@ typedef struct {
     const Format* format;
     OuterProduct outer;
     VectorMath math;
-    ptrdiff_t weight_bytes; /* of one packed value */
+    ptrdiff_t weight_bytes;  /* of one packed value */
+    const Format* of_states; /* what a stack takes for `format`: its own rows are tamer than raw features */
 } Backend;
 
 /* The builds in this binary, best first, ending with a NULL name. */
@@ -57,7 +57,7 @@ typedef struct {
 
 /* A matrix that multiplies straight from b, in full precision: the quickest way for a few rows. It needs no freeing. */
 Matrix mp_matrix(Backend backend, Rows b, int transposed, ptrdiff_t k, ptrdiff_t units, ptrdiff_t gates);
-/* Packs it, in the backend's precision. b is not read after this. */
+/* Packs it, in the backend's precision; a narrow one needs it transposed. b is not read after this. */
 int mp_matrix_pack(Matrix* matrix, const Threads* threads);
 void mp_matrix_free(Matrix* matrix);
 

@@ -12,6 +12,7 @@ MKL: int
 FULL: int
 BFLOAT16: int
 INT8: int
+INT16: int
 ACTIVATIONS: dict[str, int]
 PARAMETERS: tuple[str, ...]
 

@@ -80,7 +80,7 @@ cdef extern from "_core/engine.h" nogil:
     enum:
         MP_OK, MP_NO_MEMORY, MP_STOPPED
         MP_NATIVE, MP_MKL
-        MP_FULL, MP_BFLOAT16, MP_INT8
+        MP_FULL, MP_BFLOAT16, MP_INT8, MP_INT16
         PARAMETER_COUNT
 
     ctypedef struct Backend:

@@ -61,11 +61,14 @@ typedef struct {
     int descending; /* a hint: walk the columns from last to first */
 } Product;
 
+/* What a product's weights are held in. Only the full one, float32 or float64, serves both element types. */
+enum { MP_FULL, MP_BFLOAT16, MP_INT8, MP_INT16, MP_PRECISIONS };
+
 /* One way of storing weights: a backend at a precision. */
 typedef struct {
     ptrdiff_t block_columns; /* the narrowest block that this format runs well on */
     size_t (*packed_bytes)(ptrdiff_t k, ptrdiff_t m);
-    /* b is (k, m), or (m, k) if transposed. Returns non-zero if memory ran out. */
+    /* b is (k, m), or (m, k) if transposed, as a narrow format needs. Returns non-zero if memory ran out. */
     int (*pack)(Rows b, int transposed, ptrdiff_t k, ptrdiff_t m, void* packed);
     /* Formats that need their left operand narrowed first; both NULL for the others. */
     ptrdiff_t (*narrow_stride)(ptrdiff_t k);
@@ -95,7 +98,8 @@ typedef void (*OuterProduct)(const Outer* outer, void* scratch);
 
 /* What MKL supplies in place of the native kernels. Pairs are indexed by "is it float64". */
 typedef struct {
-    const Format *format[2], *bfloat16, *int8;
+    const Format* format[2];
+    const Format* narrow[MP_PRECISIONS]; /* NULL for the full one */
     OuterProduct outer[2];
     VectorMath math[2];
 } MklKernels;
@@ -121,8 +125,8 @@ typedef struct {
     const char* name;
     int (*supported)(void);
     const Kernels* (*kernels)(ptrdiff_t itemsize);
-    const Format* (*bfloat16)(void);
-    const Format* (*int8)(void);
+    const Format* narrow[MP_PRECISIONS]; /* NULL for the full one */
+    const Format* int16_of_states;       /* a faster int16 for a stack's own rows, or NULL */
     double (*fma_peak)(ptrdiff_t iterations);
 } InstructionSet;
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._base import checks
+from .._base import backends, checks
 from .._base.arrays import Array, as_real, contiguous
 from .._base.layer import Gradients, Tape
-from .._base.quantizable import Quantizable
+from .._base.quantizable import QuantizableStack
 from .._core import engine
 from .._core.engine import Backend, Record, Weights, empty
 from .batch import Batch
@@ -25,7 +25,7 @@ class RecurrentTape(Tape[Weights]):
     _record: Record
 
 
-class Recurrent(Quantizable[Weights]):
+class Recurrent(QuantizableStack[Weights]):
     """T steps, N sequences, I inputs, H hidden units, L layers, D directions.
 
     x is (T, N, I), or (N, T, I) with `batch_first`, or (T, I) for one sequence, whose states have no N.
@@ -74,7 +74,10 @@ class Recurrent(Quantizable[Weights]):
         return arrays
 
     def _pack(self, arrays: dict[str, Array], backend: Backend) -> Weights:
-        return Weights(new_stack(self._options, backend), tuple(arrays[name] for name, _ in self._shapes()))
+        stack = new_stack(
+            self._options, backend, backends.find(self.backend, self.dtype, self.input_precision)
+        )
+        return Weights(stack, tuple(arrays[name] for name, _ in self._shapes()))
 
     def _arguments(
         self, x: ArrayLike, state: Any, lengths: Any, offsets: Any, resets: Any

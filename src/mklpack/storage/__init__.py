@@ -14,7 +14,7 @@ from . import _contents, _file
 
 __all__ = ["load", "save"]
 
-_VERSION = 1
+_VERSION = 2  # the newest that can be read. A file gets the oldest that can hold it.
 _VERSION_KEY = "mklpack.version"
 _CONTENTS_KEY = "mklpack.contents"
 
@@ -30,11 +30,12 @@ def save(path: str | os.PathLike[str], obj: Layer[Any] | Mapping[str, Any]) -> N
     if not isinstance(obj, (Layer, Mapping)):
         raise TypeError(f"obj must be a layer or a dict, got {type(obj).__name__}")
     tensors: _contents.Tensors = {}
+    versions = {1}
     try:
-        contents = json.dumps(_contents.encode(obj, (), tensors))
+        contents = json.dumps(_contents.encode(obj, (), tensors, versions))
     except RecursionError:
         raise ValueError("obj contains itself, or is nested too deeply") from None
-    _file.write(path, tensors, {_VERSION_KEY: str(_VERSION), _CONTENTS_KEY: contents})
+    _file.write(path, tensors, {_VERSION_KEY: str(max(versions)), _CONTENTS_KEY: contents})
 
 
 def load(path: str | os.PathLike[str], *, backend: str | None = None) -> Any:

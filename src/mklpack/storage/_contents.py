@@ -30,11 +30,15 @@ _LAYERS: dict[str, type[Layer[Any]]] = {
 }
 
 
-def encode(obj: Any, path: tuple[str | int, ...], tensors: Tensors) -> dict[str, Any]:
-    """Return the node for `obj`, which `path` leads to, and add its arrays to `tensors`."""
+def encode(obj: Any, path: tuple[str | int, ...], tensors: Tensors, versions: set[int]) -> dict[str, Any]:
+    """Return the node for `obj`, which `path` leads to.
+
+    Its arrays are added to `tensors`, and the formats that its layers need to `versions`.
+    """
     for kind, cls in _LAYERS.items():
         if isinstance(obj, cls):
             config, arrays = obj._export()
+            versions.add(obj._format_version())
             if type(obj) is not cls and (lost := list(obj._user_attributes())):
                 warnings.warn(
                     f"{_where(path)} is saved as a plain {kind}, without the attributes {lost} of its "
@@ -49,9 +53,9 @@ def encode(obj: Any, path: tuple[str | int, ...], tensors: Tensors) -> dict[str,
         for key in obj:
             if not isinstance(key, str):
                 raise TypeError(f"the keys of {_where(path)} must be strings, got {key!r}")
-        return {"dict": {key: encode(value, (*path, key), tensors) for key, value in obj.items()}}
+        return {"dict": {key: encode(value, (*path, key), tensors, versions) for key, value in obj.items()}}
     if isinstance(obj, (list, tuple)):
-        return {"list": [encode(value, (*path, index), tensors) for index, value in enumerate(obj)]}
+        return {"list": [encode(value, (*path, index), tensors, versions) for index, value in enumerate(obj)]}
     value = obj.item() if isinstance(obj, (np.bool_, np.integer, np.floating)) else obj
     if value is None or isinstance(value, (str, int, float)):
         return {"value": value}

@@ -52,6 +52,7 @@ Stack* mp_stack_new(const Design* design, Backend backend, const Format* first_i
     std::unique_ptr<Stack> made(new (std::nothrow) Stack{});
     if (!made) return nullptr;
     Stack& stack = *made;
+    backend.format = backend.of_states;
     stack.design = *design, stack.backend = backend, stack.first_input = first_input;
     stack.directions = design->bidirectional ? 2 : 1, stack.itemsize = backend.kernels->itemsize;
     // No memory holds one row of a larger layer, and below this its bytes cannot overflow.

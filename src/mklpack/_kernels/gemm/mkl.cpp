@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "_kernels/gemm/narrowing.h"
+#include "_kernels/gemm/rounding.h"
 #include "_runtime/float_mode.h"
 #include "_runtime/openmp.h"
 
@@ -121,7 +121,7 @@ struct Bfloat16 {
     static Size stride(Size k) { return round_up(2 * k, 64); }
 
     static void narrow(Rows a, Size rows, Size k, Rows out) {
-        for (Size r = 0; r < rows; ++r) narrow_to_bfloat16(row_of<const float>(a, r), k, row_of<uint16_t>(out, r));
+        for (Size r = 0; r < rows; ++r) round_to_bfloat16(row_of<const float>(a, r), k, row_of<uint16_t>(out, r));
     }
 
     static int pack(Rows b, int, Size k, Size m, void* packed) {
@@ -148,9 +148,101 @@ struct Bfloat16 {
     static constexpr Format format{block_columns, bytes, pack, stride, narrow, multiply, 1, 0};
 };
 
-// A narrowed row is its Levels, then its bytes. A packed block is its Units, then MKL's buffer.
+// ---- Whole numbers. A narrowed row, and a packed block, begin with their scales. ----
+
+constexpr Size row_header = 64;
+constexpr MKL_INT32 no_offset = 0;
+
+// MKL gives 32-bit sums: compute(first, rows, sums) writes those of a few rows. Then value(row, j, sums, count) scales
+// a vector of them, which is added to c, or else to the bias.
+template <class Compute, class Value>
+void add_scaled(const Product& p, bool onto_c, Compute compute, Value value) {
+    constexpr Size height = 16;
+    int32_t sums[height * block_columns];
+    for (Size first = 0; first < p.rows; first += height) {
+        const Size rows = lesser(height, p.rows - first);
+        compute(first, rows, sums);
+        for (Size r = 0; r < rows; ++r) {
+            float* c = row_of<float>(p.c, first + r);
+            const float* add = onto_c ? c : static_cast<const float*>(p.bias);
+            const char* row = row_of<char>(p.a, first + r);
+            for_vectors<float>(p.m, [&](Size j, auto count) {
+                const Vec<float> sum = value(row, j, load(sums + r * p.m + j, count));
+                store(c + j, add ? sum + load(add + j, count) : sum, count);
+            });
+        }
+    }
+}
+
+// Each span of the inputs has a buffer of its own, since its sums must leave 32 bits before the next one's are added.
+struct Int16 {
+    struct Units {
+        float scales[block_columns], boosts[block_columns];
+    };
+    static constexpr Size header = sizeof(Units);
+
+    static Size span_bytes(Size k, Size m) {
+        return round_up(Size(cblas_gemm_s16s16s32_pack_get_size_64(CblasBMatrix, packed_rows, m, int16_span(k))), 64);
+    }
+
+    static size_t bytes(Size k, Size m) {
+        const OneThread serial;
+        return size_t(header + divide_up(k, int16_span(k)) * span_bytes(k, m));
+    }
+
+    static Size stride(Size k) { return row_header + round_up(2 * k, 64); }
+
+    static void narrow(Rows a, Size rows, Size k, Rows out) {
+        for (Size r = 0; r < rows; ++r)
+            *row_of<float>(out, r) = round_to_int16(row_of<const float>(a, r), k, row_of<int16_t>(out, r) + row_header / 2);
+    }
+
+    static int pack(Rows b, int, Size k, Size m, void* packed) {
+        const Size width = padded_count(k), span = int16_span(k);
+        int16_t* rounded = static_cast<int16_t*>(std::malloc(size_t(m * width) * 2));
+        if (!rounded) return 1;
+        Units& units = *static_cast<Units*>(packed) = {};
+        for (Size j = 0; j < m; ++j) {
+            const Int16Unit unit = round_unit_to_int16(row_of<const float>(b, j), k, rounded + j * width);
+            units.scales[j] = unit.scale, units.boosts[j] = unit.boost;
+        }
+        const OneThread serial;
+        char* buffer = static_cast<char*>(packed) + header;
+        for (Size start = 0; start < k; start += span, buffer += span_bytes(k, m)) {
+            cblas_gemm_s16s16s32_pack_64(CblasRowMajor, CblasBMatrix, CblasTrans, packed_rows, m, lesser(span, k - start),
+                                         rounded + start, width, reinterpret_cast<MKL_INT16*>(buffer));
+        }
+        std::free(rounded);
+        return 0;
+    }
+
+    static void multiply(const Product* p) {
+        const OneThread serial;
+        const Units& units = *static_cast<const Units*>(p->packed);
+        const char* buffer = static_cast<const char*>(p->packed) + header;
+        const Size span = int16_span(p->k), apart = span_bytes(p->k, p->m);
+        for (Size start = 0; start < p->k; start += span, buffer += apart) {
+            add_scaled(*p, p->accumulate || start > 0, [&](Size first, Size rows, int32_t* sums) {
+                cblas_gemm_s16s16s32_compute_64(CblasRowMajor, CblasNoTrans, CblasPacked, CblasFixOffset, rows, p->m,
+                                                lesser(span, p->k - start), 1,
+                                                row_of<int16_t>(p->a, first) + row_header / 2 + start, p->a.stride / 2, 0,
+                                                reinterpret_cast<const MKL_INT16*>(buffer), p->m, 0, 0, sums, p->m,
+                                                &no_offset);
+            }, [&](const char* row, Size j, Vec<int32_t> sums) {
+                return int16_value(sums, load(units.scales + j), load(units.boosts + j), *reinterpret_cast<const float*>(row));
+            });
+        }
+    }
+
+    static constexpr Format format{block_columns, bytes, pack, stride, narrow, multiply, 1, 0};
+};
+
 struct Int8 {
-    static constexpr Size header = block_columns * sizeof(Unit), row_header = 64;
+    struct Units {
+        float scales[block_columns];
+        int32_t sums[block_columns];
+    };
+    static constexpr Size header = sizeof(Units);
 
     static size_t bytes(Size k, Size m) {
         const OneThread serial;
@@ -162,44 +254,37 @@ struct Int8 {
     static void narrow(Rows a, Size rows, Size k, Rows out) {
         for (Size r = 0; r < rows; ++r) {
             uint8_t* bytes = row_of<uint8_t>(out, r) + row_header;
-            *row_of<Levels>(out, r) = narrow_to_unsigned(row_of<const float>(a, r), k, bytes);
+            *row_of<Levels>(out, r) = round_row_to_int8(row_of<const float>(a, r), k, 0, bytes);
         }
     }
 
     static int pack(Rows b, int, Size k, Size m, void* packed) {
-        int8_t* narrowed = static_cast<int8_t*>(std::malloc(size_t(m * k)));
-        if (!narrowed) return 1;
-        for (Size j = 0; j < m; ++j)
-            static_cast<Unit*>(packed)[j] = narrow_to_signed(row_of<const float>(b, j), k, narrowed + j * k);
+        const Size width = padded_count(k);
+        int8_t* rounded = static_cast<int8_t*>(std::malloc(size_t(m * width)));
+        if (!rounded) return 1;
+        Units& units = *static_cast<Units*>(packed) = {};
+        for (Size j = 0; j < m; ++j) {
+            const Int8Unit unit = round_unit_to_int8(row_of<const float>(b, j), k, rounded + j * width);
+            units.scales[j] = unit.scale, units.sums[j] = unit.sum;
+        }
         const OneThread serial;
-        cblas_gemm_s8u8s32_pack_64(CblasRowMajor, CblasBMatrix, CblasTrans, packed_rows, m, k, narrowed, k,
+        cblas_gemm_s8u8s32_pack_64(CblasRowMajor, CblasBMatrix, CblasTrans, packed_rows, m, k, rounded, width,
                                    static_cast<char*>(packed) + header);
-        std::free(narrowed);
+        std::free(rounded);
         return 0;
     }
 
     static void multiply(const Product* p) {
-        constexpr Size height = 16;
         const OneThread serial;
-        const Unit* units = static_cast<const Unit*>(p->packed);
-        const MKL_INT32 no_offset = 0;
-        MKL_INT32 sums[height * block_columns];
-        for (Size first = 0; first < p->rows; first += height) {
-            const Size rows = lesser(height, p->rows - first);
+        const Units& units = *static_cast<const Units*>(p->packed);
+        add_scaled(*p, p->accumulate, [&](Size first, Size rows, int32_t* sums) {
             cblas_gemm_s8u8s32_compute_64(CblasRowMajor, CblasNoTrans, CblasPacked, CblasFixOffset, rows, p->m, p->k,
                                           1, row_of<char>(p->a, first) + row_header, p->a.stride, 0,
                                           static_cast<const char*>(p->packed) + header, p->m, 0, 0, sums, p->m,
                                           &no_offset);
-            for (Size r = 0; r < rows; ++r) {
-                const Levels row = *row_of<const Levels>(p->a, first + r);
-                float* c = row_of<float>(p->c, first + r);
-                const float* add = p->accumulate ? c : static_cast<const float*>(p->bias);
-                for (Size j = 0; j < p->m; ++j) {
-                    const float sum = float(sums[r * p->m + j] - row.zero * units[j].sum);
-                    c[j] = sum * (units[j].scale * row.scale) + (add ? add[j] : 0);
-                }
-            }
-        }
+        }, [&](const char* row, Size j, Vec<int32_t> sums) {
+            return int8_value(sums, load(units.scales + j), load(units.sums + j), *reinterpret_cast<const Levels*>(row));
+        });
     }
 
     static constexpr Format format{block_columns, bytes, pack, stride, narrow, multiply, 1, 0};
@@ -208,6 +293,8 @@ struct Int8 {
 }  // namespace
 
 extern "C" const MklKernels mklpack_mkl_kernels = {
-    {&Floats<float>::format, &Floats<double>::format}, &Bfloat16::format, &Int8::format,
-    {Floats<float>::outer, Floats<double>::outer},     {Floats<float>::math, Floats<double>::math},
+    {&Floats<float>::format, &Floats<double>::format},
+    {nullptr, &Bfloat16::format, &Int8::format, &Int16::format},
+    {Floats<float>::outer, Floats<double>::outer},
+    {Floats<float>::math, Floats<double>::math},
 };

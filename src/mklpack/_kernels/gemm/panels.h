@@ -45,6 +45,22 @@ struct Span {
     Size ahead, ahead_step;  // where prefetching starts, from the tile's first line, and how it moves with each
 };
 
+// Stores the first columns of a tile that overhangs c.
+template <class T>
+__attribute__((noinline)) void finish_edge(const Span& span, const T* results, Size width, Size rows, Size columns,
+                                           char* c, const char* add) {
+    for (Size r = 0; r < rows; ++r) {
+        for_vectors<T>(columns, [&](Size i, auto count) MKLPACK_LAMBDA {
+            Vec<T> sum = load(results + r * width + i);
+            if (add) sum += load(reinterpret_cast<const T*>(add + r * span.add_stride) + i, count);
+            store(reinterpret_cast<T*>(c + r * span.c_stride) + i, sum, count);
+        });
+    }
+}
+
+// Whether a Scheme has a loop of its own, sum_span, for a tile of this shape.
+template <class Scheme, int rows, int panels> constexpr bool has_own_loop = false;
+
 // c = a times `panels` panels, plus add if there is one; only the first `columns` are stored.
 template <class Scheme, int rows, int panels>
 __attribute__((noinline)) void tile(const Span& span, const char* a, const char* b, char* c, const char* add,
@@ -67,8 +83,10 @@ __attribute__((noinline)) void tile(const Span& span, const char* a, const char*
     const char* values = a + span.first * Scheme::left_bytes;
     const char* ahead = line + span.ahead;
     const Size ahead_step = span.ahead_step;
+    constexpr bool own_loop = has_own_loop<Scheme, rows, panels>;
+    if constexpr (own_loop) Scheme::sum_span(sums, span, a, b);
     _Pragma("GCC unroll 4")
-    for (Size left = span.lines; left > 0; --left) {
+    for (Size left = own_loop ? 0 : span.lines; left > 0; --left) {
         if constexpr (rows > 1 && panels < 8 && !Scheme::cached) {  // the widest keep memory busy by themselves
             MKLPACK_UNROLL
             for (int p = 0; p < panels; ++p) __builtin_prefetch(ahead + p * panel_stride);
@@ -109,36 +127,31 @@ __attribute__((noinline)) void tile(const Span& span, const char* a, const char*
         line += line_bytes, values += Scheme::left_bytes;
     }
 
-    const Size c_stride = span.c_stride, add_stride = span.add_stride;
-    const auto result = [&](int r, int v) MKLPACK_LAMBDA {
-        return Scheme::result(sums[r][v], a + r * a_stride, b + offset(v));
-    };
-    const auto each = [](auto body) MKLPACK_LAMBDA {
+    // All before any store, after which a Scheme's scales would have to be read again.
+    Vec<T> results[rows][width];
+    MKLPACK_UNROLL
+    for (int v = 0; v < width; ++v) {
         MKLPACK_UNROLL
-        for (int r = 0; r < rows; ++r) {
+        for (int r = 0; r < rows; ++r)
+            results[r][v] = in_register(Scheme::result(sums[r][v], a + r * a_stride, b + offset(v)));
+    }
+    // Calls body(result, its place) over a matrix. Left to itself, GCC works out every address first, and spills them.
+    const auto over = [&](auto* row, Size stride, auto body) MKLPACK_LAMBDA {
+        MKLPACK_UNROLL
+        for (int r = 0; r < rows; ++r, row += stride) {
+            asm volatile("" : "+r"(row));
             MKLPACK_UNROLL
-            for (int v = 0; v < width; ++v) body(r, v);
+            for (int v = 0; v < width; ++v) body(results[r][v], row + v * vector_bytes);
         }
     };
-    const auto out = [&](int r) MKLPACK_LAMBDA { return reinterpret_cast<T*>(c + r * c_stride); };
-    const auto in = [&](int r) MKLPACK_LAMBDA { return reinterpret_cast<const T*>(add + r * add_stride); };
-    if (columns < width * lanes<T>) {
-        alignas(64) T results[rows][width * lanes<T>];
-        each([&](int r, int v) MKLPACK_LAMBDA { store(results[r] + v * lanes<T>, result(r, v)); });
-        _Pragma("GCC unroll 1")
-        for (int r = 0; r < rows; ++r) {
-            for_vectors<T>(columns, [&](Size i, auto count) MKLPACK_LAMBDA {
-                const Vec<T> sum = load(results[r] + i);
-                store(out(r) + i, add ? sum + load(in(r) + i, count) : sum, count);
-            });
-        }
-    } else if (add) {
-        each([&](int r, int v) MKLPACK_LAMBDA {
-            store(out(r) + v * lanes<T>, result(r, v) + load(in(r) + v * lanes<T>));
-        });
-    } else {
-        each([&](int r, int v) MKLPACK_LAMBDA { store(out(r) + v * lanes<T>, result(r, v)); });
+    const bool whole = columns >= width * lanes<T>;
+    alignas(64) T spare[rows * width * lanes<T>];
+    if (whole && add) {
+        over(add, span.add_stride, [](Vec<T>& sum, const char* p) MKLPACK_LAMBDA { sum += load(reinterpret_cast<const T*>(p)); });
     }
+    over(whole ? c : reinterpret_cast<char*>(spare), whole ? span.c_stride : width * vector_bytes,
+         [](Vec<T>& sum, char* p) MKLPACK_LAMBDA { store(reinterpret_cast<T*>(p), sum); });
+    if (!whole) finish_edge(span, spare, width * lanes<T>, rows, columns, c, add);
 }
 
 // The fewer the rows, the more panels a tile takes, to keep enough independent sums in flight.
@@ -178,7 +191,7 @@ void multiply(const Product* product) {
     const Size group = panels_for<Scheme>(height), group_columns = group * panel_columns<T>;
     const Size groups = (p.m + group_columns - 1) >> __builtin_ctzl(group_columns);
     const Size lines = divide_up(p.k, Scheme::depth);
-    const Size span_lines = lines > Scheme::span ? divide_up(lines, divide_up(lines, Scheme::span)) : lines;
+    const Size span_lines = even_share(lines, Scheme::span);  // int16's scales rely on these spans
 
     Span span{0, 0, p.a.stride, panel_bytes<Scheme>(p.k), p.c.stride, 0, 0, line_bytes};
     if (tiles > 1) span.ahead_step /= tiles;

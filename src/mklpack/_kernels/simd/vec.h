@@ -62,6 +62,8 @@ template <class V> using Bits = Vec<std::conditional_t<is_float<V>, uint32_t, ui
 constexpr Size lesser(Size a, Size b) { return a < b ? a : b; }
 constexpr Size divide_up(Size n, Size by) { return (n + by - 1) / by; }
 constexpr Size round_up(Size n, Size to) { return divide_up(n, to) * to; }
+// The size of the fewest equal parts of n that are at most `most`. The last may be smaller.
+constexpr Size even_share(Size n, Size most) { return n > most ? divide_up(n, divide_up(n, most)) : n; }
 
 template <class T>
 MKLPACK_INLINE T* row_of(const Rows& m, Size row) {
