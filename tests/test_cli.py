@@ -1,6 +1,7 @@
 """`mklpack info` and `mklpack bench`. Nothing here depends on how long anything takes."""
 
 import argparse
+import dataclasses
 import itertools
 import json
 import math
@@ -142,13 +143,13 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
 
 def shrunk(case):
     """Odd, unequal sizes, so that a swapped axis or gate shows."""
-    return Case(case.layer, case.mode, (6, 3, 5, 7, 2)[: len(case.shape)], case.spread)
+    return dataclasses.replace(case, shape=(6, 3, 5, 7, 2)[: len(case.shape)])
 
 
 def test_everyone_gives_the_right_answer_on_every_kind_of_case():
-    flags = [list(SUITES), ["--modes", "inference", "streaming", "--precisions", "bfloat16", "int8"]]
+    flags = [list(SUITES), ["--modes", "inference", "streaming", "--precisions", "int16", "bfloat16", "int8"]]
     flags += [["--lengths", "spread"], ["--layers", "linear", "--modes", "training"]]
-    flags += [["--layers", "linear", "--precisions", "bfloat16", "int8"]]
+    flags += [["--layers", "linear", "--precisions", "int16", "bfloat16", "int8"]]
     # OpenVINO loads a library with RTLD_DEEPBIND, which AddressSanitizer refuses.
     peers = [peer for peer in PEERS if not (SANITIZED and peer == "openvino")]
     kinds = {}

@@ -64,9 +64,11 @@ class Case:
     mode: str
     shape: Shape
     spread: bool = False  # sequence lengths from T/10 to T
+    depth: int = 1  # stacked recurrent layers, for inference and streaming
 
     def __str__(self) -> str:
-        return f"{self.layer} {self.mode} {','.join(map(str, self.shape))}{' spread' * self.spread}"
+        layer = self.layer if self.depth == 1 else f"{self.depth}-layer {self.layer}"
+        return f"{layer} {self.mode} {','.join(map(str, self.shape))}{' spread' * self.spread}"
 
     @property
     def family(self) -> str:
@@ -90,7 +92,7 @@ class Case:
         """The input, the output and the weights, in float32 and in the reference's float64."""
         if self.family == "recurrent":
             steps, batch, inputs, hidden = self.shape
-            values = (steps * batch + GATES[self.layer] * hidden) * (inputs + hidden)
+            values = (steps * batch + GATES[self.layer] * hidden * self.depth) * (inputs + hidden)
         elif self.family in ("linear", "matmul"):
             rows, inputs, outputs = self.shape
             values = rows * (inputs + outputs) + inputs * outputs
@@ -105,7 +107,8 @@ class Case:
         """The operations of the matrix products alone, padding not counted. None without a product."""
         if self.family == "recurrent":
             inputs, hidden = self.shape[2:]
-            products = int(self.lengths().sum()) * GATES[self.layer] * hidden * (inputs + hidden)
+            operands = inputs + (2 * self.depth - 1) * hidden
+            products = int(self.lengths().sum()) * GATES[self.layer] * hidden * operands
         elif self.family in ("linear", "matmul"):
             products = math.prod(self.shape)
         else:
@@ -139,12 +142,14 @@ def make_data(case: Case) -> Data:
     if case.family == "recurrent":
         steps, batch, inputs, hidden = case.shape
         width = GATES[case.layer] * hidden
-        weights = {
-            "weight_ih_l0": uniform(hidden, width, inputs),
-            "weight_hh_l0": uniform(hidden, width, hidden),
-            "bias_ih_l0": uniform(hidden, width),
-            "bias_hh_l0": uniform(hidden, width),
-        }
+        weights: Arrays = {}
+        for layer in range(case.depth):
+            weights |= {
+                f"weight_ih_l{layer}": uniform(hidden, width, hidden if layer else inputs),
+                f"weight_hh_l{layer}": uniform(hidden, width, hidden),
+                f"bias_ih_l{layer}": uniform(hidden, width),
+                f"bias_hh_l{layer}": uniform(hidden, width),
+            }
         # With dy zero in the padding, a runtime that runs over the padding gets the same gradients.
         live = case.live()
         return Data(normal(steps, batch, inputs) * live, normal(steps, batch, hidden) * live, weights)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from mklpack.bench.cases import MODELS, Case
 
 BACKENDS = ("native", "mkl")
-PRECISIONS = ("bfloat16", "int8")
+PRECISIONS = ("int16", "bfloat16", "int8")
+ALL_INT8 = "all int8"  # the first input product too
 ACCELERATED = ("accelerate", "frozen", "frozen int16", "frozen int8")
 _TOLERANCES = {"int16": 1e-3, "bfloat16": 1.5e-2, "int8": 5e-2}
 
@@ -63,6 +64,8 @@ def ways_to_run(peer: Entrant, case: Case) -> list[Entrant]:
     """Every way that a peer has of running a case, if any. It is judged by the fastest."""
     if case.layer in MODELS:
         return [peer] if peer.runtime == "torch" else []
+    if case.depth > 1:
+        return [peer] if (peer.runtime, case.mode) == ("onnxruntime", "inference") else []
     if peer.runtime == "torch":
         variants = ["padded", "packed"] if case.spread else [""]
         if case.layer == "lstm" and case.mode != "streaming":

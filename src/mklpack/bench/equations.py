@@ -142,10 +142,10 @@ def _gru(from_x: Array, from_h: Array, h: Array, c: Array) -> Step:
 class Recurrent:
     """One forward layer. It runs over the padding too."""
 
-    def __init__(self, kind: str, weights: Arrays) -> None:
+    def __init__(self, kind: str, weights: Arrays, layer: int = 0) -> None:
         self.cell = {"rnn": _rnn, "lstm": _lstm, "gru": _gru}[kind]
-        self.w_x, self.w_h = (np.ascontiguousarray(weights[f"weight_{of}_l0"].T) for of in ("ih", "hh"))
-        self.b_x, self.b_h = weights["bias_ih_l0"], weights["bias_hh_l0"]
+        self.w_x, self.w_h = (np.ascontiguousarray(weights[f"weight_{of}_l{layer}"].T) for of in ("ih", "hh"))
+        self.b_x, self.b_h = weights[f"bias_ih_l{layer}"], weights[f"bias_hh_l{layer}"]
 
     def zeros(self, *leading: int) -> Array:
         return np.zeros((*leading, len(self.w_h)), self.w_h.dtype)

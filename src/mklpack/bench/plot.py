@@ -20,7 +20,16 @@ _COLOURS = {
     "openvino": "#E69F00",
 }
 _PEER_MARKERS = {"torch": "^", "onnxruntime": "s", "openvino": "D", "numpy": "v", "sgemm": "p"}
-_OUR_MARKERS = {"": "o", "bfloat16": "P", "int8": "X", "frozen": "*", "frozen int16": "d", "frozen int8": "X"}
+_OUR_MARKERS = {
+    "": "o",
+    "bfloat16": "P",
+    "int16": "d",
+    "int8": "X",
+    "all int8": "h",
+    "frozen": "*",
+    "frozen int16": "d",
+    "frozen int8": "X",
+}
 _NAMES = {"torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "numpy": "NumPy"}
 
 

@@ -15,7 +15,7 @@ from mklpack.bench.cases import (
     Case,
     Shape,
 )
-from mklpack.bench.entrants import PEERS, PRECISIONS, Entrant, can_quantize, ways_to_run
+from mklpack.bench.entrants import ALL_INT8, PEERS, PRECISIONS, Entrant, can_quantize, ways_to_run
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ AWKWARD: dict[str, list[Shape]] = {
     "I != H": [(100, 4, 40, 128), (50, 16, 80, 256), (50, 16, 512, 128)],
     "batches of 2, 3 and 7": [(100, 2, 128, 128), (25, 3, 512, 512), (50, 7, 256, 256)],
 }
-QUANTIZED: list[Shape] = [(25, 1, 1024, 1024), (25, 4, 512, 512), (25, 32, 512, 512)]
+QUANTIZED_SIZES = (128, 256, 512, 1024)
 LINEAR: list[Shape] = [(1, 1024, 1024), (16, 1024, 1024), (256, 1024, 1024), (8, 500, 2000)]
 # The product of one LSTM step: rows by H by 4H.
 MATMUL: list[Shape] = [(rows, hidden, 4 * hidden) for hidden in (128, 256, 1024) for rows in (1, 4, 16, 64)]
@@ -158,6 +158,27 @@ def _training(title: str, shapes: list[Shape]) -> list[Comparison]:
     ]
 
 
+def _precisions() -> list[Comparison]:
+    def stacks(mode: str, steps: int, *batches: int) -> list[Case]:
+        return [Case("lstm", mode, (steps, n, h, h), depth=2) for h in QUANTIZED_SIZES for n in batches]
+
+    groups = {
+        "one sequence": stacks("inference", 50, 1),
+        "one stream": stacks("streaming", 50, 1),
+        "batches of 4 to 64": stacks("inference", 25, 4, 16, 64),
+    }
+    every = [case for cases in groups.values() for case in cases]
+    whole = [case for case in every if case.mode == "inference"]
+    return [
+        *(
+            Comparison(f"two-layer LSTM, {title}", cases, ITSELF, variant)
+            for variant in (*PRECISIONS, ALL_INT8)
+            for title, cases in (groups | {"every case": every}).items()
+        ),
+        *(Comparison("two-layer LSTM", whole, ORT_INT8, variant) for variant in ("int8", ALL_INT8)),
+    ]
+
+
 def _deepbench(mode: str, problems: _Problems) -> list[Case]:
     return [
         Case(layer, mode, (steps, batch, hidden, hidden))
@@ -220,7 +241,7 @@ SUITES: dict[str, list[Comparison]] = {
     "matmul": [
         Comparison("packed product", _grid(["matmul"], "inference"), against) for against in (SGEMM, FASTEST)
     ],
-    "precision": quantized("LSTM inference", _grid(["lstm"], "inference", QUANTIZED), PRECISIONS),
+    "precision": _precisions(),
     "accelerate": [
         *(
             Comparison(

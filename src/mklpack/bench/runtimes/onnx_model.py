@@ -35,11 +35,14 @@ def _recurrent(case: Case, data: Data) -> ModelProto:
         gates = np.split(data.weights[name], len(order))
         return np.concatenate([gates[index] for index in order])[None]
 
-    constants = {
-        "w": reordered("weight_ih_l0"),
-        "r": reordered("weight_hh_l0"),
-        "b": np.hstack([reordered("bias_ih_l0"), reordered("bias_hh_l0")]),
-    }
+    def weights_of(layer: int) -> Arrays:
+        return {
+            f"w{layer}": reordered(f"weight_ih_l{layer}"),
+            f"r{layer}": reordered(f"weight_hh_l{layer}"),
+            f"b{layer}": np.hstack([reordered(f"bias_ih_l{layer}"), reordered(f"bias_hh_l{layer}")]),
+        }
+
+    constants = weights_of(0)
     options: dict[str, Any] = {"hidden_size": hidden} | (
         {"linear_before_reset": 1} if case.layer == "gru" else {}
     )
@@ -50,8 +53,16 @@ def _recurrent(case: Case, data: Data) -> ModelProto:
         return _model([node], {"x": (1, batch, inputs), **states}, outputs, constants)
     if case.spread:
         constants["lengths"] = case.lengths().astype(np.int32)
-    node = helper.make_node(case.layer.upper(), ["x", *constants], ["y"], **options)
-    return _model([node], {"x": data.x.shape}, {"y": (steps, 1, batch, hidden)}, constants)
+    results = [*(f"y{layer}" for layer in range(case.depth - 1)), "y"]
+    nodes = [helper.make_node(case.layer.upper(), ["x", *constants], results[:1], **options)]
+    for layer in range(1, case.depth):
+        weights = weights_of(layer)
+        constants |= weights | {"direction_axis": np.array([1])}
+        nodes += [
+            helper.make_node("Squeeze", [results[layer - 1], "direction_axis"], [f"x{layer}"]),
+            helper.make_node(case.layer.upper(), [f"x{layer}", *weights], [results[layer]], **options),
+        ]
+    return _model(nodes, {"x": data.x.shape}, {"y": (steps, 1, batch, hidden)}, constants)
 
 
 def _model(

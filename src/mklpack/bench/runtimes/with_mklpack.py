@@ -9,7 +9,7 @@ import numpy as np
 
 import mklpack as mp
 from mklpack.bench.cases import DECAY, LEARNING_RATE, Array, Arrays, Case, Data
-from mklpack.bench.entrants import PRECISIONS, Entrant
+from mklpack.bench.entrants import ALL_INT8, PRECISIONS, Entrant
 from mklpack.bench.runtimes import Call
 
 VERSION = mp.__version__
@@ -29,6 +29,8 @@ def prepare(case: Case, data: Data, entrant: Entrant, threads: int) -> Call:
     layer = _layer(case, data)
     if entrant.variant in PRECISIONS:
         layer = layer.quantize(entrant.variant)
+    elif entrant.variant == ALL_INT8:
+        layer = layer.quantize("int8", input_precision="int8")
     lengths = {"lengths": case.lengths()} if case.spread else {}
     if case.mode == "streaming":
         return _streaming(layer, data)
@@ -55,7 +57,7 @@ def prepare(case: Case, data: Data, entrant: Entrant, threads: int) -> Call:
 def _layer(case: Case, data: Data) -> Any:
     layer: Any
     if case.family == "recurrent":
-        layer = getattr(mp, case.layer.upper())(*case.shape[2:])
+        layer = getattr(mp, case.layer.upper())(*case.shape[2:], case.depth)
     elif case.family == "linear":
         layer = mp.Linear(case.shape[1], case.shape[2])
     else:

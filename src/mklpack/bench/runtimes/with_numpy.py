@@ -30,7 +30,13 @@ def reference(case: Case) -> Arrays:
         steps, batch, _, hidden = case.shape
         return {"y": np.ones((batch, hidden)) * DECAY ** np.arange(1, steps + 1)[:, None, None]}
     with _blas.limit(limits=1):  # so that no thread is left spinning
-        call = prepare(case, make_data(case).astype(np.float64), Entrant("numpy"), 1)
+        data = make_data(case).astype(np.float64)
+        if case.depth > 1:
+            y = data.x
+            for layer in range(case.depth):
+                y = equations.Recurrent(case.layer, data.weights, layer).forward(y)
+            return {"y": y[-1] if case.mode == "streaming" else y}
+        call = prepare(case, data, Entrant("numpy"), 1)
         return call.answer(call.run())
 
 
