@@ -69,7 +69,7 @@ class SpeechDetector:
             lstm = lstm.quantize(precision)
             for convolution in [self.fourier, *self.encoder, self.head]:
                 convolution.linear = convolution.linear.quantize(precision)
-        self.stream = lstm.stream()
+        self.lstm, self.stream = lstm, lstm.stream()
         self.previous = np.zeros(MARGIN, np.float32)
 
     def reset(self) -> None:
@@ -79,13 +79,17 @@ class SpeechDetector:
 
     def step(self, frame: Floats) -> float:
         """The probability that the next FRAME samples, from -1 to 1, are speech."""
+        return float(self.head(mp.relu(self.stream.step(self.encode(frame)))).item())
+
+    def encode(self, frame: Floats) -> Floats:
+        """The LSTM's input for the next frame."""
         samples = np.pad(np.concatenate([self.previous, frame]), (0, MARGIN), mode="reflect")
         self.previous[:] = frame[-MARGIN:]
         real, imaginary = np.split(self.fourier(samples[:, None]), 2, axis=1)
         x = np.hypot(real, imaginary)  # (4, 129), which the strides bring down to (1, 128)
         for convolution in self.encoder:
             x = convolution(x)
-        return float(self.head(mp.relu(self.stream.step(x))).item())
+        return x
 
     def run(self, frames: Floats) -> NDArray[np.float64]:
         """The probability for each frame of a new recording."""
@@ -127,7 +131,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument(
         "--precision",
-        choices=["float32", "bfloat16", "int8"],
+        choices=["float32", "int16", "bfloat16", "int8"],
         default="float32",
         help="a reduced one is also compared with float32 (default: %(default)s)",
     )

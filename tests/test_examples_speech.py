@@ -1,6 +1,5 @@
 """The speech detector, against the ONNX model that silero-vad ships with the same weights."""
 
-import os
 import re
 import wave
 
@@ -9,6 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from datafiles import data_file
+from recordings import need_recordings
 from support import assert_close
 
 RECORDING = detect_speech.DEBIAN_RECORDINGS / "librivox/sense_and_sensibility_01_austen_64kb-0870.wav"
@@ -16,9 +16,7 @@ RECORDING = detect_speech.DEBIAN_RECORDINGS / "librivox/sense_and_sensibility_01
 
 @pytest.fixture(scope="module")
 def frames():
-    if not RECORDING.exists():
-        stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop(f"needs real speech from Debian's pocketsphinx-testdata: {RECORDING} is missing")
+    need_recordings()
     return detect_speech.read_frames(RECORDING)
 
 
@@ -50,7 +48,7 @@ def test_matches_the_onnx_model(engine, frames, onnx_probabilities):
     assert_close(detector.run(frames), onnx_probabilities, 1e-4)
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+@pytest.mark.parametrize("precision", ["int16", "bfloat16", "int8"])
 def test_reduced_precision_keeps_the_decisions(best_engine, frames, onnx_probabilities, precision):
     probabilities = detect_speech.SpeechDetector(precision).run(frames)
     assert np.mean((probabilities >= 0.5) == (onnx_probabilities >= 0.5)) >= 0.98
