@@ -13,6 +13,8 @@ Size columns_of(const Matrix& w, Size units) {
     return w.gates == 1 ? units : w.gates * round_to(units, w.backend.kernels->lanes);
 }
 
+Size whole_lines(Size columns, Size itemsize) { return round_to(columns, itemsize == 4 ? line_bytes / 4 : line_bytes / 8); }
+
 Plain plain_of(const Matrix& w, Size unit, Size units) { return {w.plain, w.transposed, w.k, w.gates, w.units, unit, units}; }
 
 // Any format packs a matrix of one gate. This makes such a matrix of several.
@@ -94,6 +96,12 @@ void mp_matrix_free(Matrix* matrix) {
     matrix->packed = nullptr;
 }
 
+bool is_one_product(const Matrix& w, Size rows, Rows c, Product& product) {
+    const Size columns = whole_lines(columns_of(w, w.units), itemsize_of(w));
+    product = {w.packed, rows, w.k, columns, {}, c, nullptr, false, false};
+    return w.packed && w.backend.format->sliceable && rows * columns * itemsize_of(w) <= finish_bytes;
+}
+
 void multiply_blocks(const Matrix& w, const Multiply& m, Range blocks) {
     const Format& format = *w.backend.format;
     const Size item = itemsize_of(w), block_bytes = m.rows * w.block_units * w.gates * item;
@@ -114,7 +122,7 @@ void multiply_blocks(const Matrix& w, const Multiply& m, Range blocks) {
                       m.bias ? static_cast<const char*>(m.bias) + offset : nullptr, m.accumulate, m.descending};
             if (w.packed) {
                 p.packed = w.packed + block * w.block_bytes;
-                if (m.padded && format.sliceable) p.m = round_to(p.m, item == 4 ? line_bytes / 4 : line_bytes / 8);
+                if (m.padded && format.sliceable) p.m = whole_lines(p.m, item);
                 format.multiply(&p);
             } else {
                 const Plain plain = plain_of(w, unit, units);

@@ -34,3 +34,7 @@ struct Multiply {
 };
 
 void multiply_blocks(const Matrix& w, const Multiply& m, Range blocks);
+
+// Whether a padded product of so many rows with the whole matrix is one call of its format's, which is then `product`
+// but for its rows, a and direction.
+bool is_one_product(const Matrix& w, Size rows, Rows c, Product& product);

@@ -35,10 +35,10 @@ struct BackwardScratch {
     Carver carver;
     Carried carried;
     Transient transient;
-    Rows dy;
+    Place dy;
 
-    BackwardScratch(const Stack& stack, const Plan& plan, char* base)
-        : carver{base}, carried(carver, stack.strides[BACKWARD], plan.group),
+    BackwardScratch(const Stack& stack, const Plan& plan)
+        : carried(carver, stack.strides[BACKWARD], plan.group),
           transient(carver, stack.strides[BACKWARD], plan.group, 0, 0),
           dy(carver.carve(plan.chunk_rows, stack.strides[BACKWARD][STEP_INPUT])) {}
 };
@@ -52,22 +52,24 @@ struct BackwardRunner {
     const Tape& tape;
     const Derived& derived;
     const Group& group;
-    const BackwardScratch scratch;
+    const BackwardScratch& scratch;
+    char* const base;
     const Size layer, direction;
     const Size index = layer * stack.directions + direction, item = stack.itemsize;
     const bool descending = !(direction || stack.design.reverse), masked = tape.dropout.recurrent > 0;
     const Cell& cell = stack.cell(layer);
     const Sweep& sweep = sweeps[index];
-    const Carried& carried = scratch.carried;
+    const Rows dh = scratch.carried.h.in(base), dc = scratch.carried.c.in(base), mask = scratch.carried.mask.in(base);
+    const Rows operands[2] = {scratch.carried.operands[0].in(base), scratch.carried.operands[1].in(base)};
 
     void load_states(Range ranks) const {
         for (Size rank = ranks.first; rank < ranks.end; ++rank) {
-            copy_row(row_at(carried.h, rank), group.at(call.final[0], rank, index), stack.outputs * item);
-            if (cell.has_c) copy_row(row_at(carried.c, rank), group.at(call.final[1], rank, index), stack.design.hidden * item);
-            for (const Rows& operand : carried.operands) copy_row(row_at(operand, rank), nullptr, operand.stride);
+            copy_row(row_at(dh, rank), group.at(call.final[0], rank, index), stack.outputs * item);
+            if (cell.has_c) copy_row(row_at(dc, rank), group.at(call.final[1], rank, index), stack.design.hidden * item);
+            for (const Rows& operand : operands) copy_row(row_at(operand, rank), nullptr, operand.stride);
             if (masked) {
                 stack.kernels().drop(nullptr, tape.dropout.recurrent_key(index, group.sequence(rank)),
-                                     tape.dropout.recurrent, 0, stack.outputs, row_at(carried.mask, rank));
+                                     tape.dropout.recurrent, 0, stack.outputs, row_at(mask, rank));
             }
         }
     }
@@ -81,7 +83,7 @@ struct BackwardRunner {
         if (!top && !drops && stack.directions == 1) return above(0);
         crew.share([&](int part) {
             group.each_row(chunk, descending, Range(chunk.rows, part, crew.size()), [&](Size row, Size rank, Size time) {
-                char* dy = row_at(scratch.dy, row);
+                char* dy = row_at(scratch.dy.in(base), row);
                 if (top) return copy_row(dy, group.at(call.dy, rank, time, direction), width);
                 if (stack.directions == 2) stack.kernels().add(row_at(above(0), row), row_at(above(1), row), stack.outputs, dy);
                 if (drops) {
@@ -90,28 +92,22 @@ struct BackwardRunner {
                 }
             });
         });
-        return scratch.dy;
+        return scratch.dy.in(base);
     }
 
     void run_chunk(Crew& crew, const Span& chunk) const {
-        Step step{&sweep.constants, {}, {}};
+        Rows fields[TAPE_FIELDS], moving[TAPE_FIELDS];
         for (int field = 0; field < TAPE_FIELDS; ++field) {
-            step.tape[field] = field < TAPE_KEPT ? below(tape.field(stack, index, field), group.tape_row + chunk.row)
-                                                 : below(derived.field(direction, field), group.round_row + chunk.row);
+            moving[field] = fields[field] = field < TAPE_KEPT ? below(tape.field(stack, index, field), group.tape_row + chunk.row)
+                                                              : below(derived.field(direction, field), group.round_row + chunk.row);
         }
-        step.buffers[STEP_INPUT] = fetch_dy(crew, chunk);
-        const TimeLoop loop{stack, cell, sweep, group, BACKWARD, descending, false, masked, carried, scratch.transient,
-                            nullptr, tape.resets ? tape.resets.get() + group.tape_row : nullptr};
-        loop.run(crew, chunk, step);
-        if (cell.finish_input_backward) {
-            crew.share([&](int part) {
-                const Range rows(chunk.rows, part, crew.size());
-                const Tile tile{rows.first, rows.size(), 0, stack.design.hidden};
-                cell.finish_input_backward(&step, &tile);
-            });
-        }
+        const TimeLoop loop{stack, cell, sweep, group, BACKWARD, descending, false, masked, scratch.carried, base,
+                            scratch.transient, base, nullptr, tape.resets ? tape.resets.get() + group.tape_row : nullptr};
+        loop.run(crew, chunk, fetch_dy(crew, chunk), {}, {}, moving);
+        const Stage& finish = cell.finish_input_backward;
+        if (finish.pointwise) run_on_rows(crew, &finish, &finish + 1, {&sweep.constants, {}, fields}, chunk.rows, stack.design.hidden);
         if (!sweep.input.k || !(layer || call.dx.data)) return;
-        const Rows dproduct = step.tape[cell.finish_input_backward ? TAPE_DPRODUCT_IH : TAPE_DZ];
+        const Rows dproduct = fields[finish.pointwise ? TAPE_DPRODUCT_IH : TAPE_DZ];
         const Rows dx = below(derived.dx(direction, layer), group.round_row + chunk.row);
         crew.share([&](int part) {
             // A narrow input has too few blocks to go round.
@@ -126,18 +122,18 @@ struct BackwardRunner {
     // What a sequence's last step handed on still has to pass through W_hh.
     void store_states(Crew& crew) const {
         const Matrix& matrix = sweep.matrices[cell.backward.stages[0].matrix];
-        const Rows product = scratch.transient.product;
+        const Rows product = scratch.transient.product.in(base);
         if (call.initial[0].data) {
             if (!descending) {
                 crew.share([&](int part) {
                     const Range ranks(group.count, part, crew.size());
                     for (Size rank = ranks.first; rank < ranks.end; ++rank)
                         if (group.length(rank) % 2 == 0)
-                            copy_row(row_at(carried.operands[1], rank), row_at(carried.operands[0], rank), carried.operands[0].stride);
+                            copy_row(row_at(operands[1], rank), row_at(operands[0], rank), operands[0].stride);
                 });
             }
             crew.share([&](int part) {
-                multiply_blocks(matrix, {group.count, carried.operands[1], product, nullptr, false, false, true, nullptr, nullptr},
+                multiply_blocks(matrix, {group.count, operands[1], product, nullptr, false, false, true, nullptr, nullptr},
                                 Range(matrix.blocks, part, crew.size()));
             });
         }
@@ -145,12 +141,12 @@ struct BackwardRunner {
             const Range ranks(group.count, part, crew.size());
             for (Size rank = ranks.first; rank < ranks.end; ++rank) {
                 if (cell.has_c && call.initial[1].data)
-                    copy_row(group.at(call.initial[1], rank, index), row_at(carried.c, rank), stack.design.hidden * item);
+                    copy_row(group.at(call.initial[1], rank, index), row_at(dc, rank), stack.design.hidden * item);
                 if (!call.initial[0].data) continue;
-                char *dh = row_at(carried.h, rank), *through = row_at(product, rank);
-                if (masked) stack.kernels().scale(through, row_at(carried.mask, rank), stack.outputs, through);
-                if (group.length(rank)) stack.kernels().add(dh, through, stack.outputs, dh);
-                copy_row(group.at(call.initial[0], rank, index), dh, stack.outputs * item);
+                char *total = row_at(dh, rank), *through = row_at(product, rank);
+                if (masked) stack.kernels().scale(through, row_at(mask, rank), stack.outputs, through);
+                if (group.length(rank)) stack.kernels().add(total, through, stack.outputs, total);
+                copy_row(group.at(call.initial[0], rank, index), total, stack.outputs * item);
             }
         });
     }
@@ -211,7 +207,8 @@ int mp_backward(const Weights* weights, const Tape* tape, const Backward* call, 
     workload.lanes = tape->lanes;
     Driver driver(*weights, BACKWARD, tape->schedule, workload, threads, true);
     const Plan& plan = driver.plan;
-    if (const int status = driver.reserve(BackwardScratch(stack, plan, nullptr).carver.used)) return status;
+    const BackwardScratch layout(stack, plan);
+    if (const int status = driver.reserve(layout.carver.used)) return status;
     const Derived derived(stack, driver.round_rows(), call->dx.data);
     if (derived.failed()) return MP_NO_MEMORY;
 
@@ -224,7 +221,7 @@ int mp_backward(const Weights* weights, const Tape* tape, const Backward* call, 
             driver.each_crew([&](Assignment& job) {
                 for (Size direction = job.first_direction; direction < job.end_direction; ++direction) {
                     BackwardRunner{stack, *driver.sweeps, plan, *call, *tape, derived, job.group,
-                           BackwardScratch(stack, plan, job.scratch), layer, direction}.run(job.crew);
+                           layout, job.scratch, layer, direction}.run(job.crew);
                 }
             });
             if (!call->parameters) continue;

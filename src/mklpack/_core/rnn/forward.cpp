@@ -11,54 +11,31 @@ namespace {
 constexpr Size stream_rows = 24;  // a chunk, in scratch that is kept: a process may hold thousands
 
 // A crew's scratch. The layers share all but their state, unless they run at once, as a pipeline.
-class ForwardScratch {
-public:
-    // What one layer needs for a chunk. In a pipeline, what a station hands on alternates between two buffers.
-    struct Chunk {
-        Transient transient;
-        Rows gathered, narrowed, projected[2], output[2], cells;
-    };
+struct ForwardScratch {
+    Carver state, work;
+    Carried carried;
+    Transient transient;
+    Place gathered, narrowed, cells;
+    Place projected[2], output[2];  // in a pipeline, what a station hands on alternates between two buffers
+    Size state_step, work_step;     // from one layer's to the next's
+    Size work_start, bytes;
 
-    ForwardScratch(const Stack& stack, const Plan& plan, char* base) : stack_(stack), plan_(plan), base_(base) {
-        Carver carried{nullptr}, chunk{nullptr};
-        Carried(carried, stack.strides[FORWARD], plan.group);
-        carve(chunk);
-        carried_bytes_ = carried.used, chunk_bytes_ = chunk.used;
-        layers_ = stack.directions == 1 ? stack.design.layers : 1;
-    }
-
-    Size bytes() const { return layers_ * carried_bytes_ + (plan_.pipelined ? layers_ : 1) * chunk_bytes_; }
-
-    Carried carried(Size layer) const {
-        Carver carver{base_ + (layers_ > 1 ? layer : 0) * carried_bytes_};
-        return Carried(carver, stack_.strides[FORWARD], plan_.group);
-    }
-    Chunk chunk(Size layer) const {
-        Carver carver{base_ + layers_ * carried_bytes_ + (plan_.pipelined ? layer : 0) * chunk_bytes_};
-        return carve(carver);
-    }
-
-private:
-    Chunk carve(Carver& carver) const {
-        const Size* strides = stack_.strides[FORWARD];
-        const Size rows = plan_.chunk_rows, slab = stack_.directions == 1 ? plan_.slab_rows : rows;
-        Chunk chunk;
-        chunk.transient = Transient(carver, strides, plan_.group, plan_.pipelined ? 1 : plan_.crew, stack_.narrowed_operand);
-        chunk.gathered = carver.carve(rows, stride_for(stack_.design.inputs * stack_.itemsize));
-        chunk.narrowed = carver.carve(rows, stack_.narrowed_input);
-        for (int i = 0; i < 2; ++i) {
-            const bool own = i == 0 || plan_.pipelined;
-            chunk.projected[i] = own ? carver.carve(rows, strides[STEP_INPUT]) : chunk.projected[0];
-            chunk.output[i] = own ? carver.carve(slab, strides[STEP_OUTPUT]) : chunk.output[0];
+    ForwardScratch(const Stack& stack, const Plan& plan)
+        : carried(state, stack.strides[FORWARD], plan.group),
+          transient(work, stack.strides[FORWARD], plan.group, plan.pipelined ? 1 : plan.crew, stack.narrowed_operand) {
+        const Size* strides = stack.strides[FORWARD];
+        const Size rows = plan.chunk_rows, later_layers = stack.design.layers - 1;
+        gathered = work.carve(rows, stride_for(stack.design.inputs * stack.itemsize));
+        narrowed = work.carve(rows, stack.narrowed_input);
+        for (int i = 0; i <= plan.pipelined; ++i) {
+            projected[i] = work.carve(rows, strides[STEP_INPUT]);
+            output[i] = work.carve(stack.directions == 1 ? plan.slab_rows : rows, strides[STEP_OUTPUT]);
         }
-        chunk.cells = carver.carve(rows, strides[STEP_CELLS]);
-        return chunk;
+        cells = work.carve(rows, strides[STEP_CELLS]);
+        state_step = stack.directions == 1 ? state.used : 0, work_step = plan.pipelined ? work.used : 0;
+        work_start = state.used + later_layers * state_step;
+        bytes = work_start + work.used + later_layers * work_step;
     }
-
-    const Stack& stack_;
-    const Plan& plan_;
-    char* base_;
-    Size carried_bytes_, chunk_bytes_, layers_;
 };
 
 // Some steps on their way through the layers.
@@ -76,7 +53,8 @@ struct ForwardRunner {
     const Tape* tape;
     const Rows* between;  // for a bidirectional stack without a tape: a round's output of the even and the odd layers
     const Group& group;
-    const ForwardScratch scratch;
+    const ForwardScratch& scratch;
+    char* const base;
     const Size direction;
     const bool flipped;
     const bool descending = direction || stack.design.reverse;
@@ -84,31 +62,34 @@ struct ForwardRunner {
     const Dropout dropout{call.dropout, call.recurrent_dropout, call.seed};
 
     Size sweep_of(Size layer) const { return layer * stack.directions + direction; }
+    char* state_of(Size layer) const { return base + layer * scratch.state_step; }
+    char* work_of(Size layer) const { return base + scratch.work_start + layer * scratch.work_step; }
 
     // A chunk's rows of a layer's output, with all directions.
     Rows output_of(Size layer, const Slab& slab, const Span& chunk) const {
         if (layer < last && tape) return below(tape->field(stack, sweep_of(layer + 1), TAPE_X), group.tape_row + chunk.row);
         if (layer < last && stack.directions == 2) return below(between[layer & 1], group.round_row + chunk.row);
-        return below(scratch.chunk(layer).output[slab.parity], stack.directions == 1 ? chunk.row - slab.span.row : 0);
+        return below(scratch.output[slab.parity].in(work_of(layer)), stack.directions == 1 ? chunk.row - slab.span.row : 0);
     }
 
-    // With the tape's rows of a chunk.
-    Step step_for(Size layer, const Span& chunk) const {
-        Step step{&sweeps[sweep_of(layer)].constants, {}, {}};
-        for (int field = 0; tape && field < TAPE_KEPT; ++field)
-            step.tape[field] = below(tape->field(stack, sweep_of(layer), field), group.tape_row + chunk.row);
-        return step;
+    // Fills `fields` with the tape's rows of a chunk, and returns it; NULL without a tape.
+    Rows* tape_of(Size layer, const Span& chunk, Rows* fields) const {
+        if (!tape) return nullptr;
+        for (int field = 0; field < TAPE_FIELDS; ++field)
+            fields[field] = field < TAPE_KEPT ? below(tape->field(stack, sweep_of(layer), field), group.tape_row + chunk.row) : Rows{};
+        return fields;
     }
 
     void load_states(Size layer, Range ranks) const {
-        const Carried carried = scratch.carried(layer);
+        const Carried& carried = scratch.carried;
+        char* const state = state_of(layer);
         const Size sweep = sweep_of(layer), bytes = stack.outputs * item;
         for (Size rank = ranks.first; rank < ranks.end; ++rank) {
-            char *h = row_at(carried.h, rank), *mask = row_at(carried.mask, rank);
+            char *h = row_at(carried.h.in(state), rank), *mask = row_at(carried.mask.in(state), rank);
             const char* initial = group.at(call.initial[0], rank, sweep);
             copy_row(h, initial, bytes);
-            if (stack.cells[0].has_c) copy_row(row_at(carried.c, rank), group.at(call.initial[1], rank, sweep), stack.design.hidden * item);
-            char* operand = row_at(carried.operands[descending ? ~group.length(rank) & 1 : 0], rank);
+            if (stack.cells[0].has_c) copy_row(row_at(carried.c.in(state), rank), group.at(call.initial[1], rank, sweep), stack.design.hidden * item);
+            char* operand = row_at(carried.operands[descending ? ~group.length(rank) & 1 : 0].in(state), rank);
             if (dropout.recurrent > 0) {
                 stack.kernels().drop(nullptr, dropout.recurrent_key(sweep, group.sequence(rank)), dropout.recurrent, 0, stack.outputs, mask);
                 stack.kernels().scale(h, mask, stack.outputs, operand);
@@ -119,11 +100,12 @@ struct ForwardRunner {
     }
 
     void store_states(Size layer, Range ranks) const {
-        const Carried carried = scratch.carried(layer);
+        const Carried& carried = scratch.carried;
+        char* const state = state_of(layer);
         const Size bytes[] = {stack.outputs * item, stack.design.hidden * item};
         for (int i = 0; i <= stack.cells[0].has_c; ++i)
             for (Size rank = ranks.first; call.final[i].data && rank < ranks.end; ++rank)
-                copy_row(group.at(call.final[i], rank, sweep_of(layer)), row_at(i ? carried.c : carried.h, rank), bytes[i]);
+                copy_row(group.at(call.final[i], rank, sweep_of(layer)), row_at((i ? carried.c : carried.h).in(state), rank), bytes[i]);
         if (layer < last || !group.batch->lengths) return;
         group.zero_padding(call.y, ranks, direction, bytes[0]);
         group.zero_padding(call.cells, ranks, direction, bytes[1]);
@@ -134,14 +116,14 @@ struct ForwardRunner {
         const Cell& cell = stack.cell(layer);
         const Sweep& sweep = sweeps[sweep_of(layer)];
         const Matrix& matrix = sweep.input;
-        const ForwardScratch::Chunk buffers = scratch.chunk(layer);
-        const Rows projected = buffers.projected[slab.parity];
+        char* const work = work_of(layer);
+        const Rows projected = scratch.projected[slab.parity].in(work), narrowed = scratch.narrowed.in(work);
         const void* bias = sweep.constants.vectors[BIAS_IH];
         const bool records = tape && layer == 0 && direction == 0, narrows = matrix.k && matrix.backend.format->narrow;
 
         Rows x = layer ? output_of(layer - 1, slab, chunk) : matrix.k && !records ? group.in_place(call.x, chunk, matrix.k * item) : Rows{};
         const bool gathers = !x.data;
-        if (gathers) x = records ? below(tape->field(stack, 0, TAPE_X), group.tape_row + chunk.row) : buffers.gathered;
+        if (gathers) x = records ? below(tape->field(stack, 0, TAPE_X), group.tape_row + chunk.row) : scratch.gathered.in(work);
         if (gathers || narrows) {
             crew.share([&](int part) {
                 const Range rows(chunk.rows, part, crew.size());
@@ -153,37 +135,32 @@ struct ForwardRunner {
                         if (records && tape->resets) tape->resets.get()[group.tape_row + chunk.row + row] = *group.at(call.resets, rank, time);
                     });
                 }
-                if (narrows) narrow(matrix, below(x, rows.first), rows.size(), below(buffers.narrowed, rows.first));
+                if (narrows) narrow(matrix, below(x, rows.first), rows.size(), below(narrowed, rows.first));
             });
         }
         if (!matrix.k) return;
         crew.share([&](int part) {
-            multiply_blocks(matrix, {chunk.rows, narrows ? buffers.narrowed : x, projected, cell.finish_input ? nullptr : bias,
+            multiply_blocks(matrix, {chunk.rows, narrows ? narrowed : x, projected, cell.finish_input.pointwise ? nullptr : bias,
                                      false, flipped, true, nullptr, nullptr}, Range(matrix.blocks, part, crew.size()));
         });
-        if (!cell.finish_input) return;
-        Step step = step_for(layer, chunk);
+        if (!cell.finish_input.pointwise) return;
+        Rows fields[TAPE_FIELDS];
+        Step step{&sweep.constants, {}, tape_of(layer, chunk, fields)};
         step.buffers[STEP_INPUT] = projected;
-        crew.share([&](int part) {
-            const Range rows(chunk.rows, part, crew.size());
-            const Tile tile{rows.first, rows.size(), 0, stack.design.hidden};
-            cell.finish_input(&step, &tile);
-        });
+        run_on_rows(crew, &cell.finish_input, &cell.finish_input + 1, step, chunk.rows, stack.design.hidden);
     }
 
     // The second station: the chunk's steps, and then what becomes of their output.
     void recur(Crew& crew, Size layer, const Slab& slab, const Span& chunk) const {
-        const ForwardScratch::Chunk buffers = scratch.chunk(layer);
+        char* const work = work_of(layer);
         const Size width = stack.outputs * item;
         const Rows output = below(output_of(layer, slab, chunk), 0, layer < last ? direction * width : 0);
-        Step step = step_for(layer, chunk);
-        step.buffers[STEP_INPUT] = buffers.projected[slab.parity];
-        step.buffers[STEP_OUTPUT] = output;
-        if (layer == last && call.cells.data) step.buffers[STEP_CELLS] = buffers.cells;
+        const Rows cells = layer == last && call.cells.data ? scratch.cells.in(work) : Rows{};
         const TimeLoop loop{stack, stack.cell(layer), sweeps[sweep_of(layer)], group, FORWARD, descending, flipped,
-                            dropout.recurrent > 0, scratch.carried(layer), buffers.transient,
+                            dropout.recurrent > 0, scratch.carried, state_of(layer), scratch.transient, work,
                             call.resets.data ? &call.resets : nullptr, nullptr};
-        loop.run(crew, chunk, step);
+        Rows fields[TAPE_FIELDS];
+        loop.run(crew, chunk, scratch.projected[slab.parity].in(work), output, cells, tape_of(layer, chunk, fields));
         if (layer < last ? !(dropout.between_layers > 0) : !call.y.data && !call.cells.data) return;
         crew.share([&](int part) {
             group.each_row(chunk, descending, Range(chunk.rows, part, crew.size()), [&](Size row, Size rank, Size time) {
@@ -194,7 +171,7 @@ struct ForwardRunner {
                 }
                 if (call.y.data) copy_row(group.at(call.y, rank, time, direction), h, width);
                 if (call.cells.data)
-                    copy_row(group.at(call.cells, rank, time, direction), row_at(buffers.cells, row), stack.design.hidden * item);
+                    copy_row(group.at(call.cells, rank, time, direction), row_at(cells, row), stack.design.hidden * item);
             });
         });
     }
@@ -248,7 +225,8 @@ int mp_forward(const Weights* weights, const Forward* call, Tape** tape, void* s
     Driver driver(*weights, FORWARD, schedule, schedule.workload, scratch ? &alone : threads, made != nullptr);
     Plan& plan = driver.plan;
     if (scratch) plan.chunk_rows = plan.slab_rows = std::min(plan.chunk_rows, std::max(plan.group, stream_rows));
-    if (const int status = driver.reserve(ForwardScratch(stack, plan, nullptr).bytes(), scratch)) return status;
+    const ForwardScratch layout(stack, plan);
+    if (const int status = driver.reserve(layout.bytes, scratch)) return status;
 
     const Size layers = stack.design.layers, turns = stack.directions == 1 ? 1 : layers;
     Block spare[2];
@@ -269,7 +247,7 @@ int mp_forward(const Weights* weights, const Forward* call, Tape** tape, void* s
                 Crew& crew = job.crew;
                 for (Size direction = job.first_direction; direction < job.end_direction; ++direction) {
                     const ForwardRunner runner{stack, *driver.sweeps, plan, *call, made.get(), between, job.group,
-                                        ForwardScratch(stack, plan, job.scratch), direction, flipped};
+                                        layout, job.scratch, direction, flipped};
                     const auto each_layer = [&](auto move) {
                         crew.share([&](int part) {
                             for (Size layer = these.first; layer < these.end; ++layer)
@@ -293,10 +271,10 @@ size_t mp_scratch_bytes(const Weights* weights, Size count) {
     const Stack& stack = *weights->stack;
     Plan plan = make_plan(stack.costs[FORWARD], {count, 1, count, 0}, 1, core_cache_bytes());
     plan.chunk_rows = plan.slab_rows = std::max(plan.group, stream_rows);
-    return size_t(ForwardScratch(stack, plan, nullptr).bytes());
+    return size_t(ForwardScratch(stack, plan).bytes);
 }
 
 Outline mp_outline(const Stack* stack, Size count, Size steps, int training, int threads, Size cache_bytes) {
     const Plan plan = make_plan(training ? stack->training_costs() : stack->costs[FORWARD], {count, steps, count * steps, 0}, threads, cache_bytes);
-    return {plan.workers(), plan.longest, size_t((plan.lanes << plan.directions_apart) * ForwardScratch(*stack, plan, nullptr).bytes())};
+    return {plan.workers(), plan.longest, size_t((plan.lanes << plan.directions_apart) * ForwardScratch(*stack, plan).bytes)};
 }

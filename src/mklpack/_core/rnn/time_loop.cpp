@@ -6,44 +6,15 @@ constexpr double work_between_polls = 1e7;  // multiply-adds
 
 }  // namespace
 
-inline void TimeLoop::multiply(const Matrix& matrix, Rows operand, Size rows, bool from_end, int part, int parts,
-                               Pointwise finish, const Step* step) const {
-    // Every member narrows the rows for itself: that is quicker than another meeting.
-    if (stack.narrowed_operand) operand = narrow(matrix, operand, rows, below(transient.narrowed, part * group.count));
-    multiply_blocks(matrix, {rows, operand, transient.product, nullptr, false, from_end, true, finish, step},
-                    Range(matrix.blocks, part, parts));
-}
-
-inline void TimeLoop::run_stages(Crew& crew, const Step& step, const Clock& clock, bool has_operand) const {
-    const Stages& stages = pass == FORWARD ? cell.forward : cell.backward;
-    const Stage *stage = stages.stages, *const end = stage + stages.count;
-    // Each step begins with the weights that the last one left in the cache.
-    const bool from_end = (clock.time & 1) != flipped;
-    if (!has_operand) {
-        crew.share([&](int part) {
-            const Range rows(clock.live, part, crew.size());
-            const Tile tile{rows.first, rows.size(), 0, stack.outputs};
-            copy_row(row_at(transient.product, rows.first), nullptr, rows.size() * transient.product.stride);
-            stage->pointwise(&step, &tile);
-        });
-        ++stage;
-    }
-    while (stage < end) {
-        const Stage* const first = stage++;
-        if (first->matrix != WHOLE_ROWS) {
-            crew.share([&](int part) {
-                multiply(sweep.matrices[first->matrix], step.buffers[first->operand], clock.live, from_end, part,
-                         crew.size(), first->pointwise, &step);
-            });
-            continue;
-        }
-        while (stage < end && stage->matrix == WHOLE_ROWS) ++stage;
-        crew.share([&](int part) {
-            const Range rows(clock.live, part, crew.size());
-            const Tile tile{rows.first, rows.size(), 0, stack.design.hidden};
-            for (const Stage* each = first; each < stage; ++each) each->pointwise(&step, &tile);
-        });
-    }
+void TimeLoop::multiply(Crew& crew, const Stage& stage, const Step& step, Size rows, bool from_end) const {
+    const Matrix& matrix = sweep.matrices[stage.matrix];
+    crew.share([&](int part) {
+        // Every member narrows the rows for itself: that is quicker than another meeting.
+        const Rows narrowed = below(transient.narrowed.in(transient_base), part * group.count);
+        const Rows operand = narrow(matrix, step.buffers[stage.operand], rows, narrowed);
+        multiply_blocks(matrix, {rows, operand, step.buffers[STEP_PRODUCT], nullptr, false, from_end, true, stage.pointwise, &step},
+                        Range(matrix.blocks, part, crew.size()));
+    });
 }
 
 // Zeroes the state of the sequences that start afresh at this step, or going back, its gradient.
@@ -56,32 +27,73 @@ void TimeLoop::reset(Crew& crew, const Clock& clock) const {
         const Range ranks(clock.live, part, crew.size());
         for (Size rank = ranks.first; rank < ranks.end; ++rank)
             if (resets_now(rank))
-                for (const Rows& buffer : {carried.h, carried.c, carried.operands[0], carried.operands[1]})
-                    copy_row(row_at(buffer, rank), nullptr, buffer.stride);
+                for (const Place& buffer : {carried.h, carried.c, carried.operands[0], carried.operands[1]})
+                    copy_row(row_at(buffer.in(carried_base), rank), nullptr, buffer.stride);
     });
 }
 
-void TimeLoop::run(Crew& crew, const Span& span, Step step) const {
-    step.constants = &sweep.constants;
-    step.buffers[STEP_H] = carried.h, step.buffers[STEP_C] = carried.c;
-    step.buffers[STEP_MASK] = masked ? carried.mask : Rows{};
-    step.buffers[STEP_PRODUCT] = transient.product;
-    step.buffers[STEP_INNER] = transient.inner, step.buffers[STEP_PARKED] = transient.parked;
+void TimeLoop::run(Crew& crew, const Span& span, Rows input, Rows output, Rows cells, Rows* tape) const {
+    Step step;
+    step.constants = &sweep.constants, step.tape = tape;
+    Rows* const buffers = step.buffers;
+    buffers[STEP_H] = carried.h.in(carried_base), buffers[STEP_C] = carried.c.in(carried_base);
+    buffers[STEP_MASK] = masked ? carried.mask.in(carried_base) : Rows{};
+    buffers[STEP_PRODUCT] = transient.product.in(transient_base);
+    buffers[STEP_INNER] = transient.inner.in(transient_base), buffers[STEP_PARKED] = transient.parked.in(transient_base);
+    buffers[STEP_INPUT] = input, buffers[STEP_OUTPUT] = output, buffers[STEP_CELLS] = cells;
+    buffers[STEP_OPERAND] = carried.operands[span.start.time & 1].in(carried_base);
+    buffers[STEP_NEXT] = carried.operands[~span.start.time & 1].in(carried_base);
+
+    // A small layer's step takes a few dozen nanoseconds, so all that can be is settled beforehand.
+    Product products[MOST_MATRICES];
+    bool direct = crew.size() == 1;
+    for (int i = 0; i < cell.matrix_count; ++i)
+        direct = direct && is_one_product(sweep.matrices[i], group.count, buffers[STEP_PRODUCT], products[i]);
+    const Format& format = *stack.backend.format;
+    const Stages& stages = pass == FORWARD ? cell.forward : cell.backward;
+    const Stage* const end = stages.stages + stages.count;
     const bool polls = stack.costs[pass].step * double(span.steps) > work_between_polls;
-    const Size first_time = descending ? group.length(0) - 1 : 0;
+    // Going back, nothing comes to the first step from a later one.
+    const Size first_time = pass == FORWARD ? -1 : descending ? group.length(0) - 1 : 0;
 
     Clock clock = span.start;
-    for (Size i = 0, row = span.row; i < span.steps && !(polls && crew.stopped()); ++i, group.advance(clock, descending)) {
-        const Size rows_on = clock.row - row;
+    for (Size left = span.steps, row = span.row; left > 0 && !(polls && crew.stopped()); --left) {
+        const Size rows_on = clock.row - row, rows = clock.live;
         row = clock.row;
-        for (const int moving : {STEP_INPUT, STEP_OUTPUT, STEP_CELLS}) step.buffers[moving] = below(step.buffers[moving], rows_on);
-        if (step.tape[TAPE_Z].data)
-            for (Rows& field : step.tape) field = below(field, rows_on);
-        step.buffers[STEP_OPERAND] = carried.operands[clock.time & 1];
-        step.buffers[STEP_NEXT] = carried.operands[~clock.time & 1];
+        const auto move_on = [=](Rows& matrix) { matrix.data += matrix.data ? rows_on * matrix.stride : 0; };
+        move_on(buffers[STEP_INPUT]), move_on(buffers[STEP_OUTPUT]), move_on(buffers[STEP_CELLS]);
+        if (tape) std::for_each_n(tape, int(TAPE_FIELDS), move_on);
         if (resets) reset(crew, clock);
-        // Going back, nothing comes to the first step from a later one.
-        run_stages(crew, step, clock, pass == FORWARD || clock.time != first_time);
+
+        // Each step begins with the weights that the last one left in the cache.
+        const bool from_end = (clock.time & 1) != flipped;
+        const Stage* stage = stages.stages;
+        if (clock.time == first_time) {
+            const Rows product = buffers[STEP_PRODUCT];
+            crew.share([&](int part) { copy_row(product.data, nullptr, part ? 0 : rows * product.stride); });
+            run_on_rows(crew, stage, stage + 1, step, rows, stack.outputs);
+            ++stage;
+        }
+        while (stage < end) {
+            const Stage* const first = stage++;
+            if (first->matrix == WHOLE_ROWS) {
+                while (stage < end && stage->matrix == WHOLE_ROWS) ++stage;
+                run_on_rows(crew, first, stage, step, rows, stack.design.hidden);
+            } else if (direct) {
+                const Matrix& matrix = sweep.matrices[first->matrix];
+                Product& product = products[first->matrix];
+                product.rows = rows, product.descending = from_end;
+                product.a = narrow(matrix, buffers[first->operand], rows, transient.narrowed.in(transient_base));
+                format.multiply(&product);
+                const Tile tile{0, rows, 0, matrix.units};
+                if (first->pointwise) first->pointwise(&step, &tile);
+            } else {
+                multiply(crew, *first, step, rows, from_end);
+            }
+        }
+
         if (taped_resets) reset(crew, clock);
+        std::swap(buffers[STEP_OPERAND].data, buffers[STEP_NEXT].data);
+        group.advance(clock, descending);
     }
 }

@@ -78,7 +78,7 @@ typedef struct {
 typedef struct {
     const Constants* constants;
     Rows buffers[STEP_BUFFERS];
-    Rows tape[TAPE_FIELDS];
+    const Rows* tape; /* its fields, or NULL */
 } Step;
 
 /* ---- The description ---- */
@@ -128,8 +128,8 @@ typedef struct {
     int matrix_count;
     Slice matrices[MOST_MATRICES];
     Stages forward, backward;
-    /* Without these the input's product just gets its bias. They see whole rows: of STEP_INPUT, and of the tape. */
-    Pointwise finish_input, finish_input_backward;
+    /* Unless these have a pointwise, the input's product just gets its bias. They see whole rows: of STEP_INPUT, and of the tape. */
+    Stage finish_input, finish_input_backward;
     ptrdiff_t widths[TAPE_FIELDS]; /* 0 for a field that is not used */
     int gradient_count;
     Gradient gradients[MOST_GRADIENTS];

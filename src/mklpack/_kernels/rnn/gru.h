@@ -13,33 +13,33 @@ enum { ZR, ZU, ZN, R, U, N, DR, DU, DN };
 
 template <class Piece>
 MKLPACK_INLINE void reset_and_update(const Piece& p, int product_gates) {
-    const auto gate = [=](auto at, int which) {
+    const auto gate = [=](auto at, int which) MKLPACK_LAMBDA {
         return settle(at, which, gates, at.get(STEP_INPUT, which, gates) + at.get(STEP_PRODUCT, which, product_gates));
     };
-    p.pass([&](auto at) { at[ZR] = gate(at, gate_r), at[ZU] = gate(at, gate_u); });
+    p.pass([&](auto at) MKLPACK_LAMBDA { at[ZR] = gate(at, gate_r), at[ZU] = gate(at, gate_u); });
     p.apply(GATE, ZR, R, 2);
 }
 
 template <class Piece>
 MKLPACK_INLINE void blend(const Piece& p) {
     p.apply(CANDIDATE, ZN, N);
-    p.pass([](auto at) { emit(at, fma(at[U], at.get(STEP_H) - at[N], at[N])); });
+    p.pass([](auto at) MKLPACK_LAMBDA { emit(at, fma(at[U], at.get(STEP_H) - at[N], at[N])); });
 }
 
 // Leaves the gradient of the candidate's pre-activation in DN.
 template <class Piece>
 MKLPACK_INLINE void blend_backward(const Piece& p) {
-    p.pass([](auto at) { at[ZU] = at.recall(TAPE_Z, gate_u, gates), at[ZN] = at.recall(TAPE_Z, gate_n, gates); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at[ZU] = at.recall(TAPE_Z, gate_u, gates), at[ZN] = at.recall(TAPE_Z, gate_n, gates); });
     p.apply(GATE, ZU, U);
     p.apply(CANDIDATE, ZN, N);
-    p.pass([](auto at) {
+    p.pass([](auto at) MKLPACK_LAMBDA {
         const auto dh = collect(at);
         at[DU] = dh * (at.recall(TAPE_H) - at[N]), at[DN] = dh * (1 - at[U]);
         at.set(STEP_H, dh * at[U]);
     });
     p.chain(GATE, ZU, U, DU);
     p.chain(CANDIDATE, ZN, N, DN);
-    p.pass([](auto at) {
+    p.pass([](auto at) MKLPACK_LAMBDA {
         at.set_exactly(STEP_NEXT, settle_backward(at, gate_u, at[ZU], at[DU]), gate_u);
         at[DN] = settle_backward(at, gate_n, at[ZN], at[DN]);
     });
@@ -48,16 +48,16 @@ MKLPACK_INLINE void blend_backward(const Piece& p) {
 // The gradient of the reset gate. gradient(at) returns that of its value, and may read R.
 template <class Piece, class Gradient>
 MKLPACK_INLINE void reset_backward(const Piece& p, Gradient gradient) {
-    p.pass([](auto at) { at[ZR] = at.recall(TAPE_Z, gate_r, gates); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at[ZR] = at.recall(TAPE_Z, gate_r, gates); });
     p.apply(GATE, ZR, R);
-    p.pass([&](auto at) { at[DR] = gradient(at); });
+    p.pass([&](auto at) MKLPACK_LAMBDA { at[DR] = gradient(at); });
     p.chain(GATE, ZR, R, DR);
-    p.pass([](auto at) { at.set_exactly(STEP_NEXT, settle_backward(at, gate_r, at[ZR], at[DR]), gate_r); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at.set_exactly(STEP_NEXT, settle_backward(at, gate_r, at[ZR], at[DR]), gate_r); });
 }
 
 MKLPACK_EQUATIONS(Forward, 2) {
     reset_and_update(p, gates);
-    p.pass([](auto at) {
+    p.pass([](auto at) MKLPACK_LAMBDA {
         const auto hidden = at.get(STEP_PRODUCT, gate_n, gates) + at.parameter(BIAS_HH, gate_n, gates);
         at.record(HIDDEN_SIDE, hidden);
         at[ZN] = settle(at, gate_n, gates, fma(at[R], hidden, at.get(STEP_INPUT, gate_n, gates)));
@@ -67,7 +67,7 @@ MKLPACK_EQUATIONS(Forward, 2) {
 
 MKLPACK_EQUATIONS(Backward, 2) {
     blend_backward(p);
-    reset_backward(p, [](auto at) {
+    reset_backward(p, [](auto at) MKLPACK_LAMBDA {
         at.set_exactly(STEP_NEXT, at[DN] * at[R], gate_n);
         at.record(DHIDDEN_SIDE, at[DN] * at[R]);
         return at[DN] * at.recall(HIDDEN_SIDE);
@@ -78,7 +78,7 @@ MKLPACK_EQUATIONS(Backward, 2) {
 
 MKLPACK_EQUATIONS(Reset, 1) {
     reset_and_update(p, 2);
-    p.pass([](auto at) {
+    p.pass([](auto at) MKLPACK_LAMBDA {
         const auto reset = at[R] * at.get(STEP_OPERAND);
         at.set(STEP_INNER, reset);
         at.record(RESET_H, reset);
@@ -87,7 +87,7 @@ MKLPACK_EQUATIONS(Reset, 1) {
 }
 
 MKLPACK_EQUATIONS(Blend, 1) {
-    p.pass([](auto at) {
+    p.pass([](auto at) MKLPACK_LAMBDA {
         at[ZN] = settle(at, gate_n, gates, at.get(STEP_INPUT, gate_n, gates) + at.get(STEP_PRODUCT));
         at[U] = at.get(STEP_PARKED);
     });
@@ -96,11 +96,11 @@ MKLPACK_EQUATIONS(Blend, 1) {
 
 MKLPACK_EQUATIONS(BlendBackward, 1) {
     blend_backward(p);
-    p.pass([](auto at) { at.set(STEP_INNER, at[DN]); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at.set(STEP_INNER, at[DN]); });
 }
 
 MKLPACK_EQUATIONS(ResetBackward, 1) {
-    reset_backward(p, [](auto at) {
+    reset_backward(p, [](auto at) MKLPACK_LAMBDA {
         at.set(STEP_H, fma(masked(at, at.get(STEP_PRODUCT)), at[R], at.get(STEP_H)));
         return at.get(STEP_PRODUCT) * at.recall(TAPE_OPERAND);
     });

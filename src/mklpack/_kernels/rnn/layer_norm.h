@@ -28,10 +28,10 @@ MKLPACK_INLINE V mean_of(const V (&sums)[gates], Size units) {
     return across_lanes(total, [](V a, V b) { return a + b; }) / Element<V>(gates * units);
 }
 
-// out = x, normalised, times a gain, plus a bias unless that is PARAMETER_COUNT. `normal` is a field of the tape.
+// out = x, normalised, times a gain, plus a bias unless that is PARAMETER_COUNT. A tape keeps the normalised x.
 template <class T, int gates>
 __attribute__((noinline)) void normalise(const Step& s, const Tile& tile, Rows x, Parameter gain_name,
-                                         Parameter bias_name, Rows normal, Rows out) {
+                                         Parameter bias_name, int normal, Rows out) {
     using V = Vec<T>;
     const Size units = tile.units;
     const T* gain = static_cast<const T*>(s.constants->vectors[gain_name]);
@@ -50,7 +50,7 @@ __attribute__((noinline)) void normalise(const Step& s, const Tile& tile, Rows x
             squares[gate] = fma(centred, centred, squares[gate]);
         });
         const V inverse = 1 / sqrt(mean_of(squares, units) + T(layer_norm_eps));
-        T *kept = normal.data ? row_of<T>(normal, r) : nullptr, *result = row_of<T>(out, r);
+        T *kept = s.tape ? row_of<T>(s.tape[normal], r) : nullptr, *result = row_of<T>(out, r);
         for_gate_vectors<T, gates>(units, [&](int, Size i, Size in_turn, auto count) MKLPACK_LAMBDA {
             const V value = (load(row + i) - origin - mean) * inverse;
             if (kept) store(kept + in_turn, value, count);
@@ -101,7 +101,7 @@ void normalise_products(Describer<T>& d) {
     forward.stages[1] = {WHOLE_ROWS, STEP_OPERAND, [](const void* context, const Tile* tile) {
         const Step& s = *static_cast<const Step*>(context);
         const Rows product = s.buffers[STEP_PRODUCT];
-        normalise<T, gates>(s, *tile, product, GAIN_HH, PARAMETER_COUNT, s.tape[TAPE_NORMAL_HH], product);
+        normalise<T, gates>(s, *tile, product, GAIN_HH, PARAMETER_COUNT, TAPE_NORMAL_HH, product);
     }};
     d.backward([](const void* context, const Tile* tile) {
         const Step& s = *static_cast<const Step*>(context);
@@ -112,12 +112,12 @@ void normalise_products(Describer<T>& d) {
     cell.widths[TAPE_NORMAL_HH] = rows + 1, cell.widths[TAPE_DPRODUCT_HH] = rows;
 
     if (d.inputs) {
-        cell.finish_input = [](const void* context, const Tile* tile) {
+        cell.finish_input.pointwise = [](const void* context, const Tile* tile) {
             const Step& s = *static_cast<const Step*>(context);
             const Rows product = s.buffers[STEP_INPUT];
-            normalise<T, gates>(s, *tile, product, GAIN_IH, BIAS_IH, s.tape[TAPE_NORMAL_IH], product);
+            normalise<T, gates>(s, *tile, product, GAIN_IH, BIAS_IH, TAPE_NORMAL_IH, product);
         };
-        cell.finish_input_backward = [](const void* context, const Tile* tile) {
+        cell.finish_input_backward.pointwise = [](const void* context, const Tile* tile) {
             const Step& s = *static_cast<const Step*>(context);
             normalise_backward<T, gates>(s, *tile, s.tape[TAPE_DZ], GAIN_IH, s.tape[TAPE_NORMAL_IH],
                                          s.tape[TAPE_DPRODUCT_IH], Rows{});

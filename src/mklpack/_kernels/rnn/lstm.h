@@ -18,19 +18,19 @@ MKLPACK_INLINE V new_cell(At at, V c) { return fma(at[F], c, at[I] * at[G]); }
 // Leaves c' in C, and the output gate's pre-activation in ZO.
 template <class Piece>
 MKLPACK_INLINE void update(const Piece& p) {
-    const auto sum = [](auto at, int gate) { return at.get(STEP_INPUT, gate, gates) + at.get(STEP_PRODUCT, gate, gates); };
-    const auto peeping = [sum](auto at, int gate, int peep) {
+    const auto sum = [](auto at, int gate) MKLPACK_LAMBDA { return at.get(STEP_INPUT, gate, gates) + at.get(STEP_PRODUCT, gate, gates); };
+    const auto peeping = [sum](auto at, int gate, int peep) MKLPACK_LAMBDA {
         const auto z = sum(at, gate);
         return settle(at, gate, gates, at.peeps() ? fma(at.parameter(WEIGHT_PEEPHOLE, peep, peeps), at.get(STEP_C), z) : z);
     };
-    p.pass([&](auto at) {
+    p.pass([&](auto at) MKLPACK_LAMBDA {
         at[ZI] = peeping(at, gate_i, peep_i);
         at[ZF] = peeping(at, gate_f, peep_f);
         at[ZG] = settle(at, gate_g, gates, sum(at, gate_g));
     });
     p.apply(GATE, ZI, I, 2);
     p.apply(CANDIDATE, ZG, G);
-    p.pass([&](auto at) {
+    p.pass([&](auto at) MKLPACK_LAMBDA {
         const auto c = at.get(STEP_C);
         at[C] = new_cell(at, c);
         at.set(STEP_C, at[C]);
@@ -46,7 +46,7 @@ template <class Piece>
 MKLPACK_INLINE void output(const Piece& p) {
     p.apply(GATE, ZO, O);
     p.apply(OUTPUT, C, SQUASHED);
-    p.pass([](auto at) {
+    p.pass([](auto at) MKLPACK_LAMBDA {
         const auto h = at[O] * at[SQUASHED];
         if (!at.step.constants->projects) return emit(at, h);
         at.set(STEP_INNER, h);
@@ -64,7 +64,7 @@ MKLPACK_INLINE V hand_back(At at, int gate, int peep, int z, int d, V dc) {
 
 template <class Piece>
 MKLPACK_INLINE void recall_gates(const Piece& p) {
-    p.pass([](auto at) {
+    p.pass([](auto at) MKLPACK_LAMBDA {
         at[ZI] = at.recall(TAPE_Z, gate_i, gates), at[ZF] = at.recall(TAPE_Z, gate_f, gates);
         at[ZG] = at.recall(TAPE_Z, gate_g, gates);
     });
@@ -75,28 +75,28 @@ MKLPACK_INLINE void recall_gates(const Piece& p) {
 // From C. Leaves the gradient of C in DC, and all else that reaches c' in DCARRIED.
 template <class Piece>
 MKLPACK_INLINE void output_backward(const Piece& p) {
-    p.pass([](auto at) { at[ZO] = at.recall(TAPE_Z, gate_o, gates); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at[ZO] = at.recall(TAPE_Z, gate_o, gates); });
     p.apply(GATE, ZO, O);
     p.apply(OUTPUT, C, SQUASHED);
-    p.pass([](auto at) {
+    p.pass([](auto at) MKLPACK_LAMBDA {
         const auto dh = at.step.constants->projects ? at.get(STEP_PRODUCT) : collect(at);
         at[DO] = dh * at[SQUASHED], at[DC] = dh * at[O];
     });
     p.chain(GATE, ZO, O, DO);
     p.chain(OUTPUT, C, SQUASHED, DC);
-    p.pass([](auto at) { at[DCARRIED] = hand_back(at, gate_o, peep_o, ZO, DO, at.get(STEP_C)); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at[DCARRIED] = hand_back(at, gate_o, peep_o, ZO, DO, at.get(STEP_C)); });
 }
 
 // From the recalled gates, and the gradient of c' that gradient(at) returns.
 template <class Piece, class Gradient>
 MKLPACK_INLINE void update_backward(const Piece& p, Gradient gradient) {
-    p.pass([&](auto at) {
+    p.pass([&](auto at) MKLPACK_LAMBDA {
         const auto dc = gradient(at);
         at[DI] = dc * at[G], at[DF] = dc * at.recall(C_BEFORE), at[DG] = dc * at[I], at[DC] = dc * at[F];
     });
     p.chain(GATE, ZI, I, DI, 2);
     p.chain(CANDIDATE, ZG, G, DG);
-    p.pass([](auto at) {
+    p.pass([](auto at) MKLPACK_LAMBDA {
         at.set(STEP_C, hand_back(at, gate_f, peep_f, ZF, DF, hand_back(at, gate_i, peep_i, ZI, DI, at[DC])));
         at.set_exactly(STEP_NEXT, settle_backward(at, gate_g, at[ZG], at[DG]), gate_g);
     });
@@ -109,19 +109,19 @@ MKLPACK_EQUATIONS(Forward, 2) {
 
 MKLPACK_EQUATIONS(Backward, 2) {
     recall_gates(p);
-    p.pass([](auto at) { at[C] = new_cell(at, at.recall(C_BEFORE)); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at[C] = new_cell(at, at.recall(C_BEFORE)); });
     output_backward(p);
-    update_backward(p, [](auto at) { return at[DC] + at[DCARRIED]; });
+    update_backward(p, [](auto at) MKLPACK_LAMBDA { return at[DC] + at[DCARRIED]; });
 }
 
 // ---- With a projection ----
 
 MKLPACK_EQUATIONS(Project, 1) {
-    p.pass([](auto at) { emit(at, at.get(STEP_PRODUCT)); });
+    p.pass([](auto at) MKLPACK_LAMBDA { emit(at, at.get(STEP_PRODUCT)); });
 }
 
 MKLPACK_EQUATIONS(ProjectBackward, 1) {
-    p.pass([](auto at) {
+    p.pass([](auto at) MKLPACK_LAMBDA {
         const auto dh = collect(at);
         at.set(STEP_INNER, dh);
         at.record(DH, dh);
@@ -132,24 +132,24 @@ MKLPACK_EQUATIONS(ProjectBackward, 1) {
 
 MKLPACK_EQUATIONS(Update, 1) {
     update(p);
-    p.pass([](auto at) { at.set(STEP_PARKED, at[ZO]); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at.set(STEP_PARKED, at[ZO]); });
 }
 
 template <class T>
 void normalise_cell(const void* context, const Tile* tile) {
     const Step& s = *static_cast<const Step*>(context);
-    normalise<T, 1>(s, *tile, s.buffers[STEP_C], GAIN_CELL, BIAS_CELL, s.tape[NORMAL_C], s.buffers[STEP_INNER]);
+    normalise<T, 1>(s, *tile, s.buffers[STEP_C], GAIN_CELL, BIAS_CELL, NORMAL_C, s.buffers[STEP_INNER]);
 }
 
 MKLPACK_EQUATIONS(Output, 1) {
-    p.pass([](auto at) { at[C] = at.get(STEP_INNER), at[ZO] = at.get(STEP_PARKED); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at[C] = at.get(STEP_INNER), at[ZO] = at.get(STEP_PARKED); });
     output(p);
 }
 
 MKLPACK_EQUATIONS(OutputBackward, 1) {
-    p.pass([](auto at) { at[C] = fma(at.recall(NORMAL_C), at.parameter(GAIN_CELL), at.parameter(BIAS_CELL)); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at[C] = fma(at.recall(NORMAL_C), at.parameter(GAIN_CELL), at.parameter(BIAS_CELL)); });
     output_backward(p);
-    p.pass([](auto at) { at.record(DNORMALISED_C, at[DC]), at.set(STEP_C, at[DCARRIED]); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at.record(DNORMALISED_C, at[DC]), at.set(STEP_C, at[DCARRIED]); });
 }
 
 template <class T>
@@ -160,7 +160,7 @@ void normalise_cell_backward(const void* context, const Tile* tile) {
 
 MKLPACK_EQUATIONS(UpdateBackward, 1) {
     recall_gates(p);
-    update_backward(p, [](auto at) { return at.get(STEP_PARKED) + at.get(STEP_C); });
+    update_backward(p, [](auto at) MKLPACK_LAMBDA { return at.get(STEP_PARKED) + at.get(STEP_C); });
 }
 
 template <class T>

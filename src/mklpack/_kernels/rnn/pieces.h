@@ -31,7 +31,7 @@ struct Cursor {
     MKLPACK_INLINE bool peeps() const { return !fused && step.constants->vectors[WEIGHT_PEEPHOLE]; }
 
     MKLPACK_INLINE bool has(StepBuffer buffer) const { return step.buffers[buffer].data; }
-    MKLPACK_INLINE bool taping() const { return step.tape[TAPE_Z].data; }
+    MKLPACK_INLINE bool taping() const { return step.tape; }
 
     // `gate` of `gates` in a row that is interleaved.
     MKLPACK_INLINE V get(StepBuffer buffer, int gate = 0, int gates = 1) const {
@@ -45,7 +45,7 @@ struct Cursor {
         return load(look_ahead(interleaved(step.tape[field], gate, gates), field));
     }
     MKLPACK_INLINE void record(int field, V v, int gate = 0, int gates = 1) const {
-        if (step.tape[field].data) store(look_ahead(interleaved(step.tape[field], gate, gates), field), v);
+        if (step.tape) store(look_ahead(interleaved(step.tape[field], gate, gates), field), v);
     }
 
     // For rows with their gates one after another, or with neighbours: no padding is written.
@@ -127,7 +127,7 @@ struct Fused {
         MKLPACK_UNROLL
         for (int v = 0; v < count * vectors; ++v) {
             const V z = planes[x * vectors + v];
-            planes[y * vectors + v] = f == GATE ? gate_sigmoid(z) : rectifies ? Relu<V>{}.finish(z, z) : gate_tanh(z);
+            planes[y * vectors + v] = f == GATE ? gate_sigmoid(z) : rectifies ? at_least(z, V{}) : gate_tanh(z);
         }
     }
     MKLPACK_INLINE void chain(Role f, int, int y, int d, int count = 1) const {
@@ -144,7 +144,7 @@ struct Fused {
 
 // Equations is a type with a static run(piece), and the fused_vectors that it has registers for.
 template <class T, class Equations>
-__attribute__((flatten)) void run_buffered(const void* context, const Tile* whole) {
+void run_buffered(const void* context, const Tile* whole) {
     constexpr Size capacity = Buffered<T>::capacity;
     Vec<T> planes[most_planes * capacity / lanes<T>];
     const Tile tile = *whole;
@@ -159,7 +159,7 @@ __attribute__((flatten)) void run_buffered(const void* context, const Tile* whol
 }
 
 template <class Equations, bool rectifies>
-__attribute__((flatten)) void run_fused(const void* __restrict context, const Tile* tile) {
+void run_fused(const void* __restrict context, const Tile* tile) {
     constexpr int vectors = Equations::fused_vectors;
     const Step& step = *static_cast<const Step*>(context);
     const Size first = tile->unit, end = first + tile->units;

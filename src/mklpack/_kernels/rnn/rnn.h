@@ -9,16 +9,16 @@ namespace MKLPACK_ISA::rnn {
 enum { Z, H, D };
 
 MKLPACK_EQUATIONS(Forward, 4) {
-    p.pass([](auto at) { at[Z] = settle(at, 0, 1, at.get(STEP_INPUT) + at.get(STEP_PRODUCT)); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at[Z] = settle(at, 0, 1, at.get(STEP_INPUT) + at.get(STEP_PRODUCT)); });
     p.apply(CANDIDATE, Z, H);
-    p.pass([](auto at) { emit(at, at[H]); });
+    p.pass([](auto at) MKLPACK_LAMBDA { emit(at, at[H]); });
 }
 
 MKLPACK_EQUATIONS(Backward, 4) {
-    p.pass([](auto at) { at[Z] = at.recall(TAPE_Z), at[D] = collect(at); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at[Z] = at.recall(TAPE_Z), at[D] = collect(at); });
     p.apply(CANDIDATE, Z, H);
     p.chain(CANDIDATE, Z, H, D);
-    p.pass([](auto at) { at.set(STEP_NEXT, settle_backward(at, 0, at[Z], at[D])); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at.set(STEP_NEXT, settle_backward(at, 0, at[Z], at[D])); });
 }
 
 template <class Equations, class T>
