@@ -23,6 +23,7 @@ cdef class Weights:
     cdef c.Weights* weights
     cdef readonly Stack stack
     cdef readonly tuple arrays
+    cdef double size  # of all the arrays
 
 
 cdef int default_backend() noexcept nogil

@@ -4,6 +4,9 @@
 PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "weight_peephole", "gain_ih", "gain_hh",
               "gain_cell", "bias_cell")
 
+# A few microseconds of multiply-adds, to which releasing the GIL would add noticeably.
+cdef double HOLD_GIL_WORK = 2e5
+
 
 @cython.auto_pickle(False)
 cdef class Stack:
@@ -68,7 +71,7 @@ cdef class Weights:
     """A stack's contiguous arrays, in the order of its state dict, and their packed copy. None may change."""
 
     def __cinit__(self, Stack stack not None, tuple arrays not None):
-        self.stack, self.arrays = stack, arrays
+        self.stack, self.arrays, self.size = stack, arrays, sum([array.size for array in arrays])
         cdef cnp.ndarray addresses = addresses_of(arrays)
         cdef const void** pointers = <const void**>data_of(addresses)
         cdef c.Threads threads = own_threads(False)
@@ -119,8 +122,11 @@ cdef class Record:
 cdef int run_forward(Weights weights, const c.Forward* call, c.Tape** tape, bint interruptible) except -1:
     cdef c.Threads threads = own_threads(interruptible)
     cdef int status
-    with nogil:
+    if weights.size * call.batch.count * call.batch.steps < HOLD_GIL_WORK:
         status = c.mp_forward(weights.weights, call, tape, NULL, &threads)
+    else:
+        with nogil:
+            status = c.mp_forward(weights.weights, call, tape, NULL, &threads)
     return check_status(status, "to run this batch")
 
 

@@ -154,14 +154,18 @@ struct ForwardRunner {
     void recur(Crew& crew, Size layer, const Slab& slab, const Span& chunk) const {
         char* const work = work_of(layer);
         const Size width = stack.outputs * item;
-        const Rows output = below(output_of(layer, slab, chunk), 0, layer < last ? direction * width : 0);
+        // A few rows go straight to the caller. Many would stall the cell on memory, and are better copied afterwards.
+        const bool direct = layer == last && call.y.data && (group.count == 1 || group.rows == group.count);
+        const Rows y = direct ? below(group.in_place(call.y, chunk, width), 0, direction * call.y.direction) : Rows{};
+        const Rows output = y.data ? y : below(output_of(layer, slab, chunk), 0, layer < last ? direction * width : 0);
+        const bool copies_y = call.y.data && !y.data;
         const Rows cells = layer == last && call.cells.data ? scratch.cells.in(work) : Rows{};
         const TimeLoop loop{stack, stack.cell(layer), sweeps[sweep_of(layer)], group, FORWARD, descending, flipped,
                             dropout.recurrent > 0, scratch.carried, state_of(layer), scratch.transient, work,
                             call.resets.data ? &call.resets : nullptr, nullptr};
         Rows fields[TAPE_FIELDS];
         loop.run(crew, chunk, scratch.projected[slab.parity].in(work), output, cells, tape_of(layer, chunk, fields));
-        if (layer < last ? !(dropout.between_layers > 0) : !call.y.data && !call.cells.data) return;
+        if (layer < last ? !(dropout.between_layers > 0) : !copies_y && !cells.data) return;
         crew.share([&](int part) {
             group.each_row(chunk, descending, Range(chunk.rows, part, crew.size()), [&](Size row, Size rank, Size time) {
                 char* h = row_at(output, row);
@@ -169,7 +173,7 @@ struct ForwardRunner {
                     return stack.kernels().drop(h, dropout.output_key(layer, group.sequence(rank), time),
                                                 dropout.between_layers, direction * stack.outputs, stack.outputs, h);
                 }
-                if (call.y.data) copy_row(group.at(call.y, rank, time, direction), h, width);
+                if (copies_y) copy_row(group.at(call.y, rank, time, direction), h, width);
                 if (call.cells.data)
                     copy_row(group.at(call.cells, rank, time, direction), row_at(cells, row), stack.design.hidden * item);
             });

@@ -44,7 +44,14 @@ void TimeLoop::run(Crew& crew, const Span& span, Rows input, Rows output, Rows c
     buffers[STEP_OPERAND] = carried.operands[span.start.time & 1].in(carried_base);
     buffers[STEP_NEXT] = carried.operands[~span.start.time & 1].in(carried_base);
 
-    // A small layer's step takes a few dozen nanoseconds, so all that can be is settled beforehand.
+    const Matrix& first_matrix = sweep.matrices[0];
+    if (cell.lone && group.count == 1 && crew.size() == 1 && !tape && !masked && !resets && !cells.data && first_matrix.packed &&
+        first_matrix.backend.format == stack.backend.kernels->format && first_matrix.blocks * first_matrix.block_bytes <= LONE_MOST_BYTES) {
+        for (const int moving : {STEP_INPUT, STEP_OUTPUT}) buffers[moving] = below(buffers[moving], span.start.row - span.row);
+        return cell.lone(&step, first_matrix.packed, span.steps, descending ? -1 : 1);
+    }
+
+    // A small layer's steps are short, so all that can be is settled beforehand.
     Product products[MOST_MATRICES];
     bool direct = crew.size() == 1;
     for (int i = 0; i < cell.matrix_count; ++i)

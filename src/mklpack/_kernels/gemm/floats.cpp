@@ -1,24 +1,9 @@
-// Float32 and float64 products: packing, the arithmetic of their tiles, and the sums that make weight gradients.
+// Float32 and float64 products: packing, and the sums that make weight gradients.
 #include "_kernels/exports.h"
-#include "_kernels/gemm/panels.h"
+#include "_kernels/gemm/floats.h"
 
 namespace MKLPACK_ISA {
 namespace {
-
-template <class T>
-struct Floats {
-    using Out = T;
-    using Sum = Vec<T>;
-    // Restarting the sum every 512 terms keeps the error of a long one near that of a short one.
-    static constexpr Size depth = 1, span = 512, header = 0, left_bytes = sizeof(T), left_header = 0;
-    static constexpr bool cached = false;
-    static constexpr int parts = 1, sums = registers * 3 / 4, rows = lesser(6, sums / line_vectors);
-
-    static MKLPACK_INLINE Sum left(const char* p) { return splat(*reinterpret_cast<const T*>(p)); }
-    static MKLPACK_INLINE Sum right(const char* p, int) { return load(reinterpret_cast<const T*>(p)); }
-    static MKLPACK_INLINE Sum step(Sum sum, Sum a, Sum b) { return fma(a, b, sum); }
-    static MKLPACK_INLINE Sum result(Sum sum, const char*, const char*) { return sum; }
-};
 
 // For a left operand that is stored transposed: a tile's values for one k lie side by side.
 template <class T>
@@ -62,12 +47,6 @@ MKLPACK_INLINE void transpose_strip(const char* from, Size from_stride, Size row
         transpose<T>(square);
         for (Size r = 0; r < count; ++r) store(reinterpret_cast<T*>(to + (i + r) * to_stride), square[r]);
     }
-}
-
-template <class T>
-MKLPACK_INLINE char* place_of(void* packed, Size k, Size line, Size column) {
-    return static_cast<char*>(packed) + column / panel_columns<T> * panel_bytes<Floats<T>>(k) + line * line_bytes +
-           column % panel_columns<T> * Size(sizeof(T));
 }
 
 template <class T>

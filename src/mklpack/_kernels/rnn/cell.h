@@ -83,7 +83,7 @@ typedef struct {
 
 /* ---- The description ---- */
 
-enum { MOST_MATRICES = 2, MOST_STAGES = 6, MOST_GRADIENTS = 16, WHOLE_ROWS = -1 };
+enum { MOST_MATRICES = 2, MOST_STAGES = 6, MOST_GRADIENTS = 16, WHOLE_ROWS = -1, LONE_MOST_BYTES = 48 * 1024 };
 
 /* Rows [first, first + gates * units) of a parameter. Backward multiplies by their transpose. */
 typedef struct {
@@ -128,6 +128,9 @@ typedef struct {
     int matrix_count;
     Slice matrices[MOST_MATRICES];
     Stages forward, backward;
+    /* NULL, or a quicker way through `steps` steps of one sequence, with no tape, mask or cells. `packed` is the only
+     * matrix, in the kernels' own format and of at most LONE_MOST_BYTES. Each step's rows lie `rows_on` further. */
+    void (*lone)(const Step* first, const void* packed, ptrdiff_t steps, ptrdiff_t rows_on);
     /* Unless these have a pointwise, the input's product just gets its bias. They see whole rows: of STEP_INPUT, and of the tape. */
     Stage finish_input, finish_input_backward;
     ptrdiff_t widths[TAPE_FIELDS]; /* 0 for a field that is not used */

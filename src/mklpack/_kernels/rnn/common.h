@@ -4,7 +4,7 @@
 // few percent of a training step and works for any activation.
 #pragma once
 
-#include "_kernels/rnn/pieces.h"
+#include "_kernels/rnn/lone.h"
 
 namespace MKLPACK_ISA {
 
@@ -109,9 +109,18 @@ struct Describer {
     template <class Equations, bool rectifies = false>
     Pointwise compile(bool usual) const {
         if constexpr (sizeof(T) == 4)
-            if (usual && design.clip == 0 && !design.peepholes) return run_fused<Equations, rectifies>;
+            if (fuses(usual)) return run_fused<Equations, rectifies>;
         return run_buffered<T, Equations>;
     }
+
+    // Likewise, for equations that are the whole of a forward step.
+    template <class Equations, int gates>
+    void compile_lone(bool usual) {
+        if constexpr (sizeof(T) == 4)
+            if (fuses(usual) && !design.layer_norm && !design.projection) cell.lone = run_lone<Equations, gates>;
+    }
+
+    bool fuses(bool usual) const { return usual && design.clip == 0 && !design.peepholes; }
 };
 
 }  // namespace MKLPACK_ISA

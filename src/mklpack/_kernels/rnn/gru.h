@@ -124,6 +124,7 @@ void describe(Describer<T>& d) {
     }
     const int hh = d.matrix(WEIGHT_HH, 0, gates, hidden);
     d.forward(hh, STEP_OPERAND, d.template compile<Forward>(usual));
+    d.template compile_lone<Forward, gates>(usual);
     d.backward(hh, STEP_OPERAND, d.template compile<Backward>(usual));
     d.cell.early_gates = gate_n;
     d.cell.widths[HIDDEN_SIDE] = d.cell.widths[DHIDDEN_SIDE] = hidden;

@@ -190,6 +190,7 @@ void describe(Describer<T>& d) {
         d.sum(BIAS_CELL, 0, hidden, DNORMALISED_C, 0);
     } else {
         d.forward(hh, STEP_OPERAND, d.template compile<Forward>(usual));
+        d.template compile_lone<Forward, gates>(usual);
         d.backward(last, last_operand, d.template compile<Backward>(usual));
     }
     if (projection) {
