@@ -209,8 +209,8 @@ cdef int forward(const Layer* layer, const void* x, Size steps, Size batch, Size
         return STATUS_NULL_POINTER
     cdef Size rows = volume(steps, batch, 1)
     cdef core.Forward call
-    memset(&call, 0, sizeof(call))
-    call.batch.count, call.batch.steps, call.batch.lengths, call.seed = batch, steps, lengths, seed
+    core.start_forward(&call, batch, steps)
+    call.batch.lengths, call.seed = lengths, seed
     cdef Version* v = acquire(layer, NULL)
     cdef int status = forward_on(layer, v, &call, matrix(x, rows, 0, ldx, itemsize), matrix(y, rows, 0, ldy, itemsize),
                                  resets, h, c, tape)

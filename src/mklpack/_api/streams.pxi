@@ -88,8 +88,7 @@ cdef int run(Stream* s, const void* x, Size steps, Size ldx, void* y, Size ldy, 
         source = matrix(s.spare_input, rows, s.sizes.inputs, s.sizes.inputs, itemsize)
     cdef core.Threads alone = core.Threads(1, NULL, NULL)
     cdef core.Forward call
-    memset(&call, 0, sizeof(call))
-    call.batch.count, call.batch.steps = s.batch, steps
+    core.start_forward(&call, s.batch, steps)
     call.x, call.y = series_in(source, s.batch, 0), series_in(out, s.batch, 0)
     call.initial, call.final = s.state, s.state
     core.mp_forward(s.weights, &call, NULL, s.scratch, &alone)

@@ -194,6 +194,14 @@ cdef inline Rows below(Rows m, Size row, Size offset) noexcept nogil:
     return dense(m.data + row * m.stride + offset, m.stride)
 
 
+cdef inline void start_forward(Forward* call, Size count, Size steps) noexcept nogil:
+    """Sequences of one length, with no cells, resets or dropout. Clearing the whole struct would show in a step."""
+    call.batch.count, call.batch.steps = count, steps
+    call.batch.lengths = call.batch.sequence_starts = call.batch.step_starts = call.batch.state_rows = NULL
+    call.cells.data = call.resets.data = NULL
+    call.dropout = call.recurrent_dropout = call.seed = 0
+
+
 cdef inline State state_at(const void* data, Size count, Size row_bytes) noexcept nogil:
     """Contiguous (sweeps, count, size)."""
     return State(<char*>data, count * row_bytes, row_bytes)

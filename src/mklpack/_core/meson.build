@@ -8,8 +8,7 @@ engine = shared_library(
   include_directories: kernel_includes,
   link_whole: kernel_libraries,
   dependencies: dependency('threads'),
-  # Copying pairs of sizes as vectors makes their loads wait for the stores, and that shows in a short call.
-  cpp_args: '-fno-tree-slp-vectorize',
+  cpp_args: '-fno-tree-slp-vectorize',  # as for Cython's code
   gnu_symbol_visibility: 'hidden',
   override_options: ['unity=on', 'unity_size=100'],  # quicker to compile, and a step's small functions are inlined
   install: true,

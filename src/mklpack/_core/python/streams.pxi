@@ -98,13 +98,12 @@ cdef class StreamBase:
         """One step, on contiguous arrays."""
         cdef const c.Sizes* sizes = &weights.stack.sizes
         cdef c.Forward call
-        memset(&call, 0, sizeof(call))
-        call.batch.count, call.batch.steps = self._h.shape[1] if index is None else index.shape[0], 1
+        c.start_forward(&call, self._h.shape[1] if index is None else index.shape[0], 1)
         call.batch.state_rows = <Size*>data_of(index)
         call.x = c.Series(<char*>data_of(x), 0, sizes.inputs * sizes.itemsize, 0)
         call.y = c.Series(<char*>data_of(y), 0, sizes.outputs * sizes.itemsize, 0)
         point_at_states(call.initial, sizes, self._h.shape[1], self._h, self._c)
-        call.final = call.initial
+        point_at_states(call.final, sizes, self._h.shape[1], self._h, self._c)
         return run_forward(weights, &call, NULL, False)
 
     cdef try_step(self, Weights weights, x, out, rows):
@@ -158,8 +157,8 @@ cdef class StreamBase:
         cdef cnp.ndarray h = like_state(self._h, count), cell = like_state(self._c, count)
         cdef Layout layout = Layout.__new__(Layout, count, shape[step_axis], step_axis, sequence_axis)
         cdef c.Forward call
-        memset(&call, 0, sizeof(call))
-        call.batch, call.x, call.y = layout.batch, layout.series(x, 0), layout.series(y, 0)
+        c.start_forward(&call, count, shape[step_axis])
+        call.x, call.y = layout.series(x, 0), layout.series(y, 0)
         point_at_states(call.initial, sizes, count, self._h, self._c)
         point_at_states(call.final, sizes, count, h, cell)
         run_forward(weights, &call, NULL, True)
