@@ -51,7 +51,7 @@ template <class V> struct HardSigmoidSlope : Formula<V> {
     // The rounded product alone puts the corners of the default form exactly at -3 and 3; adding beta would blur them.
     V finish(V x, V) const {
         const V rise = x * this->alpha;
-        return keep_nan(x, (rise > -this->beta) & (rise < 1 - this->beta) ? this->alpha : V{});
+        return keep_nan(x, ((rise > -this->beta) & (rise < 1 - this->beta)) ? this->alpha : V{});
     }
 };
 

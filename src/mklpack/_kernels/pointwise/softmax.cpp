@@ -67,6 +67,7 @@ __attribute__((flatten)) void normalize(const T* x, const T* dy, T* out, T* e, S
                 return exponential(load_logits(x + i, count) - top, e + i);
             };
             const auto keep = [&sums, dy = dy, e = e](Size i, auto count, V value) {
+                (void)dy, (void)e;  // each goes unused in some instance
                 if constexpr (backward || !logarithm) store(e + i, value);
                 sums.exponentials += value;
                 if constexpr (backward) sums.gradients += logarithm ? load(dy + i, count) : load(dy + i, count) * value;
