@@ -33,6 +33,7 @@ def native_engines():
 
 
 MKL = [Engine("mkl", BUILDS[0])] if not CHOSEN and mp.info()["mkl_version"] else []
+GENERIC_MKL = [Engine("mkl", "generic")] if MKL else []  # the code around its narrow products has two builds
 
 
 @pytest.fixture(autouse=True)
@@ -42,8 +43,12 @@ def keep_the_default_backend():
     mp.set_backend(before)
 
 
+def engine_id(engine):
+    return engine.isa if engine.backend == "native" else "mkl" if engine in MKL else f"mkl on {engine.isa}"
+
+
 def engine_fixture(name, engines):
-    @pytest.fixture(name=name, params=engines, ids=lambda e: "mkl" if e.backend == "mkl" else e.isa)
+    @pytest.fixture(name=name, params=engines, ids=engine_id)
     def fixture(request):
         isa = core.get_instruction_set()
         mp.set_backend(request.param.backend)
@@ -58,7 +63,7 @@ engine = engine_fixture("engine", native_engines() + MKL)
 native = engine_fixture("native", native_engines())
 # For whole models, which take too long on the generic and emulated builds.
 best_engine = engine_fixture("best_engine", native_engines()[:1] + MKL)
-every_build = engine_fixture("every_build", [Engine("native", name) for name in BUILDS] + MKL)
+every_build = engine_fixture("every_build", [Engine("native", name) for name in BUILDS] + MKL + GENERIC_MKL)
 
 
 @pytest.fixture(params=[1, 2, 3], ids="threads={}".format)

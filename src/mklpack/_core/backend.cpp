@@ -6,7 +6,7 @@
 namespace {
 
 std::atomic<const InstructionSet*> chosen{nullptr};
-std::atomic<const MklKernels*> mkl{nullptr};
+std::atomic<const MklKernels* const*> mkl{nullptr};
 
 }  // namespace
 
@@ -21,7 +21,7 @@ const InstructionSet* mp_instruction_set() {
 
 void mp_set_instruction_set(const InstructionSet* build) { chosen = build; }
 
-void mp_install_mkl(const MklKernels* kernels) { mkl = kernels; }
+void mp_install_mkl(const MklKernels* const* kernels) { mkl = kernels; }
 
 Backend mp_backend(int which, ptrdiff_t itemsize, int precision) {
     const InstructionSet* build = mp_instruction_set();
@@ -32,7 +32,7 @@ Backend mp_backend(int which, ptrdiff_t itemsize, int precision) {
         const Format* of_states = precision == MP_INT16 && build->int16_of_states ? build->int16_of_states : format;
         return {kernels, format, kernels->outer, nullptr, weight_bytes[precision], of_states};
     }
-    const MklKernels& table = *mkl;
+    const MklKernels& table = *mkl.load()[kernels->lanes * itemsize >= 32];
     const bool wide = itemsize == 8;
     const Format* format = precision == MP_FULL ? table.format[wide] : table.narrow[precision];
     return {kernels, format, table.outer[wide], table.math[wide], weight_bytes[precision], format};

@@ -38,7 +38,8 @@ const InstructionSet* mp_instruction_sets(void);
 /* The build that mp_backend uses. It starts as the best that the processor supports. */
 const InstructionSet* mp_instruction_set(void);
 void mp_set_instruction_set(const InstructionSet* build);
-void mp_install_mkl(const MklKernels* kernels);
+/* Two tables: for any x86, and for AVX2 or better. */
+void mp_install_mkl(const MklKernels* const* kernels);
 /* For MP_MKL, MKL must have been installed. */
 Backend mp_backend(int which, ptrdiff_t itemsize, int precision);
 

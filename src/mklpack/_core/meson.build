@@ -34,13 +34,23 @@ modules = {'engine': beside_engine, 'pointwise': beside_engine}
 mkl = get_option('mkl').require(x86, error_message: 'MKL exists only for x86-64')
 mkl_paths = mkl.allowed() ? run_command(py, meson.project_source_root() / 'tools/find_mkl.py', check: true).stdout().splitlines() : []
 if mkl.require(mkl_paths.length() == 2, error_message: 'the mkl and mkl-include packages are not installed').allowed()
+  mkl_headers = ['-isystem', mkl_paths[0]]
+  mkl_builds = []
+  foreach name : ['generic', 'avx2']
+    mkl_builds += static_library(
+      'mkl_' + name, '../_kernels/gemm/mkl.cpp',
+      include_directories: kernel_includes,
+      cpp_args: mkl_headers + ['-DMKLPACK_ISA=mkl_' + name, '-DMKLPACK_VECTOR_BYTES=@0@'.format(builds[name][0])] + builds[name][2],
+      gnu_symbol_visibility: 'hidden',
+    )
+  endforeach
   # Linked by name with no run path: mklpack._base.backends loads the library before it imports this module.
   modules += {'mkl': {
-    'sources': files('../_kernels/gemm/mkl.cpp'),
+    'sources': files('../_kernels/gemm/mkl_builds.cpp', '../_kernels/gemm/mkl_threads.cpp'),
     'include_directories': kernel_includes,
-    'override_options': ['optimization=3'],  # it leaves some loops for the compiler to vectorise
-    'c_args': ['-isystem', mkl_paths[0]],
-    'cpp_args': ['-isystem', mkl_paths[0], '-DMKLPACK_ISA=mkl_side', '-DMKLPACK_VECTOR_BYTES=16'],
+    'link_with': mkl_builds,
+    'c_args': mkl_headers,
+    'cpp_args': mkl_headers,
     'link_args': ['-Wl,-L,' + import('fs').parent(mkl_paths[1]), '-l:' + import('fs').name(mkl_paths[1])],
   }}
 endif

@@ -6,7 +6,7 @@ from cpython.pycapsule cimport PyCapsule_New
 
 cdef extern from *:
     """#include "_kernels/kernels.h"
-    extern const MklKernels mklpack_mkl_kernels;"""
+    extern const MklKernels* const mklpack_mkl_kernels[2];"""
     const char mklpack_mkl_kernels
 
 cdef extern from "mkl.h" nogil:

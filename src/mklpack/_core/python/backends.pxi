@@ -40,7 +40,7 @@ def get_instruction_set():
 
 def install_mkl(capsule):
     global has_mkl
-    c.mp_install_mkl(<const c.MklKernels*>PyCapsule_GetPointer(capsule, b"mklpack.MklKernels"))
+    c.mp_install_mkl(<const c.MklKernels**>PyCapsule_GetPointer(capsule, b"mklpack.MklKernels"))
     has_mkl = True
 
 

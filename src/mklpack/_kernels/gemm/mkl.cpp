@@ -1,47 +1,17 @@
 // The mkl backend: packed products, plain ones for weight gradients, and VML.
 //
-// The _64 entry points do not depend on MKL_INTERFACE_LAYER. The core owns the threads, so each call is made with
-// MKL held to one thread.
+// The _64 entry points do not depend on MKL_INTERFACE_LAYER. This file is compiled for the baseline and for AVX2,
+// which halves the time of rounding and scaling around a narrow product.
 #include <mkl.h>
 
-#include <algorithm>
 #include <cstdlib>
 
+#include "_kernels/gemm/mkl_threads.h"
 #include "_kernels/gemm/rounding.h"
 #include "_runtime/float_mode.h"
-#include "_runtime/openmp.h"
 
+namespace MKLPACK_ISA {
 namespace {
-
-using namespace MKLPACK_ISA;
-
-// The least call that enters an OpenMP region, on any processor. The buffer is megabytes that go untouched.
-void pack_one_number() {
-    const int before = mkl_set_num_threads_local(1);
-    const float one = 1;
-    if (float* packed = static_cast<float*>(std::malloc(cblas_sgemm_pack_get_size_64(CblasBMatrix, 1, 1, 1)))) {
-        cblas_sgemm_pack_64(CblasRowMajor, CblasBMatrix, CblasNoTrans, 1, 1, 1, 1, &one, 1, packed);
-        std::free(packed);
-    }
-    exchange_openmp_threads(exchange_openmp_threads(1));
-    mkl_set_num_threads_local(before);
-}
-
-class OneThread {
-    const int before_ = (meet_openmp_unbound(pack_one_number), mkl_set_num_threads_local(1));
-
-public:
-    ~OneThread() { mkl_set_num_threads_local(before_); }
-};
-
-// Without bfloat16 instructions, MKL's bfloat16 product ignores MKL's thread count and opens an OpenMP region on
-// every thread that calls it.
-class OneOpenMpThread {
-    const int before_ = exchange_openmp_threads(1);
-
-public:
-    ~OneOpenMpThread() { exchange_openmp_threads(before_); }
-};
 
 template <class T> struct Mkl;
 
@@ -70,7 +40,7 @@ template <class T> Size leading(const Rows& m) { return m.stride / Size(sizeof(T
 template <class T>
 T start_from(const Product& p) {
     if (p.accumulate || !p.bias) return T(p.accumulate != 0);
-    for (Size r = 0; r < p.rows; ++r) std::copy_n(static_cast<const T*>(p.bias), p.m, row_of<T>(p.c, r));
+    for (Size r = 0; r < p.rows; ++r) memcpy(row_of<T>(p.c, r), p.bias, size_t(p.m) * sizeof(T));
     return 1;
 }
 
@@ -292,9 +262,11 @@ struct Int8 {
 
 }  // namespace
 
-extern "C" const MklKernels mklpack_mkl_kernels = {
+extern const MklKernels mkl_kernels = {
     {&Floats<float>::format, &Floats<double>::format},
     {nullptr, &Bfloat16::format, &Int8::format, &Int16::format},
     {Floats<float>::outer, Floats<double>::outer},
     {Floats<float>::math, Floats<double>::math},
 };
+
+}  // namespace MKLPACK_ISA
