@@ -1,4 +1,7 @@
-"""Run a trained network, then train one from scratch. This is `make demo`."""
+"""Run a trained network, train one from scratch, and speed up a PyTorch model. This is `make demo`."""
+
+import sys
+from importlib.util import find_spec
 
 import pronounce
 import vowels
@@ -21,6 +24,14 @@ def main() -> None:
 
     print("\n2. Training an LSTM from scratch to tell nine speakers apart (Japanese Vowels)\n")
     vowels.show_training()
+
+    print("\n3. The first model again, in PyTorch, before and after mklpack.torch.accelerate\n")
+    if find_spec("torch") is None:
+        print(f"not run without PyTorch: {sys.executable} -m pip install torch")
+    else:
+        import pronounce_in_pytorch
+
+        pronounce_in_pytorch.main()
 
 
 if __name__ == "__main__":

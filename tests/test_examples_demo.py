@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import datafiles
+import pronounce_in_pytorch
 import pytest
 import workload
 
@@ -28,6 +29,18 @@ def test_demo_needs_only_numpy_and_reports_both_jobs():
     assert speakers >= 90
     assert re.findall(r"\d+ ms on (\w+)", output) == workload.backends()
     assert len(re.findall(r"speed: [\d,]+ \w+ a second", output)) == len(words) + 1
+    assert "not run without PyTorch" in output
+
+
+def test_the_pytorch_part_reports_times_and_differences(capsys):
+    pronounce_in_pytorch.main(words=20)
+    rows = re.findall(
+        r"^(.+?) +[\d.]+ ms +[\d.]+x +(\S+) +(\d+) of 20$", capsys.readouterr().out, re.MULTILINE
+    )
+    assert [name for name, _, _ in rows] == list(pronounce_in_pytorch.VARIANTS)
+    for (_, difference, same), most in zip(rows, [0, 1e-3, 1e-3, 0.05, 2], strict=True):
+        assert float(difference) <= most
+        assert int(same) >= 19
 
 
 def test_a_missing_data_package_says_how_to_install_it():

@@ -1,4 +1,4 @@
-"""DistributedDataParallel over an accelerated model: two gloo processes on loopback."""
+"""DistributedDataParallel and `fully_shard` over an accelerated module and one of ours, in two processes."""
 
 import datetime
 import os
@@ -9,34 +9,55 @@ from pathlib import Path
 import torch
 from torch import distributed, nn
 
+import mklpack.torch
+
 RANKS = 2
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (
+            nn.LSTM(3, 5, 2, bidirectional=True),
+            mklpack.torch.GRU(10, 4, layer_norm=True),
+        )
+
+    def forward(self, x):
+        return self.second(self.first(x)[0])[0]
 
 
 def model_and_batches():
     torch.manual_seed(0)
-    return nn.LSTM(3, 5, 2, bidirectional=True), torch.randn(3, 4, 2 * RANKS, 3)
+    return Model(), torch.randn(3, 4, 2 * RANKS, 3)
 
 
 def train(model, batches):
-    optimiser = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
+    optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     for x in batches:
         optimiser.zero_grad()
-        model(x)[0].sin().mean().backward()
+        model(x).sin().mean().backward()
         optimiser.step()
 
 
 def worker(rank, folder):
-    from mklpack.torch import accelerate
+    from torch.distributed.fsdp import fully_shard
 
     distributed.init_process_group(
         "gloo", (folder / "store").as_uri(), datetime.timedelta(seconds=120), world_size=RANKS, rank=rank
     )
     model, batches = model_and_batches()
     if rank:
-        model.reset_parameters()
-    accelerate(model)(batches[0])  # packs weights that the broadcast from rank 0 is about to overwrite
-    train(nn.parallel.DistributedDataParallel(model), batches.chunk(RANKS, dim=2)[rank])
-    torch.save(model.state_dict(), folder / f"{rank}.pt")
+        model.first.reset_parameters()
+    mklpack.torch.accelerate(model)(batches[0])  # on weights that the broadcast from rank 0 will overwrite
+    share = batches.chunk(RANKS, dim=2)[rank]
+    train(nn.parallel.DistributedDataParallel(model), share)
+
+    sharded = mklpack.torch.accelerate(model_and_batches()[0])
+    for module in (*sharded.children(), sharded):
+        fully_shard(module, mesh=distributed.init_device_mesh("cpu", (RANKS,)))
+    train(sharded, share)
+    gathered = {name: shard.full_tensor() for name, shard in sharded.state_dict().items()}
+    torch.save([model.state_dict(), gathered], folder / f"{rank}.pt")
     distributed.barrier()
     distributed.destroy_process_group()
 
@@ -56,9 +77,9 @@ def test_two_processes_train_as_one_does_on_the_whole_batch(tmp_path):
     model, batches = model_and_batches()
     train(model, batches)
     for rank in range(RANKS):
-        trained = torch.load(tmp_path / f"{rank}.pt")
-        for name, want in model.state_dict().items():
-            assert_close(trained[name].numpy(), want.numpy(), 1e-5)
+        for trained in torch.load(tmp_path / f"{rank}.pt"):
+            for name, want in model.state_dict().items():
+                assert_close(trained[name].numpy(), want.numpy(), 1e-5)
 
 
 if __name__ == "__main__":

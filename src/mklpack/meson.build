@@ -3,6 +3,8 @@ subdir('_core')
 
 py.extension_module('cython_api', 'cython_api.pyx', dependencies: core,
                     install_rpath: '$ORIGIN/_core', install: true, subdir: 'mklpack')
+py.extension_module('_door', 'torch/_door.pyx', dependencies: core,
+                    install_rpath: '$ORIGIN/../_core', install: true, subdir: 'mklpack/torch')
 
 # Python, stubs and the public .pxd. The folder is installed whole, so that an editable install sees new files, less
 # whatever else a work tree has gathered.

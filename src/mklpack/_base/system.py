@@ -108,5 +108,17 @@ def load_library(path: str, *, for_all: bool = False) -> ctypes.CDLL | None:
         return None
 
 
+def function_addresses(path: str, *names: str) -> list[int]:
+    """Of functions in a loaded library, or in those that it needs; 0 for any that is missing."""
+    library = ctypes.CDLL(path, os.RTLD_NOLOAD)
+    return [ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0 for name in names]
+
+
+def is_forked() -> bool:
+    """Whether this process is a fork that has run no program of its own."""
+    fields = _text(Path("/proc/self/stat")).rpartition(")")[2].split()
+    return bool(fields and int(fields[6]) & 0x40)  # PF_FORKNOEXEC, among the flags
+
+
 def is_global_symbol(name: str) -> bool:
     return hasattr(ctypes.CDLL(None), name)

@@ -6,10 +6,14 @@ from pathlib import Path
 from .._core import engine
 from . import checks, system, thread_control
 
+was_set = False  # until then, calls from PyTorch use its count
+
 
 def set_num_threads(n: int) -> None:
     """Sets the most threads that one call uses, for the whole process. Small calls use fewer."""
+    global was_set
     engine.set_thread_count(checks.integer("n", n, 1, 2**31 - 1))
+    was_set = True
 
 
 def get_num_threads() -> int:

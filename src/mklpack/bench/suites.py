@@ -137,6 +137,9 @@ def whole_models(cases: list[Case]) -> list[Comparison]:
     comparisons = [
         Comparison("whole models", served, TORCH, "accelerate"),
         Comparison("whole models, frozen", served, TORCH, "frozen"),
+        Comparison("whole models, int16", served, TORCH, "frozen int16"),
+        Comparison("whole models, int8", served, TORCH, "frozen int8"),
+        Comparison("whole models, int8", served, TORCH_INT8, "frozen int8"),
         Comparison("whole models, a step of Adam", trained, TORCH, "accelerate"),
     ]
     return [comparison for comparison in comparisons if comparison.cases]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._base.arrays import Array, as_array
+from .._base.backends import surviving
 from .._base.extras import require
 from ..batchnorm import BatchNorm
 from ..linear import Linear
@@ -27,10 +28,10 @@ _KINDS = "an RNN, LSTM or GRU, one of their cells, a Linear or a batch norm"
 def from_torch(module_or_state_dict: Any, *, prefix: str = "", **options: Any) -> Any:
     """Return the layer that computes what a PyTorch module does, on a copy of its weights.
 
-    Takes `nn.RNN`, `nn.LSTM`, `nn.GRU`, their cells (which become one-layer stacks), `nn.Linear` and
-    the batch norms, or the state dict of one, as tensors or arrays. `prefix`, such as `"encoder.lstm."`,
-    picks one out of a larger model. Pruning, weight norm, spectral norm and weight drop give the weights of
-    evaluation mode. Any other hook cannot be carried over, and gives a warning.
+    Takes `nn.RNN`, `nn.LSTM`, `nn.GRU`, their cells (which become one-layer stacks), `nn.Linear`, the
+    batch norms and the modules of `mklpack.torch`, or the state dict of one, as tensors or arrays. `prefix`,
+    such as `"encoder.lstm."`, picks one out of a larger model. Pruning, weight norm, spectral norm and weight
+    drop give the weights of evaluation mode. Any other hook cannot be carried over, and gives a warning.
 
     `options` go to the layer's constructor and override what the module says. A state dict gives only
     the kind and the sizes: pass `batch_first`, `eps` and the like if they were not the defaults, and
@@ -72,7 +73,11 @@ def describe_recurrent(module: Any) -> Description:
 def has_own_forward(module: Any) -> bool:
     """Tell whether a module's `forward` is its user's, and so may compute anything."""
     owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls)).__module__
-    return "forward" in vars(module) or not owner.startswith(("torch.nn.modules.", "mklpack.torch."))
+    if "forward" in vars(module):  # `accelerate` puts a partial there
+        shadow = getattr(module.forward, "func", None)
+        if not getattr(shadow, "__module__", "").startswith("mklpack.torch."):
+            return True
+    return not owner.startswith(("torch.nn.modules.", "mklpack.torch."))
 
 
 def is_quantised(module: Any) -> bool:
@@ -99,6 +104,9 @@ def _read_module(model: Any, prefix: str) -> tuple[Arrays, dict[str, Any]]:
     options: dict[str, Any] = {}
     if isinstance(module, nn.RNNBase):
         names, options = module._flat_weights_names, describe_recurrent(module)[1]
+    elif any(cls.__module__ == "mklpack.torch._layers" for cls in type(module).__mro__):
+        names, options = module._names, module.options
+        options["backend"] = options["backend"] and surviving(options["backend"])
     elif isinstance(module, nn.RNNCell):
         names, options = _CELL_WEIGHTS, {"nonlinearity": module.nonlinearity}
     elif isinstance(module, (nn.LSTMCell, nn.GRUCell)):
@@ -177,11 +185,14 @@ def _describe_arrays(arrays: Arrays) -> Description:
 
     rows, hidden = shape("weight_hh_l0", 2)
     options = {
-        "input_size": shape("weight_ih_l0", 2)[1],
+        "input_size": shape("weight_ih_l0", 2)[1] if "weight_ih_l0" in arrays else None,
         "num_layers": sum(f"weight_hh_l{k}" in arrays for k in range(len(arrays))),
         "bias": "bias_ih_l0" in arrays,
         "bidirectional": "weight_hh_l0_reverse" in arrays,
     }
+    for option, name in (("layer_norm", "gain_hh_l0"), ("peepholes", "weight_peephole_l0")):
+        if name in arrays:
+            options[option] = True
     if "weight_hr_l0" in arrays:
         options["proj_size"], hidden = shape("weight_hr_l0", 2)
     cls = {hidden: RNN, 3 * hidden: GRU, 4 * hidden: LSTM}.get(rows)

@@ -1,7 +1,7 @@
-"""One call of a recurrent layer on tensors, and its node in the autograd graph.
+"""A recurrent call as a node of the autograd graph.
 
-Tensors and arrays share memory both ways, and whatever must be rearranged is rearranged by NumPy: a
-PyTorch operation would wake OpenMP's workers, which then compete with mklpack's own.
+The engine's tape hangs on the storage of a one-byte tensor, its ticket, which is saved for the backward pass
+like any other. So it is freed with the graph, and `torch.utils.checkpoint` drops it and makes it again.
 """
 
 from __future__ import annotations
@@ -9,145 +9,125 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
-from .._base.arrays import Array
+from . import _equations, _private
+from ._call import Call, Results, Unfit
+from ._design import KINDS, Design, Stack, describe, stack_for
+from ._door import need_gradient
 
 _FROZEN = "this module was accelerated with frozen=True, which is for inference only; to train, leave it out"
-_TWICE = (
-    "mklpack does not support double backward; take second derivatives on a model that is not accelerated"
-)
-_BATCHED = "mklpack does not support batched gradients; leave out vectorize=True or is_grads_batched=True"
 
 
-class Call:
-    """A layer, and the translation between its arrays and the tensors of one call."""
-
-    def __init__(self, layer: Any, names: Sequence[str], packed: PackedSequence | None) -> None:
-        self._layer = layer
-        self._names = names
-        self._offsets: Array | None = None
-        self._rows: Array | None = None
-        if packed is not None:
-            self._offsets, self._rows = _end_to_end(packed)
-        self._tape: Any = None
-
-    def run(
-        self, x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], *, frozen: bool
-    ) -> tuple[Tensor, ...]:
-        """Return y and the parts of the final state, joined to the graph if one is being recorded."""
-        inputs = (x, *state, *weights)
-        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
-            return self.forward(x, state, keep_tape=False)
-        if frozen:
-            return _refuse_backward(_FROZEN, self.forward(x, state, keep_tape=False), inputs)
-        outputs: tuple[Tensor, ...] = _Recurrent.apply(self, len(state), *inputs)  # type: ignore[no-untyped-call]
-        return outputs
-
-    def forward(self, x: Tensor, state: Sequence[Tensor], *, keep_tape: bool) -> tuple[Tensor, ...]:
-        """Return y and the parts of the final state."""
-        layer = self._layer
-        arguments = self._steps_in(x), _state_in(state)
-        if keep_tape or layer.dropout:
-            # Seeded from PyTorch's generator, so that manual_seed and checkpointing repeat the masks.
-            seed = int(torch.randint(2**62, (), device="cpu")) if layer.dropout else None
-            (y, final), self._tape = layer.forward(*arguments, offsets=self._offsets, rng=seed)
-        else:
-            y, final = layer(*arguments, offsets=self._offsets)
-        return self._steps_out(y), *_state_out(final)
-
-    def backward(
-        self, dy: Tensor | None, dstate: Sequence[Tensor | None], needed: Sequence[bool]
-    ) -> list[Tensor | None]:
-        """Return the gradients of x, the given parts of the state and the weights, where `needed`."""
-        parts = len(needed) - len(self._names) - 1
-        g = self._layer.backward(
-            self._tape,
-            None if dy is None else self._steps_in(dy),
-            _state_in(dstate),
-            input_grad=needed[0],
-            param_grad=any(needed[1 + parts :]),
-        )
-        gradients = [
-            self._steps_out(g.input) if needed[0] else None,
-            *_state_out(g.state)[:parts],
-            *(torch.from_numpy(g.params[name]) if g.params else None for name in self._names),
-        ]
-        return [gradient if need else None for gradient, need in zip(gradients, needed, strict=True)]
-
-    def _steps_in(self, tensor: Tensor) -> Array:
-        array = tensor.numpy(force=True)
-        if self._rows is None:
-            return array
-        rearranged = np.empty(array.shape, array.dtype)
-        rearranged[self._rows] = array
-        return rearranged
-
-    def _steps_out(self, array: Array) -> Tensor:
-        return torch.from_numpy(array if self._rows is None else array.take(self._rows, axis=0))
+def run(
+    stack: Stack, weights: list[Tensor], x: Tensor, h: Tensor | None, c: Tensor | None, call: Call
+) -> Results:
+    """Compute from the live weights, and join the graph if one is being recorded."""
+    if not need_gradient(weights, x, h, c):
+        return stack.forward(weights, x, h, c, call)
+    # Whatever PyTorch would copy, or would not keep, the caller is free to change before the backward pass.
+    kept = all(weight.requires_grad for weight in weights)
+    steps = x.transpose(0, 1) if call.batch_first and x.dim() == 3 else x
+    if not (kept and steps.is_contiguous()):
+        x = x.clone(memory_format=torch.contiguous_format)
+    h, c = (part if part is None or (kept and part.is_contiguous()) else part.clone() for part in (h, c))
+    results: Results = _Recurrent.apply(stack, call, x, h, c, *weights)  # type: ignore[no-untyped-call]
+    return results
 
 
-def _end_to_end(packed: PackedSequence) -> tuple[Array, Array]:
-    """Lay the sequences end to end, in the caller's order, which is also the order of the states.
-
-    Returns their offsets, and for each row of `packed.data` its row in that layout.
-    """
-    sizes = packed.batch_sizes.numpy()
-    if sizes.sum() != len(packed.data) or (np.diff(sizes) > 0).any():
-        raise ValueError("input.batch_sizes must not increase, and must add up to the rows of input.data")
-    step = np.repeat(np.arange(len(sizes)), sizes)
-    sequence = np.arange(len(step)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    if packed.sorted_indices is not None:
-        sequence = packed.sorted_indices.numpy()[sequence]
-    offsets = np.concatenate(([0], np.cumsum(np.bincount(sequence))))
-    return offsets, offsets[sequence] + step
+def record(stack: Stack, call: Call, inputs: Sequence[Any]) -> tuple[Results, Tensor]:
+    """A training pass on x, h, c and the weights. Returns its results and its ticket."""
+    x, h, c, *weights = inputs
+    results, tape = stack.record(weights, x, h, c, call)
+    ticket = x.new_zeros(1, dtype=torch.uint8)
+    ticket.untyped_storage().mklpack_tape = tape
+    return results, ticket
 
 
-def _state_in(parts: Sequence[Tensor | None]) -> Any:
-    arrays = tuple(None if part is None else part.numpy(force=True) for part in parts)
-    return arrays[0] if len(arrays) == 1 else arrays or None
+def redeem(
+    stack: Stack,
+    call: Call,
+    ticket: Any,
+    inputs: Sequence[Any],
+    upstream: Sequence[Any],
+    needed: Sequence[bool],
+) -> list[Tensor | None]:
+    """The engine's gradients of x, h, c and the weights, where `needed`, given those of the results."""
+    x, h, c, *weights = inputs
+    tape = getattr(ticket.untyped_storage(), "mklpack_tape", None)
+    if tape is None:  # a hook on saved tensors has put a copy in the ticket's place
+        tape = stack.record(weights, x, h, c, call)[1]
+    return stack.backward(tape, weights, upstream, needed)
 
 
-def _state_out(state: Any) -> list[Tensor]:
-    return [torch.from_numpy(part) for part in (state if isinstance(state, tuple) else (state,))]
+def _masks(design: Design, x: Tensor, call: Call) -> Tensor:
+    """A call's masks of recurrent dropout: what one step of h' = h leaves of ones, under the same seed."""
+    size, options = design.state_sizes[0], design.options
+    layers = {"num_layers": options.num_layers, "bidirectional": options.bidirectional}
+    probe = KINDS["rnn"](input_size=1, hidden_size=size, bias=False, nonlinearity="identity", **layers)
+    stack, count = stack_for(describe(probe), x), _equations.count_of(x, call)
+    weights = [x.new_zeros(shape) for shape in stack.design.shapes.values()]
+    for weight_hh in weights[1::2]:
+        weight_hh.fill_diagonal_(1)
+    step = Call(recurrent_dropout=call.recurrent_dropout, seed=call.seed)
+    return stack.forward(
+        weights, x.new_zeros(1, count, 1), x.new_ones(design.sweeps, count, size), None, step
+    )[1]
+
+
+def differentiate_in_pytorch(
+    stack: Stack, call: Call, inputs: Sequence[Any], upstream: Sequence[Any], needed: Sequence[bool]
+) -> list[Tensor | None]:
+    """The same gradients from PyTorch's operators, which can be differentiated again, and batched."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        # Fresh views: one input may be another, or depend on it, and those paths are for the caller's graph.
+        sources = [each.view_as(each) if need else each for each, need in zip(inputs, needed, strict=True)]
+        x, h, c, *weights = sources
+        masks = _masks(stack.design, x, call) if call.recurrent_dropout else None
+        results = _equations.compute(stack.design, weights, x, h, c, call, masks)
+    pairs = [(y, dy) for y, dy in zip(results, upstream, strict=True) if dy is not None]
+    wanted = [source for source, need in zip(sources, needed, strict=True) if need]
+    ys, dys = zip(*pairs, strict=True)
+    found = iter(torch.autograd.grad(ys, wanted, dys, create_graph=again, materialize_grads=True))
+    return [next(found) if need else None for need in needed]
 
 
 class _Recurrent(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, parts: int, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.call = call
+    def forward(ctx: Any, stack: Stack, call: Call, *inputs: Tensor | None) -> Results:
+        results, ticket = record(stack, call, inputs)
+        ctx.stack, ctx.call = stack, call
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs)
-        return call.forward(inputs[0], inputs[1 : 1 + parts], keep_tape=True)
+        ctx.save_for_backward(ticket, *inputs)
+        return results
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors  # raises PyTorch's usual error if the graph has been freed
-        if any(dy is not None and not torch._C._has_storage(dy) for dy in upstream):
-            raise RuntimeError(_BATCHED)
-        gradients = ctx.call.backward(upstream[0], upstream[1:], ctx.needs_input_grad[2:])
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
-            del ctx.call  # or the tape would live as long as the loss does
-        if torch.is_grad_enabled():
-            # once_differentiable would let a gradient penalty pass as a constant when dy is one.
-            gradients = _refuse_backward(_TWICE, gradients, (*inputs, *upstream))
-        return None, None, *gradients
+        ticket, *inputs = ctx.saved_tensors
+        needed = ctx.needs_input_grad[2:]
+        if all(dy is None for dy in upstream):
+            return (None,) * len(ctx.needs_input_grad)
+        if not (torch.is_grad_enabled() or _private.observer()):
+            try:
+                return None, None, *redeem(ctx.stack, ctx.call, ticket, inputs, upstream, needed)
+            except Unfit:  # batched gradients, for one
+                pass
+        return None, None, *differentiate_in_pytorch(ctx.stack, ctx.call, inputs, upstream, needed)
 
 
-class _Refusal(torch.autograd.Function):
+class _Frozen(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, message: str, results: Sequence[Any], *sources: Tensor | None) -> tuple[Any, ...]:
-        ctx.message = message
-        return tuple(results)
+    def forward(ctx: Any, results: Results, *sources: Tensor | None) -> Results:
+        return results
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> None:
-        raise RuntimeError(ctx.message)
+        raise RuntimeError(_FROZEN)
 
 
-def _refuse_backward(message: str, results: Sequence[Any], sources: Sequence[Any]) -> tuple[Any, ...]:
-    """Return `results` as functions of `sources` whose differentiation raises `message`."""
-    return tuple(_Refusal.apply(message, results, *sources))  # type: ignore[no-untyped-call]
+def refuse_backward(results: Results, *sources: Tensor | None) -> Results:
+    """A frozen module's results, as functions of `sources` that raise if they are differentiated."""
+    refusing: Results = _Frozen.apply(results, *sources)  # type: ignore[no-untyped-call]
+    return refusing

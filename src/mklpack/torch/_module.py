@@ -1,161 +1,190 @@
-"""The class that an accelerated module becomes, and which calls it leaves to PyTorch.
+"""How a module gets another `forward` and keeps its class, through copies, pickles and TorchScript.
 
-A module keeps its identity and changes only its class, as with `torch.nn.utils.parametrize`, so hooks,
-optimisers and other references to it need no attention.
+Much of PyTorch's world looks for `type(module) is nn.LSTM`, so the class stays, and a few methods are
+shadowed by attributes of the module itself. Those are not bound anew for a copy, as methods are, so copying
+is one of the things that they take over.
 """
 
 from __future__ import annotations
 
-import functools
-import sys
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.utils import parametrize
-from torch.nn.utils.rnn import PackedSequence
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch import nn
 
-from ..convert._torch import has_own_forward, is_quantised
-from ._autograd import Call
-from ._cache import LayerCache
+from . import _private
+from ._call import Unfit
+from ._design import pack, precision_obstacle
+from ._door import addresses
 
-
-def swap(module: nn.RNNBase, frozen: bool) -> None:
-    """Turn `module` into an accelerated one, or warn that it stays with PyTorch."""
-    if not isinstance(module, Accelerated):
-        if has_own_forward(module):
-            _warn(module, "it has its own forward")
-            return
-        cls: type = type(module)
-        if parametrize.is_parametrized(module):
-            # remove_parametrizations expects its generated class to be the outermost one.
-            module.__class__ = type(cls.__name__, (_accelerated(cls.__bases__[0]),), dict(vars(cls)))
-        else:
-            module.__class__ = _accelerated(cls)
-    vars(module).update(_mklpack_cache=LayerCache(frozen), _mklpack_warned=False)
-    if obstacle := _tensor_obstacle(list(module.parameters())):
-        _warn(module, obstacle)
-        vars(module)["_mklpack_warned"] = True
+ATTRIBUTE = "_mklpack"
+NOT_ITS_OWN = "its weights are computed for each call, or are not those that it had at `accelerate`"
 
 
-def warn_if_disguised(module: nn.Module) -> None:
-    """Warn of a module that was an `nn.RNN`, `nn.LSTM` or `nn.GRU` until PyTorch converted it."""
-    if isinstance(module, torch.jit.ScriptModule) and module.original_name in ("RNN", "LSTM", "GRU"):
-        _warn(module, "TorchScript cannot call mklpack")
-    elif is_quantised(module) and type(module).__name__ in ("LSTM", "GRU"):
-        _warn(module, "it is quantised")
+def name_of(module: nn.Module) -> str:
+    return f"{getattr(module, 'original_name', type(module).__name__)}({module.extra_repr()})"
 
 
-class Accelerated(nn.RNNBase):
-    """Mixed in ahead of a recurrent module's own class."""
+class Swap:
+    """What stands in for one module's `forward`. Each kind of module has a subclass."""
 
-    _mklpack_base: type[nn.RNNBase]
-    _mklpack_cache: LayerCache
-    _mklpack_warned: bool
+    classes: tuple[type[nn.Module], ...] = ()
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)  # reached only by code that builds another `type(module)`
-        swap(self, frozen=False)
+    def __init__(self, module: nn.Module, frozen: bool, precision: str | None) -> None:
+        self.frozen, self.precision = frozen, precision
+        self.warned = False
+        # Weak, or the weights of a model that is let go would wait for the garbage collector.
+        self.module: Callable[[], Any] = weakref.ref(module, self._outlive)
+        self._attributes = vars(module)
+        self._class = type(module)
+        self._own: dict[int, nn.Parameter] = {}  # by id: those that a frozen module may pack
+        self._packed: tuple[object, Any] = None, None  # what it was packed from, and the pack
 
-    def forward(self, input: Any, hx: Any = None) -> Any:
-        """As the module's own `forward`."""
-        # torch.compile must not look inside. It takes seconds to import, so we never import it first.
-        run = _forward_uncompiled if "torch._dynamo" in sys.modules else Accelerated._mklpack_forward
-        return run(self, input, hx)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return swap_for, (self.module(), self.frozen, self.precision)
 
-    def _mklpack_forward(self, input: Any, hx: Any) -> Any:
-        packed = input if isinstance(input, PackedSequence) else None
-        x = input if packed is None else packed.data
-        state = () if hx is None else (hx[0], hx[1]) if self.mode == "LSTM" else (hx,)
-        cache = self._mklpack_cache
-        # Not _flat_weights: pruning, weight norm and functional_call replace the attributes.
-        weights = [getattr(self, name) for name in self._flat_weights_names]
-        if obstacle := _mode_obstacle() or _tensor_obstacle((*weights, x, *state)):
-            result = super().forward(input, hx)
-            if not self._mklpack_warned:
-                self._mklpack_warned = True
-                _warn(self, obstacle)
-            return result
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
+    def install(self) -> None:
+        """Put the attributes in place. A `forward` that is already there wraps ours."""
+        self._attributes, self._class = vars(self.module()), type(self.module())
+        shadows = {
+            "__reduce_ex__": partial(Swap._reduce, self),
+            "__prepare_scriptable__": partial(Swap._scriptable, self),
+            _private.REPLICATOR: partial(Swap._replicate, self),
+        }
+        if self.frozen:
+            shadows |= {name: partial(Swap._set_weights, self, name) for name in _private.WEIGHT_SETTERS}
+        self._attributes.update(shadows, **{ATTRIBUTE: self})
+        # Of all that can be called, PyTorch's compilers and exporters understand a partial best.
+        self._attributes.setdefault("forward", partial(type(self).forward, self))
+        self.refresh()
+
+    def remove(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Take ours out of a module's attributes, and return them."""
+        for name, value in list(attributes.items()):
+            if value is self or (type(value) is partial and value.args and value.args[0] is self):
+                del attributes[name]
+        return attributes
+
+    def refresh(self) -> None:
+        """Take the module's present parameters for its own, and pack them at the next call."""
+        self._own = {id(each): each for each in self.module().parameters(recurse=False) if self.frozen}
+        self._packed = None, None
+
+    def admit(self, module: nn.Module) -> None:
+        """Raise Unfit if PyTorch has to make this call, whatever its tensors."""
+        if reason := _private.observer():
+            raise Unfit(reason)
+        if type(module) is not self._class:  # as parametrizations and sharding arrange
+            if type(module).forward is not self._class.forward:
+                raise Unfit("it has its own forward")
+            self._class = type(module)
+
+    def packed(self, weights: list[Any], design: str | None, edits: object) -> Any:
+        """The weights of a stack or a Linear, packed; or None if they are not the module's own.
+
+        They are packed again if one has moved, or if `design` or `edits` is not what it was.
+        """
+        source = addresses(weights), design, edits
+        packed_from, packed = self._packed
+        if source == packed_from:
+            return packed
+        if not all(id(weight) in self._own for weight in weights):
+            self.warn_of_precision(NOT_ITS_OWN)
+            return None
+        obstacle = self.precision and precision_obstacle(weights, self.precision)
+        if obstacle:
+            self.warn_of_precision(obstacle)
+        packed = pack(design, weights, None if obstacle else self.precision)
+        self._packed = source, packed
+        return packed
+
+    def plain(self, input: Any, hx: Any = None) -> Any:
+        """The module's own `forward`."""
+        module = self.module()
+        return type(module).forward(module, input, *(() if hx is None else (hx,)))
+
+    def leave(self, reason: str, *arguments: Any) -> Any:
+        """Let PyTorch make a call, or raise its usual error for it."""
+        result = self.plain(*arguments)
+        if reason:
+            self.warn(f"leaves {name_of(self.module())} to PyTorch: {reason}")
+        return result
+
+    def warn(self, message: str) -> None:
+        """Only once for a module."""
+        if not self.warned:
+            self.warned = True
+            warnings.warn(f"mklpack {message}", stacklevel=2)
+
+    def warn_of_precision(self, reason: str) -> None:
+        if self.precision:
+            self.warn(f"runs {name_of(self.module())} in full precision, not {self.precision}: {reason}")
+
+    def _outlive(self, _: object) -> None:
+        """The module is gone, but somebody may hold its `forward`. If nobody does, all is freed at once."""
+        heir = object.__new__(self._class)
+        vars(heir).update(self.remove(self._attributes))
+        self.module = lambda: heir
+
+    def _set_weights(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
         try:
-            call = Call(cache.layer(self, weights), self._flat_weights_names, packed)
-            y, *final = call.run(x, state, weights, frozen=cache.frozen)
-        except ValueError:
-            super().forward(input, hx)  # for a wrong shape, callers expect PyTorch's own exception
-            raise
-        return (
-            y if packed is None else PackedSequence(y, *packed[1:]),
-            tuple(final) if self.mode == "LSTM" else final[0],
-        )
+            return getattr(type(module), name)(module, *args, **kwargs)
+        finally:
+            self.refresh()
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._mklpack_cache.clear()
-        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+    def _reduce(self, protocol: int) -> tuple[Any, ...]:
+        module = self.module()
+        return _blank, (type(module),), self.remove(dict(module.__getstate__())) | {ATTRIBUTE: self}
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._mklpack_cache.clear()
-        super()._load_from_state_dict(*args, **kwargs)
+    def _replicate(self) -> Any:
+        module = self.module()
+        replica = getattr(type(module), _private.REPLICATOR)(module)
+        self.remove(vars(replica))
+        type(self)(replica, self.frozen, self.precision).install()
+        return replica
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # A generated class has no importable name for pickle to record.
-        return _blank, (self._mklpack_base,), self.__getstate__()  # type: ignore[no-untyped-call]
-
-    def __prepare_scriptable__(self) -> nn.RNNBase:
-        """Give `torch.jit.script` a plain module on the same Parameters."""
-        plain = object.__new__(self._mklpack_base)
-        vars(plain).update({k: v for k, v in vars(self).items() if not k.startswith("_mklpack")})
-        _warn(plain, "TorchScript cannot call mklpack")
+    def _scriptable(self) -> Any:
+        """A plain module on the same parameters, which `torch.jit.script` puts in this one's place."""
+        module = self.module()
+        plain = object.__new__(type(module))
+        vars(plain).update(self.remove(dict(vars(module))))
+        message = f"mklpack leaves {name_of(module)} to PyTorch: TorchScript cannot call mklpack"
+        warnings.warn(message, stacklevel=2)
         return plain
 
 
-_forward_uncompiled = torch._disable_dynamo(Accelerated._mklpack_forward)  # type: ignore[attr-defined]
+def kind_of_swap(module: nn.Module) -> type[Swap] | None:
+    kinds = [kind for base in Swap.__subclasses__() for kind in (base, *base.__subclasses__())]
+    return next((kind for kind in kinds if isinstance(module, kind.classes)), None)
 
 
-@functools.cache
-def _accelerated(base: type) -> type[nn.RNNBase]:
-    # torch.fx decides by __module__ whether to call a module or to trace through it.
-    attributes = {"_mklpack_base": base, "__module__": base.__module__}
-    return type(f"Accelerated{base.__name__}", (Accelerated, base), attributes)
+# Pickles of accelerated models name the next two functions, which may not move.
 
 
-def _blank(base: type) -> nn.RNNBase:
-    """Pickles of accelerated models name this function: it may not move."""
-    return object.__new__(_accelerated(base))
+def swap_for(module: nn.Module, frozen: bool, precision: str | None) -> Swap:
+    kind = kind_of_swap(module)
+    assert kind is not None
+    return kind(module, frozen, precision)
 
 
-def _warn(module: nn.Module, obstacle: str) -> None:
-    name = f"{type(module).__name__}({module.extra_repr()})"
-    warnings.warn(f"mklpack leaves {name} to PyTorch: {obstacle}", stacklevel=4)
+def _blank(cls: type[nn.Module]) -> nn.Module:
+    """An empty module, which becomes an accelerated one when it is given its state."""
+    module = object.__new__(cls)
+    vars(module)["__setstate__"] = partial(_restore, module)
+    return module
 
 
-def _mode_obstacle() -> str | None:
-    """Name the PyTorch feature in force that has to see every operation, if there is one."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-        return "it is being traced or exported"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "it runs under a torch.func transform or forward-mode differentiation"
-    if is_in_torch_dispatch_mode():
-        return "it runs under a dispatch mode, such as make_fx or a FLOP counter"
-    if torch.is_autocast_enabled("cpu"):
-        return "it runs under autocast"
-    return None
-
-
-def _tensor_obstacle(tensors: Sequence[Tensor]) -> str | None:
-    """Say why NumPy cannot view these as float32 or float64 arrays of one dtype, if it cannot."""
-    for tensor in tensors:
-        if type(tensor) not in (Tensor, nn.Parameter):
-            return f"it was given a {type(tensor).__name__}, not a plain tensor"
-        if tensor.layout != torch.strided or tensor.is_nested:
-            return "it was given a sparse or nested tensor"
-        if not tensor.is_cpu:
-            return f"it has a tensor on {tensor.device}, not on the CPU"
-        if tensor.dtype not in (torch.float32, torch.float64):
-            return f"it has a {tensor.dtype} tensor, not float32 or float64"
-        if tensor.dtype != tensors[0].dtype:
-            return "its tensors differ in dtype"
-    return None
+def _restore(module: Any, state: dict[str, Any]) -> None:
+    del vars(module)["__setstate__"]
+    swap = state.get(ATTRIBUTE) or state["_mklpack_cache"]  # the second is from version 0.1
+    module.__setstate__({name: value for name, value in state.items() if not name.startswith(ATTRIBUTE)})
+    if not isinstance(swap, Swap) or swap.module() is not module:  # a shallow copy has the original's
+        swap = swap_for(module, swap.frozen, swap.precision)
+    swap.install()

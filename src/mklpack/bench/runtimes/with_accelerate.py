@@ -20,7 +20,7 @@ def prepare(case: Case, data: Data, entrant: Entrant, threads: int) -> Call:
     mp.set_backend(entrant.runtime)
     whole = case.layer in MODELS
     module = torch_models.make_model(case) if whole else with_torch.make_module(case, data)
-    accelerate(module, frozen=entrant.variant == "frozen")
+    accelerate(module, frozen=entrant.variant == "frozen", precision=entrant.precision)
     if whole:
         return torch_models.call_model(module, case)
     return with_torch.call_module(module, case, with_torch.tensor(data.x), with_torch.tensor(data.dy), "")

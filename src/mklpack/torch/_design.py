@@ -1,0 +1,114 @@
+"""From a module's options to the engine's stack, by way of a line of JSON that stands for the design.
+
+Text can be hashed, compiled as a constant, passed to a custom operator and pickled.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._base import backends
+from .._base.quantizable import check_shapes, default_input_precision
+from .._core.engine import Backend, get_instruction_set
+from ..recurrent import design as recurrent
+from ..recurrent.options import GRUOptions, LSTMOptions, RecurrentOptions, RNNOptions
+from ._door import PackedLinear, Runner, Weights, dtype_of
+
+KINDS: dict[str, Any] = {"rnn": RNNOptions, "lstm": LSTMOptions, "gru": GRUOptions}
+
+# Options that belong to a call.
+_OF_A_CALL = "dtype", "batch_first", "dropout", "recurrent_dropout"
+# The others that PyTorch's modules have.
+_PYTORCHS = {"input_size", "hidden_size", "num_layers", "bias", "bidirectional", "proj_size", "nonlinearity"}
+
+
+def describe(options: RecurrentOptions, backend: str | None = None) -> str:
+    kind = next(name for name, cls in KINDS.items() if type(options) is cls)
+    changed = {
+        field.name: getattr(options, field.name)
+        for field in dataclasses.fields(options)
+        if getattr(options, field.name) != field.default and field.name not in _OF_A_CALL
+    }
+    return json.dumps([kind, backend, changed])
+
+
+class Design:
+    """`features` and `state_sizes` are the last axes of x, h and any c; `shapes` those of the weights."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.kind, self.backend, changed = json.loads(text)
+        self.options = KINDS[self.kind](**changed)
+        sizes = recurrent.Design(self.options)
+        self.shapes = dict(sizes.shapes())
+        self.directions, self.sweeps = sizes.directions, sizes.layers * sizes.directions
+        self.features = sizes.inputs
+        self.state_sizes = (sizes.outputs, sizes.cells) if sizes.cells else (sizes.outputs,)
+        self.is_pytorchs = (
+            changed.keys() <= _PYTORCHS
+            and changed["input_size"] is not None
+            and changed.get("nonlinearity", "relu") == "relu"
+        )
+
+    @functools.cached_property
+    def layers(self) -> tuple[tuple[str, int], ...]:
+        """The design of each layer alone, and how many weights it has."""
+        later = [self.directions * self.state_sizes[0]] * (self.options.num_layers - 1)
+        texts = [
+            describe(dataclasses.replace(self.options, input_size=inputs, num_layers=1), self.backend)
+            for inputs in (self.options.input_size, *later)
+        ]
+        return tuple((text, len(design_from(text).shapes)) for text in texts)
+
+
+design_from = functools.lru_cache(maxsize=1024)(Design)
+
+
+def _backend(name: str, dtype: torch.dtype, precision: str | None) -> Backend:
+    return backends.find(name, np.dtype(f"f{dtype.itemsize}"), precision)
+
+
+class Stack(Runner):
+    """A design on a backend."""
+
+    def __init__(self, text: str, dtype: torch.dtype, precision: str | None, default_backend: str) -> None:
+        self.design = design = design_from(text)
+        name = (design.backend and backends.surviving(design.backend)) or default_backend
+        first = precision and default_input_precision(precision)
+        stack = recurrent.new_stack(
+            design.options, _backend(name, dtype, precision), _backend(name, dtype, first)
+        )
+        super().__init__(stack, dtype, list(design.shapes.values()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _stack(text: str, dtype: torch.dtype, precision: str | None, backend: str, instruction_set: str) -> Stack:
+    return Stack(text, dtype, precision, backend)
+
+
+def stack_for(design: str, x: Tensor, precision: str | None = None) -> Stack:
+    """The stack for a tensor's dtype, on the present backend and instruction set."""
+    return _stack(design, dtype_of(x), precision, backends.get_backend(), get_instruction_set())
+
+
+def precision_obstacle(weights: list[Tensor], precision: str) -> str | None:
+    """Say why these weights cannot be packed in a reduced precision, if they cannot."""
+    try:
+        check_shapes(precision, (("a weight", weight.shape) for weight in weights))
+    except ValueError as error:
+        return str(error)
+    return None if weights[0].dtype == torch.float32 else f"its weights are {weights[0].dtype}"
+
+
+def pack(design: str | None, weights: list[Tensor], precision: str | None) -> Weights | PackedLinear:
+    """The weights of a stack or, without a design, of a Linear."""
+    if design is None:
+        return PackedLinear(_backend(backends.get_backend(), dtype_of(weights[0]), precision), weights)
+    return stack_for(design, weights[0], precision).pack(weights)

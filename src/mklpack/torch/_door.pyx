@@ -1,0 +1,27 @@
+"""The engine on tensors, where they lie. It is compiled because a call of one step is mostly overhead.
+
+Whatever does not fit raises Unfit before anything is computed, so that PyTorch can make the call instead.
+"""
+
+cimport cython
+cimport mklpack._core.interface as c
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy, memset
+from mklpack._core.engine cimport Backend, Stack, check_status, own_threads
+from mklpack._core.interface cimport Size
+
+import os
+
+import torch
+
+from mklpack._base import system
+from mklpack._base import threads as our_count
+
+from . import _private
+from ._call import Unfit
+
+include "_tensors.pxi"
+include "_threads.pxi"
+include "_stacks.pxi"
+include "_linear.pxi"

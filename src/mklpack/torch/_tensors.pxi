@@ -1,0 +1,135 @@
+# From tensors to addresses. Tensor.numpy() would be slower, and would make the storage unresizable for good.
+
+cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter
+cdef object float32 = torch.float32, float64 = torch.float64
+cdef object is_grad_enabled = torch.is_grad_enabled
+
+
+cdef inline bint is_plain(tensor) noexcept:
+    return type(tensor) is Tensor or type(tensor) is Parameter
+
+
+def obstacle(tensors):
+    """Says why the engine cannot take these as float32 or float64 arrays of one dtype, if it cannot."""
+    for tensor in tensors:
+        if not is_plain(tensor):
+            return f"it was given a {type(tensor).__name__}, not a plain tensor"
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return "it was given a sparse or nested tensor"
+        if not tensor.is_cpu:
+            return f"it has a tensor on {tensor.device}, not on the CPU"
+        if tensor.dtype is not float32 and tensor.dtype is not float64:
+            return f"it has a {tensor.dtype} tensor, not float32 or float64"
+    return None
+
+
+cdef unfit(tensor):
+    return Unfit(obstacle([tensor]) or "")
+
+
+cpdef dtype_of(tensor):
+    """float32 or float64."""
+    if is_plain(tensor):
+        dtype = tensor.dtype
+        if dtype is float32 or dtype is float64:
+            return dtype
+    raise unfit(tensor)
+
+
+def need_gradient(list weights, x, h, cell):
+    """Whether autograd has to record a call."""
+    cdef bint needed = False
+    if is_grad_enabled():
+        for tensor in weights + [x] + [part for part in (h, cell) if part is not None]:
+            if not is_plain(tensor):
+                raise unfit(tensor)
+            needed = needed or tensor.requires_grad
+    return needed
+
+
+cdef char* address(tensor) except NULL:
+    """Of a plain tensor. An empty one has none, nor has one that only stands for values, or for a batch of them."""
+    cdef size_t number = 0
+    if is_plain(tensor):
+        try:
+            number = tensor.data_ptr()
+        except RuntimeError:
+            pass
+    if not number:
+        raise unfit(tensor)
+    return <char*>number
+
+
+def addresses(list tensors):
+    """What tells these tensors, as they lie now, from any others."""
+    return [(<size_t><void*>tensor, <size_t>address(tensor)) for tensor in tensors]
+
+
+cdef tuple shape_of(tensor):
+    if not is_plain(tensor) or tensor.is_nested:
+        raise unfit(tensor)
+    return tuple(tensor.shape)
+
+
+cdef struct View:
+    char* data
+    Size strides[3]  # in bytes; those of the axes before the last, and 0 beyond
+
+
+cdef char* typed_address(tensor, dtype) except NULL:
+    cdef char* data = address(tensor)
+    if tensor.dtype is not dtype or not tensor.is_cpu:
+        raise unfit(tensor)
+    return data
+
+
+cdef inline new_like(tensor, tuple shape):
+    return tensor.new_empty(*shape)  # PyTorch parses separate sizes in two thirds of a tuple's time
+
+
+cdef contiguous(tensor):
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+cdef look(tensor, dtype, Size itemsize, tuple shape, View* view, list copies):
+    """Views a tensor of up to three axes, or a copy if its rows are not contiguous. `shape` may be None."""
+    view[0] = View(NULL, [0, 0, 0])
+    if tensor is None:
+        return
+    view.data = typed_address(tensor, dtype)
+    if shape is not None and shape_of(tensor) != shape:
+        raise Unfit
+    cdef tuple strides = tensor.stride() if shape is not None or not tensor.is_nested else ()
+    if not 1 <= len(strides) <= 3:
+        raise unfit(tensor)
+    if strides[-1] != 1 or <size_t>view.data % itemsize or tensor.is_neg():
+        copies.append(contiguous(tensor))
+        view.data, strides = address(copies[-1]), copies[-1].stride()
+    for axis in range(len(strides) - 1):
+        view.strides[axis] = <Size>strides[axis] * itemsize
+
+
+cdef char* dense_address(tensor, dtype, Size itemsize, tuple shape, list copies) except NULL:
+    """Of a tensor's values, or of a contiguous copy. `shape` may be None."""
+    cdef char* data = typed_address(tensor, dtype)
+    if shape is not None and shape_of(tensor) != shape:
+        raise Unfit
+    if tensor.is_contiguous() and not (<size_t>data % itemsize or tensor.is_neg()):
+        return data
+    copies.append(contiguous(tensor))
+    return address(copies[-1])
+
+
+@cython.final
+cdef class Memory:
+    """Some bytes, for as long as the object lives."""
+
+    cdef void* data
+
+    def __cinit__(self, size_t size):
+        self.data = PyMem_Malloc(size)
+        if not self.data:
+            raise MemoryError
+
+    def __dealloc__(self):
+        PyMem_Free(self.data)

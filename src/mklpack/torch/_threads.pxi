@@ -1,0 +1,81 @@
+# PyTorch's own threads, on loan. A pool of ours would compete with them: they spin between PyTorch's operators.
+
+ctypedef void (*Work)(void*, size_t) noexcept nogil
+ctypedef void (*Parallel)(void (*body)(void*) noexcept nogil, void*, unsigned count, unsigned flags) noexcept nogil
+ctypedef int (*ThreadNumber)() noexcept nogil
+ctypedef int (*Pause)(int kind) noexcept nogil
+
+cdef struct Loan:
+    Work work
+    void* argument
+    int count
+
+cdef enum:
+    OMP_PAUSE_SOFT = 1
+
+cdef Parallel omp_parallel
+cdef ThreadNumber omp_thread_number
+cdef Pause omp_pause
+cdef bint can_borrow = False
+cdef bint can_pause = False  # whether libgomp's threads, if it counts on any, are in this process
+cdef bint paused = False
+cdef c.Lender lender
+cdef object pytorchs_count = torch.get_num_threads
+
+
+cdef void enter(void* context) noexcept nogil:
+    cdef Loan* loan = <Loan*>context
+    cdef int number = omp_thread_number()
+    if number < loan.count:
+        loan.work(loan.argument, number)
+
+
+cdef void lend(void* context, int count, Work work, void* argument) noexcept nogil:
+    cdef Loan loan = Loan(work, argument, count)
+    # Always the whole team: for a smaller one, libgomp would end the other threads, and start them again later.
+    omp_parallel(enter, &loan, 0, 0)
+
+
+cdef c.Threads threads_for_call(bint interruptible) except *:
+    """PyTorch's count, unless ours has been set; and its threads, if it has that many."""
+    cdef c.Threads threads = own_threads(interruptible)
+    cdef int available = pytorchs_count()
+    if not our_count.was_set:
+        threads.count = available
+    if can_borrow and threads.count <= available:
+        threads.lender = &lender
+    return threads
+
+
+def _before_fork():
+    # A child's tensor operations would wait for ever for libgomp's threads, which we may be the ones to have started.
+    global paused
+    paused = can_pause and omp_pause(OMP_PAUSE_SOFT) == 0
+
+
+def _in_parent():
+    global paused
+    paused = False
+
+
+def _in_child():
+    global can_borrow, can_pause, paused
+    can_borrow, can_pause, paused = False, paused, False
+
+
+cdef find_threads():
+    global omp_parallel, omp_thread_number, omp_pause, can_borrow, can_pause
+    cdef size_t parallel, thread_number, pause
+    # Looked up through PyTorch's own library, so as to get the OpenMP that it uses, whatever its name.
+    parallel, thread_number, pause = system.function_addresses(
+        _private.LIBRARY, "GOMP_parallel", "omp_get_thread_num", "omp_pause_resource_all")
+    omp_parallel = <Parallel>parallel
+    omp_thread_number = <ThreadNumber>thread_number
+    omp_pause = <Pause>pause
+    lender.run = lend
+    can_borrow = parallel != 0 and thread_number != 0 and not system.is_forked()
+    can_pause = can_borrow and pause != 0
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+
+
+find_threads()

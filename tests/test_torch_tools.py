@@ -1,0 +1,140 @@
+"""An accelerated model under PyTorch's compilers, exporters and transforms; and what stays PyTorch's."""
+
+import functools
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
+from torch_twins import Decoder, Tagger, agree, gradients, twins
+
+from mklpack.torch import accelerate
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+X = torch.randn(4, 2, 3, generator=torch.Generator().manual_seed(0))
+
+
+def messages(caught):
+    return [str(warning.message) for warning in caught if str(warning.message).startswith("mklpack")]
+
+
+class Doubled(nn.GRU):
+    def forward(self, x):
+        return 2 * super().forward(x)[0]
+
+
+class Wrapped(nn.GRU):
+    @functools.wraps(nn.GRU.forward)
+    def forward(self, x):
+        return 2 * super().forward(x)[0]
+
+
+UNSERVED = {
+    "own forward": (lambda: Doubled(3, 5), "own forward"),
+    "forward that passes for PyTorch's": (lambda: Wrapped(3, 5), "own forward"),
+    "bfloat16": (lambda: nn.GRU(3, 5).bfloat16(), "bfloat16"),
+    "scripted": (
+        lambda: torch.jit.script(nn.Sequential(Tagger(nn.GRU), nn.Linear(2, 3), Tagger())),
+        "TorchScript",
+    ),
+    "traced and inlined": (lambda: torch.jit.freeze(torch.jit.trace(Tagger().eval(), X)), "TorchScript"),
+    "quantised": (lambda: torch.ao.quantization.quantize_dynamic(Tagger(), {nn.LSTM}), "quantised"),
+    "nothing recurrent": (lambda: nn.Linear(3, 5), "no nn.RNN"),
+}
+
+
+@pytest.mark.parametrize("name", UNSERVED)
+def test_what_cannot_be_served_stays_with_pytorch_after_one_warning(name):
+    make, cause = UNSERVED[name]
+    model, x = make(), X.bfloat16() if name == "bfloat16" else X
+    want = model(x)
+    with pytest.warns(UserWarning, match=f"mklpack leaves .*{cause}") as caught:
+        accelerate(model)
+        for _ in range(2):
+            agree(model(x), want)
+    assert len(messages(caught)) == 1
+
+
+def test_a_class_that_gains_its_own_forward():
+    ours, theirs = twins(nn.GRU(3, 5))
+    ours.__class__ = Doubled
+    agree(ours(X), 2 * theirs(X)[0])
+
+
+def test_a_module_may_leave_the_cpu_and_return(packs):
+    module = accelerate(nn.LSTM(3, 5), frozen=True).to("meta")
+    with pytest.warns(UserWarning, match="on meta") as caught:
+        for _ in range(2):
+            assert module(X.to("meta"))[0].is_meta
+    assert len(messages(caught)) == 1
+    module.to_empty(device="cpu").reset_parameters()
+    module(X)
+    assert len(packs) == 1
+
+
+def test_an_empty_batch():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for ours, theirs in (twins(Tagger()), twins(Decoder())):
+            agree(ours(X[:, :0]), theirs(X[:, :0]))
+
+
+def with_tangent(model, x):
+    with torch.autograd.forward_ad.dual_level():
+        y = model(torch.autograd.forward_ad.make_dual(x, torch.ones_like(x)))
+        return torch.autograd.forward_ad.unpack_dual(y).tangent
+
+
+def flops(model, x):
+    with FlopCounterMode(display=False) as counter:
+        model(x).sum().backward()
+    return torch.tensor(counter.get_total_flops())
+
+
+def compiled_whole(model, x):
+    with torch._dynamo.config.patch(allow_rnn=True):
+        return gradients(torch.compile(model, backend="eager", fullgraph=True), x)
+
+
+def exported(model, x, strict):
+    return torch.export.export(model, (torch.zeros_like(x),), strict=strict).module()(x)
+
+
+TOOLS = {
+    "trace": lambda model, x: torch.jit.trace(model, torch.zeros_like(x), check_trace=False)(x),
+    "export": functools.partial(exported, strict=False),
+    "strict export": functools.partial(exported, strict=True),
+    "fullgraph": compiled_whole,
+    "func": lambda model, x: torch.func.grad(lambda x: model(x).sum())(x),
+    "make_fx": lambda model, x: make_fx(model)(torch.zeros_like(x))(x),
+    "tangent": with_tangent,
+    "flops": flops,
+    "autocast": lambda model, x: torch.autocast("cpu")(model)(x),
+    "quantize_dynamic": lambda model, x: torch.ao.quantization.quantize_dynamic(model)(x),
+}
+
+
+@pytest.mark.parametrize("name", TOOLS)
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [(lambda: Tagger(nn.GRU), {}), (Decoder, {"precision": "int8"})],
+    ids=["gru", "int8 cell"],
+)
+def test_tools_get_pytorchs_own_operators(name, make, options):
+    ours, theirs = twins(make(), **options)
+    agree(TOOLS[name](ours, X[:2]), TOOLS[name](theirs, X[:2]))
+
+
+def test_torchscript_gets_plain_modules():
+    ours, theirs = twins(Tagger(), precision="int8")
+    with pytest.warns(UserWarning, match="TorchScript cannot call mklpack"):
+        agree(torch.jit.script(ours)(X), theirs(X))
+
+
+@pytest.mark.parametrize("wrap", [lambda m: torch.compile(m, backend="eager"), torch.fx.symbolic_trace])
+def test_compile_and_fx_still_call_mklpack(engine_only, wrap):
+    ours, theirs = twins(Tagger())
+    agree(gradients(wrap(ours), X), gradients(theirs, X))
