@@ -8,11 +8,15 @@
 class Processors {
 public:
     // Empty if the system will not say. Giving an empty set to a thread changes nothing.
-    static Processors of_this_thread() {
+    static Processors of(pthread_t thread) {
         Processors own;
-        sched_getaffinity(0, sizeof own.sets_, own.sets_);
+        pthread_getaffinity_np(thread, sizeof own.sets_, own.sets_);
         return own;
     }
+    static Processors of_this_thread() { return of(pthread_self()); }
+
+    // The one that this thread is on, or -1.
+    static int current() { return sched_getcpu(); }
 
     void give_to(pthread_t thread) const { pthread_setaffinity_np(thread, sizeof sets_, sets_); }
     void add(int number) { CPU_SET_S(number, sizeof sets_, sets_); }
@@ -21,6 +25,12 @@ public:
     Processors with(Processors other) const {
         CPU_OR_S(sizeof sets_, other.sets_, other.sets_, sets_);
         return other;
+    }
+
+    Processors without(int number) const {
+        Processors rest = *this;
+        CPU_CLR_S(number, sizeof sets_, rest.sets_);
+        return rest;
     }
 
 private:

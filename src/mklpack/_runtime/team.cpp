@@ -57,6 +57,8 @@ public:
         return ready();
     }
 
+    bool asleep() const { return asleep_; }
+
     void wake() {
         if (!asleep_ || !asleep_.exchange(false)) return;
         mutex_.lock();
@@ -88,7 +90,27 @@ struct Pool;
 struct alignas(128) Seat {
     std::atomic<Share> share{Share{0, 0, 0}};
     Pool* pool = nullptr;
+    pthread_t id{};
+    bool crowds = false;  // it has been found on the caller's processor
     alignas(64) Waiter waiter;
+    std::atomic<int> processor{-1};  // where it was last seen
+
+    void note_processor() {
+        if (const int here = Processors::current(); here != processor.load(std::memory_order_relaxed)) processor = here;
+    }
+
+    // Some schedulers wake a thread on the waker's processor, and leave it there for many milliseconds while another
+    // is idle. A worker to which that has happened is barred from that processor for the moment of waking.
+    void wake_elsewhere(int callers) {
+        const bool beside = callers >= 0 && processor.load(std::memory_order_relaxed) == callers;
+        crowds |= beside;
+        if (!beside && !(crowds && waiter.asleep())) return waiter.wake();
+        const Processors allowed = Processors::of(id);
+        allowed.without(callers).give_to(id);
+        processor = -1;
+        waiter.wake();
+        allowed.give_to(id);
+    }
 };
 
 struct Pool {
@@ -130,6 +152,7 @@ struct Pool {
         Seat& seat = *static_cast<Seat*>(argument);
         const int thread = int(&seat - seat.pool->seats);
         const auto has_work = [&] {
+            seat.note_processor();
             const Share share = seat.share.load();
             return share.first < share.end;
         };
@@ -146,7 +169,7 @@ struct Pool {
         for (pthread_t id; threads < wanted; ++threads) {
             seats[threads].pool = this;
             if (pthread_create(&id, nullptr, serve, &seats[threads]) != 0) break;
-            untie(id);
+            untie(seats[threads].id = id);
             pthread_detach(id);
         }
         pthread_sigmask(SIG_SETMASK, &before, nullptr);
@@ -232,9 +255,9 @@ void mp_team_run(Team* team, Task task, void* context, ptrdiff_t count) {
     Pool& p = *pool;
     p.team = team, p.task = task, p.context = context, p.mode = float_mode();
     p.unfinished.store(count, std::memory_order_relaxed);
-    for (int t = size - 1; t >= 0; --t) {
+    for (int t = size - 1, here = Processors::current(); t >= 0; --t) {
         p.seats[t].share = Share{uint64_t(count * t / size), uint64_t(count * (t + 1) / size), uint64_t(size)};
-        if (t) p.seats[t].waiter.wake();
+        if (t) p.seats[t].wake_elsewhere(here);
     }
     p.work(0, size);
     while (!p.seats[0].waiter.wait([&] { return p.unfinished == 0; }, poll_interval)) mp_team_stopped(team, 0);

@@ -187,7 +187,9 @@ void multiply(const Product* product) {
     using T = typename Scheme::Out;
     // Rows are shared out evenly: 7 are 4 + 3, which are both fast, not 6 + 1.
     const Size tiles = divide_up(p.rows, Scheme::rows);
-    const Size height = tiles == 1 ? p.rows : p.rows / tiles, taller = p.rows - height * tiles;
+    Size height = Scheme::rows;  // found without a division, which a small product would feel
+    while (height * tiles > p.rows) --height;
+    const Size taller = p.rows - height * tiles;
     const Size group = panels_for<Scheme>(height), group_columns = group * panel_columns<T>;
     const Size groups = (p.m + group_columns - 1) >> __builtin_ctzl(group_columns);
     const Size lines = divide_up(p.k, Scheme::depth);
