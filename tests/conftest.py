@@ -100,3 +100,16 @@ def packs(monkeypatch):
     made, pack = [], _module.pack
     monkeypatch.setattr(_module, "pack", lambda *arguments: made.append(arguments[-1]) or pack(*arguments))
     return made
+
+
+@pytest.fixture
+def on_threads():
+    """Calls a function on a given number of threads."""
+    before = mp.get_num_threads()
+
+    def call(count, function, *arguments):
+        mp.set_num_threads(count)
+        return function(*arguments)
+
+    yield call
+    mp.set_num_threads(before)

@@ -14,6 +14,7 @@ import numpy as np
 import pronounce
 import pytest
 from markdown_it import MarkdownIt
+from reference import Problem, assert_all_close
 from support import assert_close
 
 import mklpack as mp
@@ -71,6 +72,24 @@ def test_the_decoder_refuses_what_does_not_fit(decoding):
     ]:
         with pytest.raises(ValueError, match=words):
             decoding.Decoder(layer, embeddings, weight, bias).decode(state, start=start, end=1, limit=4)
+
+
+def test_the_example_trains_a_layer_as_python_does(tmp_path):
+    fit = build(Path(shutil.copy(ROOT / "examples/consumer/fitting.pyx", tmp_path))).fit
+    problem = Problem.of("lstm", num_layers=2, bidirectional=True)
+    layer, x, lengths = problem.layer(), problem.x.astype(np.float32), np.array(problem.lengths)
+    target = (problem.dy * problem.live[..., None]).astype(np.float32)
+    weights, gradients, losses = fit(layer, x, lengths, target, steps=5, rate=0.05)
+    for loss in losses:
+        (y, _), tape = layer.forward(x, lengths=lengths)
+        assert loss == pytest.approx(np.sum((y - target) ** 2) / 2, rel=1e-5)
+        want = layer.backward(tape, y - target).params
+        with layer.edit() as draft:
+            for name, gradient in want.items():
+                draft[name] -= 0.05 * gradient
+    assert losses[-1] < losses[0]
+    assert_all_close(gradients, want, 1e-5)
+    assert_all_close(weights, layer.state_dict(), 1e-5)
 
 
 def test_the_manuals_module(tmp_path):

@@ -17,8 +17,6 @@ from reference import (
     rows_of,
 )
 
-import mklpack as mp
-
 
 @functools.cache
 def large(cell, split):
@@ -37,19 +35,6 @@ def large(cell, split):
 
 each_cell = pytest.mark.parametrize("cell", CELLS)
 each_split = pytest.mark.parametrize("split", ["directions", "sequences", "units"])
-
-
-@pytest.fixture
-def on_threads():
-    """Calls a function on a given number of threads."""
-    before = mp.get_num_threads()
-
-    def call(count, function, *arguments):
-        mp.set_num_threads(count)
-        return function(*arguments)
-
-    yield call
-    mp.set_num_threads(before)
 
 
 @each_cell

@@ -138,7 +138,7 @@ def check_consumer(env: Environment, builder: str) -> None:
     )
     env.install(*BUILD_TOOLS, "setuptools")
     if builder == "cythonize":
-        env.run("cythonize", "-i", project / "decoding.pyx")
+        env.run("cythonize", "-i", *project.glob("*.pyx"))
     else:
         env.install("--no-build-isolation", "--no-deps", project)
     module = next(env.folder.glob(f"{builder if builder == 'cythonize' else 'venv'}/**/decoding.*.so"))

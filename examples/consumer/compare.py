@@ -1,7 +1,8 @@
-"""Decode with the compiled Decoder and with a Python loop in float64, and fail if they differ."""
+"""Decode and train with the compiled modules and with Python loops in float64, and fail if they differ."""
 
 import numpy as np
 from decoding import Decoder
+from fitting import fit
 
 import mklpack as mp
 
@@ -38,4 +39,25 @@ for h, c in rng.standard_normal((50, 2, LAYERS, HIDDEN), np.float32):
     np.testing.assert_array_equal(tokens, wanted_tokens)
     np.testing.assert_allclose(log_probability, wanted_log_probability, atol=1e-4)
     total += len(tokens)
-print(f"{total} tokens agree on {layer.backend}")
+
+# Each output should be the input of the step before.
+STEPS, RATE = 30, 0.01
+x = rng.uniform(-0.5, 0.5, (12, 8, INPUTS)).astype(np.float32)
+lengths = rng.integers(0, len(x) + 1, 8)
+live = (np.arange(len(x))[:, None] < lengths)[..., None]
+target = np.concatenate([np.zeros_like(x[:1]), x[:-1]]) * live
+start = mp.GRU(INPUTS, INPUTS, LAYERS, rng=rng)
+weights, gradients, losses = fit(start, x, lengths, target, steps=STEPS, rate=RATE)
+
+exact = mp.GRU(INPUTS, INPUTS, LAYERS, dtype=np.float64)
+exact.load_state_dict(start.state_dict())
+for _ in range(STEPS):
+    (y, _), tape = exact.forward(x, lengths=lengths)
+    wanted_gradients = exact.backward(tape, y - target).params
+    with exact.edit() as draft:
+        for name, gradient in wanted_gradients.items():
+            draft[name] -= RATE * gradient
+for name, wanted in exact.state_dict().items():
+    np.testing.assert_allclose(gradients[name], wanted_gradients[name], atol=1e-3)
+    np.testing.assert_allclose(weights[name], wanted, atol=1e-3)
+print(f"{total} tokens agree on {layer.backend}, as does training from {losses[0]:.1f} to {losses[-1]:.1f}")

@@ -8,7 +8,7 @@
 namespace {
 
 // A member that is there claims its part within this many spins of the last meeting.
-constexpr int patience = 64;
+constexpr int patience = 128;
 
 }  // namespace
 

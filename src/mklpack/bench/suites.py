@@ -201,6 +201,17 @@ SUITES: dict[str, list[Comparison]] = {
         Comparison("packed product", _grid(["matmul"], "inference", [(4, 256, 1024)])),
     ],
     "inference": [Comparison("inference", _grid(RECURRENT, "inference"))],
+    # With several thread counts, the summary has what each gains.
+    "one-sequence": [
+        Comparison(
+            "one sequence",
+            [
+                Case("lstm", "inference", (150, 1, hidden, hidden), depth=depth)
+                for hidden, depth in ((64, 3), (128, 1), (128, 2), (256, 1), (256, 3))
+            ],
+            ORT,
+        )
+    ],
     "awkward": [
         Comparison(f"inference, {title}", _grid(RECURRENT, "inference", shapes))
         for title, shapes in AWKWARD.items()

@@ -198,7 +198,7 @@ struct ForwardRunner {
     // Each member has some stations, and is one slab behind the member before it.
     void run_pipeline(Crew& crew, Team& team, int thread) const {
         Size members[2 * most_pipeline_threads];
-        for (Size station = 0; station <= 2 * last + 1; ++station) members[station] = member_at(stack.costs[FORWARD], station, plan.crew);
+        assign_stations(stack.costs[FORWARD], plan.crew, members);
         Slab slabs[most_pipeline_threads];
         Span rest = group.all(descending);
         for (Size wave = 0, count = 0; (rest.steps || wave < count + plan.crew - 1) && !crew.stopped(); ++wave) {

@@ -7,17 +7,18 @@
 namespace {
 
 constexpr Size most_group = 128;  // more rows make a product no faster, and scratch must not grow with the batch
-constexpr Size least_chunk = 48, most_chunk = 128, slab = 1024, pipeline_chunk = 12;
+constexpr Size least_chunk = 48, most_chunk = 128, slab = 1024, pipeline_chunk = 8;
 
 // In cycles.
 constexpr double step_overhead = 200;  // mostly the latency of the gates
-constexpr double meeting = 700, meeting_per_member = 40;
+constexpr double meeting = 900, meeting_per_member = 40;
 constexpr double start = 5000, start_per_worker = 300;
 constexpr double bytes_from_afar = 20;  // in a cycle, from L3 or another core
+constexpr double doubt = 1.1;  // threads have to promise this gain: how far apart their cores are is unknown
 
 struct Estimator {
     const Costs& costs;
-    const Workload& load;
+    const Workload load;
     double cache;
 
     double arithmetic(double multiply_adds) const { return multiply_adds * double(costs.weight_bytes) / double(2 * costs.vector_bytes); }
@@ -35,11 +36,6 @@ struct Estimator {
     double step(double rows, double share, double resident) const {
         const double gates = 8 * rows * share * double(costs.projected_bytes) / double(costs.vector_bytes);
         return product(costs.step * share, rows, resident) + gates + step_overhead;
-    }
-
-    // A station's cycles for one row, when only its own weights are in the cache.
-    double station(Size index) const {
-        return index % 2 ? step(1, 1, costs.step) : arithmetic(index ? costs.later_input : costs.first_input);
     }
 
     Plan sized(Size lanes, Size crew, bool apart, bool pipelined) const {
@@ -72,7 +68,8 @@ struct Estimator {
             double weights[most_pipeline_threads] = {}, cycles[most_pipeline_threads] = {};
             Size members[2 * most_pipeline_threads];
             const auto weights_at = [&](Size s) { return s % 2 ? costs.step : s ? costs.later_input : costs.first_input; };
-            for (Size s = 0; s < 2 * costs.layers; ++s) weights[members[s] = member_at(costs, s, crew)] += weights_at(s);
+            assign_stations(costs, crew, members);
+            for (Size s = 0; s < 2 * costs.layers; ++s) weights[members[s]] += weights_at(s);
             for (Size s = 0; s < 2 * costs.layers; ++s) {
                 const Size m = members[s];
                 cycles[m] += s % 2 ? steps * step(live, 1, weights[m]) : input(weights_at(s), weights[m]);
@@ -93,22 +90,25 @@ struct Estimator {
             plan.cycles = sweeps * (double(costs.layers) * layer + input(inputs * share, std::max(resident, inputs * share)));
             plan.longest = rows * all;
         }
-        if (plan.workers() > 1) plan.cycles += start + start_per_worker * double(plan.workers());
+        if (plan.workers() > 1) plan.cycles = doubt * plan.cycles + start + start_per_worker * double(plan.workers());
         return plan;
     }
 };
 
 }  // namespace
 
-Size member_at(const Costs& costs, Size station, Size crew) {
-    const Workload none{};
-    const Estimator estimator{costs, none, 0x1p60};
-    double before = 0, total = 0;
-    for (Size s = 0; s < 2 * costs.layers; ++s) {
-        if (s == station) before = total + estimator.station(s) / 2;
-        total += estimator.station(s);
+// Stations are dealt by their cycles for one row, when only their own weights are in the cache.
+void assign_stations(const Costs& costs, Size crew, Size* members) {
+    const Estimator estimator{costs, {}, 0x1p60};
+    const double first = estimator.arithmetic(costs.first_input), later = estimator.arithmetic(costs.later_input);
+    const double step = estimator.step(1, 1, costs.step);
+    const double members_per_cycle = double(crew) / (first + step + double(costs.layers - 1) * (later + step));
+    double before = 0;
+    for (Size station = 0; station < 2 * costs.layers; ++station) {
+        const double cycles = station % 2 ? step : station ? later : first;
+        members[station] = Size((before + cycles / 2) * members_per_cycle);
+        before += cycles;
     }
-    return Size(before / total * double(crew));
 }
 
 // Each count of workers is tried in turn, and replaces the plan so far only if it is quicker and gives no thread more
@@ -122,12 +122,17 @@ Plan make_plan(const Costs& costs, const Workload& load, Size threads, Size cach
         return estimator.sized(least, 1, false, false);
 
     Plan best = estimator.estimated(least, 1, false, false);
+    const double all_work = best.longest * double(load.sequences) / double(divide_up(load.sequences, least));
     const auto consider = [&](Size lanes, Size crew, bool apart) {
         if (lanes > load.sequences || (load.lanes && lanes != load.lanes)) return;
         for (const bool pipelined : {false, true}) {
             const bool can_pipeline = crew > 1 && crew <= std::min(2 * costs.layers, most_pipeline_threads) &&
                                       costs.layers <= most_pipeline_threads && costs.directions == 1 && !load.lanes;
             if (pipelined ? !can_pipeline : crew > costs.blocks) continue;
+            // Most are turned down here, which keeps the search short.
+            const Size share = divide_up(load.sequences, lanes) * (pipelined ? costs.blocks : divide_up(costs.blocks, crew));
+            const double least_longest = all_work * double(share) / double(load.sequences * costs.blocks * (pipelined ? crew : 1 + apart));
+            if (least_longest > 1.001 * best.longest) continue;
             const Plan plan = estimator.estimated(lanes, crew, apart, pipelined);
             if (plan.cycles < best.cycles && plan.longest <= best.longest) best = plan;
         }

@@ -41,5 +41,5 @@ constexpr Size most_pipeline_threads = 16;
 // may outnumber the threads.
 Plan make_plan(const Costs& costs, const Workload& workload, Size threads, Size cache_bytes);
 
-// A pipeline's stations are each layer's input product and then its steps. Returns the member that has one.
-Size member_at(const Costs& costs, Size station, Size crew);
+// A pipeline's stations are each layer's input product and then its steps. This gives each its member.
+void assign_stations(const Costs& costs, Size crew, Size* members);
