@@ -169,7 +169,8 @@ typedef struct {
     size_t scratch_bytes;
 } Outline;
 
-Outline mp_outline(const Stack* stack, ptrdiff_t count, ptrdiff_t steps, int training, int threads, ptrdiff_t cache_bytes);
+Outline mp_outline(const Stack* stack, ptrdiff_t count, ptrdiff_t steps, int training, int threads,
+                   ptrdiff_t cache_bytes);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

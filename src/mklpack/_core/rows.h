@@ -18,7 +18,8 @@ constexpr Size round_up(Size n, Size to) { return divide_up(n, to) * to; }
 // Part `part` of n things that are cut into `parts` nearly equal runs.
 struct Range {
     Size first, end;
-    Range(Size n, Size part, Size parts) : first(parts == 1 ? 0 : n * part / parts), end(parts == 1 ? n : n * (part + 1) / parts) {}
+    Range(Size n, Size part, Size parts)
+        : first(parts == 1 ? 0 : n * part / parts), end(parts == 1 ? n : n * (part + 1) / parts) {}
     Size size() const { return end - first; }
 };
 
@@ -62,5 +63,7 @@ struct ScopedTeam : Team {
 // body(index, thread) for each index below count.
 template <class Body>
 void run_tasks(Team& team, Size count, Body body) {
-    mp_team_run(&team, [](void* context, Size index, int thread) { (*static_cast<Body*>(context))(index, thread); }, &body, count);
+    mp_team_run(
+        &team, [](void* context, Size index, int thread) { (*static_cast<Body*>(context))(index, thread); }, &body,
+        count);
 }

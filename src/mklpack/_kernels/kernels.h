@@ -78,8 +78,8 @@ typedef struct {
     int sliceable; /* blocks that lie end to end are one wider block */
 } Format;
 
-/* Units [unit, unit + units) of a matrix as its owner keeps it: (k, all_units), or if transposed (gates * all_units, k).
- * In a product, and once packed, the columns of several gates alternate vector by vector. */
+/* Units [unit, unit + units) of a matrix as its owner keeps it: (k, all_units), or if transposed (gates * all_units,
+ * k). In a product, and once packed, the columns of several gates alternate vector by vector. */
 typedef struct {
     Rows b;
     int transposed;

@@ -45,7 +45,8 @@ int Crew::wait() {
             if (!start) start = now();
             const std::chrono::nanoseconds waited(now() - start);
             if (waited > spin_alone && stopped()) return -1;
-            if (waited > spin_limit) std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 8, spin_limit));
+            if (waited > spin_limit)
+                std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 8, spin_limit));
             else if (waited > spin_alone) std::this_thread::yield();
         }
         over = std::min(over, finished);

@@ -208,7 +208,8 @@ struct Loan {
             const int owner = (thread + other) % loan.threads;
             const ptrdiff_t first = loan.count * owner / loan.threads, end = loan.count * (owner + 1) / loan.threads;
             std::atomic<ptrdiff_t>& taken = loan.shares[owner].taken;
-            for (ptrdiff_t i; first + taken < end && (i = first + taken++) < end && !mp_team_stopped(loan.team, thread);)
+            for (ptrdiff_t i;
+                 first + taken < end && (i = first + taken++) < end && !mp_team_stopped(loan.team, thread);)
                 loan.task(loan.context, i, thread);
         }
         set_float_mode(theirs);

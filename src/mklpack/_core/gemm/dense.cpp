@@ -44,7 +44,9 @@ int mp_multiply(const Matrix* matrix, const Dense* dense, const Threads* threads
         } else {
             // Each thread keeps the same columns from call to call, and with them its cache.
             const Size sharing = std::min<Size>(team.size, w.blocks);
-            if (!narrowed) run = Size(std::clamp(work / double(sharing) / steal_work, 1.0, std::min(4.0, double(w.blocks / sharing))));
+            if (!narrowed)
+                run = Size(
+                    std::clamp(work / double(sharing) / steal_work, 1.0, std::min(4.0, double(w.blocks / sharing))));
             column_parts = sharing * run;
         }
     }
@@ -58,7 +60,8 @@ int mp_multiply(const Matrix* matrix, const Dense* dense, const Threads* threads
         run_tasks(team, parts * column_parts, [&](Size index, int thread) {
             Size column_part = index / parts;
             if (d.descending) column_part += run - 1 - 2 * (column_part % run);
-            const Size part = done + index % parts, row = part * height + std::min(part, taller), rows = height + (part < taller);
+            const Size part = done + index % parts, row = part * height + std::min(part, taller),
+                       rows = height + (part < taller);
             const Activate activate{w.backend, d.activation, below(d.c, row), below(d.y, row)};
             const Rows a = narrow(w, below(d.a, row), rows, {scratch.get() + thread * scratch_bytes, narrowed});
             multiply_blocks(w, {rows, a, activate.c, d.bias, d.accumulate != 0, d.descending != 0, false,

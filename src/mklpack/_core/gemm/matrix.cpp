@@ -13,9 +13,13 @@ Size columns_of(const Matrix& w, Size units) {
     return w.gates == 1 ? units : w.gates * round_to(units, w.backend.kernels->lanes);
 }
 
-Size whole_lines(Size columns, Size itemsize) { return round_to(columns, itemsize == 4 ? line_bytes / 4 : line_bytes / 8); }
+Size whole_lines(Size columns, Size itemsize) {
+    return round_to(columns, itemsize == 4 ? line_bytes / 4 : line_bytes / 8);
+}
 
-Plain plain_of(const Matrix& w, Size unit, Size units) { return {w.plain, w.transposed, w.k, w.gates, w.units, unit, units}; }
+Plain plain_of(const Matrix& w, Size unit, Size units) {
+    return {w.plain, w.transposed, w.k, w.gates, w.units, unit, units};
+}
 
 // Any format packs a matrix of one gate. This makes such a matrix of several.
 void interleave_gates(const Matrix& w, Size unit, Size units, Rows out) {
@@ -60,7 +64,8 @@ bool allocate(Matrix& w) {
     if ((double(w.k) + 16) * (double(w.units) + 16) * double(w.gates) > 0x1p56) return false;
     cut_into_blocks(w);
     const Format& format = *w.backend.format;
-    w.block_bytes = round_up(Size(format.packed_bytes(w.k, columns_of(w, std::min(w.block_units, w.units)))), line_bytes);
+    w.block_bytes =
+        round_up(Size(format.packed_bytes(w.k, columns_of(w, std::min(w.block_units, w.units)))), line_bytes);
     return (w.packed = new_block(w.blocks, w.block_bytes, format.sparse).release());
 }
 

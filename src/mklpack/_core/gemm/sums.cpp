@@ -27,7 +27,8 @@ struct Columns {
 double work_of(const Sum* sums, Size count, Size rows) {
     double work = 0;
     for (Size i = 0; i < count; ++i)
-        work += double(sums[i].count) * (sums[i].kind == GRADIENT_OUTER ? double(sums[i].inputs) : 8) * double(rows + 16);
+        work +=
+            double(sums[i].count) * (sums[i].kind == GRADIENT_OUTER ? double(sums[i].inputs) : 8) * double(rows + 16);
     return work;
 }
 
@@ -73,7 +74,8 @@ int add_up(const Backend& backend, const Sum* sums, Size count, Size rows, bool 
             const Size offset = share.offset * item;
             if (sum.kind == GRADIENT_COPY) copy_row(sum.out + offset, sum.source + offset, share.count * item);
             if (sum.kind == GRADIENT_SUM)
-                (item == 4 ? store_totals<float> : store_totals<double>)(totals, share.count, accumulate, sum.out + offset);
+                (item == 4 ? store_totals<float> : store_totals<double>)(totals, share.count, accumulate,
+                                                                         sum.out + offset);
         });
     });
     return team.stopped ? MP_STOPPED : MP_OK;

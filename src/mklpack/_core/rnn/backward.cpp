@@ -17,14 +17,17 @@ public:
         const Size dx[] = {std::max(first, layers > 2 ? stack.features(1) : 0), layers > 1 ? stack.features(1) : 0};
         for (Size direction = 0; direction < stack.directions; ++direction) {
             for (int i = 0; i < derived_fields + 2; ++i) {
-                const Size width = i < derived_fields ? stack.cell(layers - 1).widths[TAPE_KEPT + i] : dx[i - derived_fields];
+                const Size width =
+                    i < derived_fields ? stack.cell(layers - 1).widths[TAPE_KEPT + i] : dx[i - derived_fields];
                 matrices_.allocate(direction * (derived_fields + 2) + i, rows, width * stack.itemsize);
             }
         }
     }
 
     bool failed() const { return matrices_.failed; }
-    Rows field(Size direction, int which) const { return matrices_[direction * (derived_fields + 2) + which - TAPE_KEPT]; }
+    Rows field(Size direction, int which) const {
+        return matrices_[direction * (derived_fields + 2) + which - TAPE_KEPT];
+    }
     Rows dx(Size direction, Size layer) const { return field(direction, TAPE_FIELDS + int(layer & 1)); }
 
 private:
@@ -65,7 +68,8 @@ struct BackwardRunner {
     void load_states(Range ranks) const {
         for (Size rank = ranks.first; rank < ranks.end; ++rank) {
             copy_row(row_at(dh, rank), group.at(call.final[0], rank, index), stack.outputs * item);
-            if (cell.has_c) copy_row(row_at(dc, rank), group.at(call.final[1], rank, index), stack.design.hidden * item);
+            if (cell.has_c)
+                copy_row(row_at(dc, rank), group.at(call.final[1], rank, index), stack.design.hidden * item);
             for (const Rows& operand : operands) copy_row(row_at(operand, rank), nullptr, operand.stride);
             if (masked) {
                 stack.kernels().drop(nullptr, tape.dropout.recurrent_key(index, group.sequence(rank)),
@@ -74,23 +78,29 @@ struct BackwardRunner {
         }
     }
 
-    // A chunk's rows of the gradient of this sweep's output: the caller's, or the sum of what the layer above sent down.
+    // A chunk's rows of the gradient of this sweep's output: the caller's, or the sum of what the layer above sent
+    // down.
     Rows fetch_dy(Crew& crew, const Span& chunk) const {
         const bool top = layer == stack.design.layers - 1, drops = tape.dropout.between_layers > 0;
         if (top && !call.dy.data) return {};
         const Size width = stack.outputs * item;
-        const auto above = [&](Size d) { return below(derived.dx(d, layer + 1), group.round_row + chunk.row, direction * width); };
+        const auto above = [&](Size d) {
+            return below(derived.dx(d, layer + 1), group.round_row + chunk.row, direction * width);
+        };
         if (!top && !drops && stack.directions == 1) return above(0);
         crew.share([&](int part) {
-            group.each_row(chunk, descending, Range(chunk.rows, part, crew.size()), [&](Size row, Size rank, Size time) {
-                char* dy = row_at(scratch.dy.in(base), row);
-                if (top) return copy_row(dy, group.at(call.dy, rank, time, direction), width);
-                if (stack.directions == 2) stack.kernels().add(row_at(above(0), row), row_at(above(1), row), stack.outputs, dy);
-                if (drops) {
-                    stack.kernels().drop(stack.directions == 2 ? dy : row_at(above(0), row), tape.dropout.output_key(layer, group.sequence(rank), time),
-                                         tape.dropout.between_layers, direction * stack.outputs, stack.outputs, dy);
-                }
-            });
+            group.each_row(
+                chunk, descending, Range(chunk.rows, part, crew.size()), [&](Size row, Size rank, Size time) {
+                    char* dy = row_at(scratch.dy.in(base), row);
+                    if (top) return copy_row(dy, group.at(call.dy, rank, time, direction), width);
+                    if (stack.directions == 2)
+                        stack.kernels().add(row_at(above(0), row), row_at(above(1), row), stack.outputs, dy);
+                    if (drops) {
+                        stack.kernels().drop(stack.directions == 2 ? dy : row_at(above(0), row),
+                                             tape.dropout.output_key(layer, group.sequence(rank), time),
+                                             tape.dropout.between_layers, direction * stack.outputs, stack.outputs, dy);
+                    }
+                });
         });
         return scratch.dy.in(base);
     }
@@ -98,14 +108,28 @@ struct BackwardRunner {
     void run_chunk(Crew& crew, const Span& chunk) const {
         Rows fields[TAPE_FIELDS], moving[TAPE_FIELDS];
         for (int field = 0; field < TAPE_FIELDS; ++field) {
-            moving[field] = fields[field] = field < TAPE_KEPT ? below(tape.field(stack, index, field), group.tape_row + chunk.row)
-                                                              : below(derived.field(direction, field), group.round_row + chunk.row);
+            moving[field] = fields[field] = field < TAPE_KEPT
+                                                ? below(tape.field(stack, index, field), group.tape_row + chunk.row)
+                                                : below(derived.field(direction, field), group.round_row + chunk.row);
         }
-        const TimeLoop loop{stack, cell, sweep, group, BACKWARD, descending, false, masked, scratch.carried, base,
-                            scratch.transient, base, nullptr, tape.resets ? tape.resets.get() + group.tape_row : nullptr};
+        const TimeLoop loop{stack,
+                            cell,
+                            sweep,
+                            group,
+                            BACKWARD,
+                            descending,
+                            false,
+                            masked,
+                            scratch.carried,
+                            base,
+                            scratch.transient,
+                            base,
+                            nullptr,
+                            tape.resets ? tape.resets.get() + group.tape_row : nullptr};
         loop.run(crew, chunk, fetch_dy(crew, chunk), {}, {}, moving);
         const Stage& finish = cell.finish_input_backward;
-        if (finish.pointwise) run_on_rows(crew, &finish, &finish + 1, {&sweep.constants, {}, fields}, chunk.rows, stack.design.hidden);
+        if (finish.pointwise)
+            run_on_rows(crew, &finish, &finish + 1, {&sweep.constants, {}, fields}, chunk.rows, stack.design.hidden);
         if (!sweep.input.k || !(layer || call.dx.data)) return;
         const Rows dproduct = fields[finish.pointwise ? TAPE_DPRODUCT_IH : TAPE_DZ];
         const Rows dx = below(derived.dx(direction, layer), group.round_row + chunk.row);
@@ -114,7 +138,9 @@ struct BackwardRunner {
             const bool by_rows = sweep.input.blocks < crew.size();
             const Range rows(chunk.rows, by_rows ? part : 0, by_rows ? crew.size() : 1);
             if (!rows.size()) return;
-            multiply_blocks(sweep.input, {rows.size(), below(dproduct, rows.first), below(dx, rows.first), nullptr, false, false, true, nullptr, nullptr},
+            multiply_blocks(sweep.input,
+                            {rows.size(), below(dproduct, rows.first), below(dx, rows.first), nullptr, false, false,
+                             true, nullptr, nullptr},
                             Range(sweep.input.blocks, by_rows ? 0 : part, by_rows ? 1 : crew.size()));
         });
     }
@@ -133,7 +159,8 @@ struct BackwardRunner {
                 });
             }
             crew.share([&](int part) {
-                multiply_blocks(matrix, {group.count, operands[1], product, nullptr, false, false, true, nullptr, nullptr},
+                multiply_blocks(matrix,
+                                {group.count, operands[1], product, nullptr, false, false, true, nullptr, nullptr},
                                 Range(matrix.blocks, part, crew.size()));
             });
         }
@@ -176,7 +203,8 @@ int add_parameter_gradients(const Stack& stack, const Backward& call, const Tape
         for (const Gradient* g = cell.gradients; g < cell.gradients + cell.gradient_count; ++g) {
             const Size inputs = g->kind == GRADIENT_OUTER ? cell.shapes[g->parameter].columns : 1;
             const auto place = [&](int parameter) {
-                return static_cast<char*>(call.parameters[stack.array_index(layer, direction, parameter)]) + g->first * inputs * item;
+                return static_cast<char*>(call.parameters[stack.array_index(layer, direction, parameter)]) +
+                       g->first * inputs * item;
             };
             sums[count++] = {g->kind, field(g->left), cell.widths[g->left], g->left_first, g->count,
                              below(field(g->right), 0, g->right_first * item), inputs, place(g->parameter),
@@ -190,11 +218,14 @@ int add_parameter_gradients(const Stack& stack, const Backward& call, const Tape
 void store_dx(const Stack& stack, const Series& dx, const Derived& derived, const Group& group, Size part, Size parts) {
     const Size features = stack.features(0);
     const auto source = [&](Size direction, Size row) {
-        return row_at(stack.design.inputs ? derived.dx(direction, 0) : derived.field(direction, TAPE_DZ), group.round_row + row);
+        return row_at(stack.design.inputs ? derived.dx(direction, 0) : derived.field(direction, TAPE_DZ),
+                      group.round_row + row);
     };
     group.each_row(group.all(false), false, Range(group.rows, part, parts), [&](Size row, Size rank, Size time) {
-        if (stack.directions == 2) stack.kernels().add(source(0, row), source(1, row), features, group.at(dx, rank, time));
-        else copy_row(group.at(dx, rank, time), source(0, row), features * stack.itemsize);
+        if (stack.directions == 2)
+            stack.kernels().add(source(0, row), source(1, row), features, group.at(dx, rank, time));
+        else
+            copy_row(group.at(dx, rank, time), source(0, row), features * stack.itemsize);
     });
     group.zero_padding(dx, Range(group.count, part, parts), 0, features * stack.itemsize);
 }
@@ -214,7 +245,8 @@ int mp_backward(const Weights* weights, const Tape* tape, const Backward* call, 
 
     // An empty batch has no round, and its gradients are zeros.
     for (Size layer = 0; call->parameters && !workload.sequences && layer < stack.design.layers; ++layer)
-        if (const int status = add_parameter_gradients(stack, *call, *tape, derived, layer, 0, 0, false, driver.team)) return status;
+        if (const int status = add_parameter_gradients(stack, *call, *tape, derived, layer, 0, 0, false, driver.team))
+            return status;
 
     return driver.each_round([&](Size first_rank, Size rows) {
         for (Size layer = stack.design.layers - 1; layer >= 0; --layer) {
@@ -225,8 +257,8 @@ int mp_backward(const Weights* weights, const Tape* tape, const Backward* call, 
                 }
             });
             if (!call->parameters) continue;
-            if (const int status = add_parameter_gradients(stack, *call, *tape, derived, layer, driver.groups[0].tape_row,
-                                                           rows, first_rank > 0, driver.team))
+            if (const int status = add_parameter_gradients(
+                    stack, *call, *tape, derived, layer, driver.groups[0].tape_row, rows, first_rank > 0, driver.team))
                 return status;
         }
         const Size parts = plan.workers() / plan.lanes;

@@ -1,11 +1,17 @@
 #include "_core/rnn/driver.h"
 
-Driver::Driver(const Weights& weights, Pass pass, const Schedule& schedule, const Workload& workload, const Threads* threads,
-               bool training)
-    : stack(*weights.stack), schedule_(schedule), costs_(pass == FORWARD && training ? stack.training_costs() : stack.costs[pass]),
+Driver::Driver(const Weights& weights, Pass pass, const Schedule& schedule, const Workload& workload,
+               const Threads* threads, bool training)
+    : stack(*weights.stack),
+      schedule_(schedule),
+      costs_(pass == FORWARD && training ? stack.training_costs() : stack.costs[pass]),
       plan(prepare(weights, pass, workload, threads)),
       // Backward's sums may have work for threads that its loop has not.
-      team(threads, pass == FORWARD ? int(plan.workers()) : std::max(int(plan.workers()), mp_threads_for(double(workload.rows) * stack.costs[pass].step)), true) {
+      team(threads,
+           pass == FORWARD
+               ? int(plan.workers())
+               : std::max(int(plan.workers()), mp_threads_for(double(workload.rows) * stack.costs[pass].step)),
+           true) {
     if (team.size < plan.workers()) plan = make_plan(costs_, workload, team.size, core_cache_bytes());
 }
 
@@ -15,7 +21,8 @@ Plan Driver::prepare(const Weights& weights, Pass pass, const Workload& workload
         sweeps = weights.packed_for(pass, threads);
     } else {
         const Threads to_the_end{threads->count, threads->lender, nullptr};
-        if (own_sweeps_.emplace(stack, weights.arrays, pass, &workload, &to_the_end).status == MP_OK) sweeps = &*own_sweeps_;
+        if (own_sweeps_.emplace(stack, weights.arrays, pass, &workload, &to_the_end).status == MP_OK)
+            sweeps = &*own_sweeps_;
     }
     return make_plan(costs_, workload, threads->count, core_cache_bytes());
 }
@@ -29,6 +36,7 @@ int Driver::reserve(Size bytes, void* given) {
         return MP_OK;
     }
     if (!(block_ = new_block(total + line_bytes))) return MP_NO_MEMORY;
-    scratch_ = block_.get() + reinterpret_cast<uintptr_t>(block_.get()) % alignof(Crew::Part);  // blocks are aligned to a line
+    scratch_ =
+        block_.get() + reinterpret_cast<uintptr_t>(block_.get()) % alignof(Crew::Part);  // blocks are aligned to a line
     return MP_OK;
 }

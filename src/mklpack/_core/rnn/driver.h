@@ -17,8 +17,8 @@ struct Assignment {
 
 class Driver {
 public:
-    Driver(const Weights& weights, Pass pass, const Schedule& schedule, const Workload& workload, const Threads* threads,
-           bool training);
+    Driver(const Weights& weights, Pass pass, const Schedule& schedule, const Workload& workload,
+           const Threads* threads, bool training);
 
     // Gets `bytes` of scratch for each crew, unless it is `given`. Returns the status.
     int reserve(Size bytes, void* given = nullptr);
@@ -44,7 +44,10 @@ public:
         run_tasks(team, plan.workers(), [&](Size task, int thread) {
             const Size crew = plan.crew == 1 ? task : task / plan.crew, apart = plan.directions_apart;
             Crew::Part* parts = reinterpret_cast<Crew::Part*>(scratch_) + crew * plan.crew;
-            Assignment assignment{groups[crew >> apart], crew & apart, apart ? (crew & 1) + 1 : stack.directions, thread,
+            Assignment assignment{groups[crew >> apart],
+                                  crew & apart,
+                                  apart ? (crew & 1) + 1 : stack.directions,
+                                  thread,
                                   Crew(&team, thread, int(task - crew * plan.crew), int(plan.crew), parts),
                                   scratch_ + parts_bytes(plan) + crew * crew_bytes_};
             if (assignment.group.count) body(assignment);

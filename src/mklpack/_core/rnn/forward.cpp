@@ -67,16 +67,20 @@ struct ForwardRunner {
 
     // A chunk's rows of a layer's output, with all directions.
     Rows output_of(Size layer, const Slab& slab, const Span& chunk) const {
-        if (layer < last && tape) return below(tape->field(stack, sweep_of(layer + 1), TAPE_X), group.tape_row + chunk.row);
+        if (layer < last && tape)
+            return below(tape->field(stack, sweep_of(layer + 1), TAPE_X), group.tape_row + chunk.row);
         if (layer < last && stack.directions == 2) return below(between[layer & 1], group.round_row + chunk.row);
-        return below(scratch.output[slab.parity].in(work_of(layer)), stack.directions == 1 ? chunk.row - slab.span.row : 0);
+        return below(scratch.output[slab.parity].in(work_of(layer)),
+                     stack.directions == 1 ? chunk.row - slab.span.row : 0);
     }
 
     // Fills `fields` with the tape's rows of a chunk, and returns it; NULL without a tape.
     Rows* tape_of(Size layer, const Span& chunk, Rows* fields) const {
         if (!tape) return nullptr;
         for (int field = 0; field < TAPE_FIELDS; ++field)
-            fields[field] = field < TAPE_KEPT ? below(tape->field(stack, sweep_of(layer), field), group.tape_row + chunk.row) : Rows{};
+            fields[field] = field < TAPE_KEPT
+                                ? below(tape->field(stack, sweep_of(layer), field), group.tape_row + chunk.row)
+                                : Rows{};
         return fields;
     }
 
@@ -88,10 +92,13 @@ struct ForwardRunner {
             char *h = row_at(carried.h.in(state), rank), *mask = row_at(carried.mask.in(state), rank);
             const char* initial = group.at(call.initial[0], rank, sweep);
             copy_row(h, initial, bytes);
-            if (stack.cells[0].has_c) copy_row(row_at(carried.c.in(state), rank), group.at(call.initial[1], rank, sweep), stack.design.hidden * item);
+            if (stack.cells[0].has_c)
+                copy_row(row_at(carried.c.in(state), rank), group.at(call.initial[1], rank, sweep),
+                         stack.design.hidden * item);
             char* operand = row_at(carried.operands[descending ? ~group.length(rank) & 1 : 0].in(state), rank);
             if (dropout.recurrent > 0) {
-                stack.kernels().drop(nullptr, dropout.recurrent_key(sweep, group.sequence(rank)), dropout.recurrent, 0, stack.outputs, mask);
+                stack.kernels().drop(nullptr, dropout.recurrent_key(sweep, group.sequence(rank)), dropout.recurrent, 0,
+                                     stack.outputs, mask);
                 stack.kernels().scale(h, mask, stack.outputs, operand);
             } else {
                 copy_row(operand, initial, bytes);
@@ -105,7 +112,8 @@ struct ForwardRunner {
         const Size bytes[] = {stack.outputs * item, stack.design.hidden * item};
         for (int i = 0; i <= stack.cells[0].has_c; ++i)
             for (Size rank = ranks.first; call.final[i].data && rank < ranks.end; ++rank)
-                copy_row(group.at(call.final[i], rank, sweep_of(layer)), row_at((i ? carried.c : carried.h).in(state), rank), bytes[i]);
+                copy_row(group.at(call.final[i], rank, sweep_of(layer)),
+                         row_at((i ? carried.c : carried.h).in(state), rank), bytes[i]);
         if (layer < last || !group.batch->lengths) return;
         group.zero_padding(call.y, ranks, direction, bytes[0]);
         group.zero_padding(call.cells, ranks, direction, bytes[1]);
@@ -121,9 +129,12 @@ struct ForwardRunner {
         const void* bias = sweep.constants.vectors[BIAS_IH];
         const bool records = tape && layer == 0 && direction == 0, narrows = matrix.k && matrix.backend.format->narrow;
 
-        Rows x = layer ? output_of(layer - 1, slab, chunk) : matrix.k && !records ? group.in_place(call.x, chunk, matrix.k * item) : Rows{};
+        Rows x = layer                  ? output_of(layer - 1, slab, chunk)
+                 : matrix.k && !records ? group.in_place(call.x, chunk, matrix.k * item)
+                                        : Rows{};
         const bool gathers = !x.data;
-        if (gathers) x = records ? below(tape->field(stack, 0, TAPE_X), group.tape_row + chunk.row) : scratch.gathered.in(work);
+        if (gathers)
+            x = records ? below(tape->field(stack, 0, TAPE_X), group.tape_row + chunk.row) : scratch.gathered.in(work);
         if (gathers || narrows) {
             crew.share([&](int part) {
                 const Range rows(chunk.rows, part, crew.size());
@@ -131,8 +142,11 @@ struct ForwardRunner {
                     group.each_row(chunk, descending, rows, [&](Size row, Size rank, Size time) {
                         const char* source = group.at(call.x, rank, time);
                         if (matrix.k) copy_row(row_at(x, row), source, matrix.k * item);
-                        else stack.kernels().interleave(source, cell.gates, stack.design.hidden, bias, cell.gates, row_at(projected, row));
-                        if (records && tape->resets) tape->resets.get()[group.tape_row + chunk.row + row] = *group.at(call.resets, rank, time);
+                        else
+                            stack.kernels().interleave(source, cell.gates, stack.design.hidden, bias, cell.gates,
+                                                       row_at(projected, row));
+                        if (records && tape->resets)
+                            tape->resets.get()[group.tape_row + chunk.row + row] = *group.at(call.resets, rank, time);
                     });
                 }
                 if (narrows) narrow(matrix, below(x, rows.first), rows.size(), below(narrowed, rows.first));
@@ -140,8 +154,10 @@ struct ForwardRunner {
         }
         if (!matrix.k) return;
         crew.share([&](int part) {
-            multiply_blocks(matrix, {chunk.rows, narrows ? narrowed : x, projected, cell.finish_input.pointwise ? nullptr : bias,
-                                     false, flipped, true, nullptr, nullptr}, Range(matrix.blocks, part, crew.size()));
+            multiply_blocks(matrix,
+                            {chunk.rows, narrows ? narrowed : x, projected,
+                             cell.finish_input.pointwise ? nullptr : bias, false, flipped, true, nullptr, nullptr},
+                            Range(matrix.blocks, part, crew.size()));
         });
         if (!cell.finish_input.pointwise) return;
         Rows fields[TAPE_FIELDS];
@@ -167,16 +183,19 @@ struct ForwardRunner {
         loop.run(crew, chunk, scratch.projected[slab.parity].in(work), output, cells, tape_of(layer, chunk, fields));
         if (layer < last ? !(dropout.between_layers > 0) : !copies_y && !cells.data) return;
         crew.share([&](int part) {
-            group.each_row(chunk, descending, Range(chunk.rows, part, crew.size()), [&](Size row, Size rank, Size time) {
-                char* h = row_at(output, row);
-                if (layer < last) {
-                    return stack.kernels().drop(h, dropout.output_key(layer, group.sequence(rank), time),
-                                                dropout.between_layers, direction * stack.outputs, stack.outputs, h);
-                }
-                if (copies_y) copy_row(group.at(call.y, rank, time, direction), h, width);
-                if (call.cells.data)
-                    copy_row(group.at(call.cells, rank, time, direction), row_at(cells, row), stack.design.hidden * item);
-            });
+            group.each_row(chunk, descending, Range(chunk.rows, part, crew.size()),
+                           [&](Size row, Size rank, Size time) {
+                               char* h = row_at(output, row);
+                               if (layer < last) {
+                                   return stack.kernels().drop(h, dropout.output_key(layer, group.sequence(rank), time),
+                                                               dropout.between_layers, direction * stack.outputs,
+                                                               stack.outputs, h);
+                               }
+                               if (copies_y) copy_row(group.at(call.y, rank, time, direction), h, width);
+                               if (call.cells.data)
+                                   copy_row(group.at(call.cells, rank, time, direction), row_at(cells, row),
+                                            stack.design.hidden * item);
+                           });
         });
     }
 
@@ -202,7 +221,8 @@ struct ForwardRunner {
         Slab slabs[most_pipeline_threads];
         Span rest = group.all(descending);
         for (Size wave = 0, count = 0; (rest.steps || wave < count + plan.crew - 1) && !crew.stopped(); ++wave) {
-            if (rest.steps) slabs[count++ % most_pipeline_threads] = {group.take(rest, plan.slab_rows, descending), int(wave & 1)};
+            if (rest.steps)
+                slabs[count++ % most_pipeline_threads] = {group.take(rest, plan.slab_rows, descending), int(wave & 1)};
             crew.share([&](int part) {
                 if (wave < part || wave - part >= count) return;
                 const Slab& slab = slabs[(wave - part) % most_pipeline_threads];
@@ -242,7 +262,8 @@ int mp_forward(const Weights* weights, const Forward* call, Tape** tape, void* s
     }
     const bool flipped = weights->descending.load(std::memory_order_relaxed);
     // Threads that share small weights would lose more by passing this flag around than they gain.
-    if (schedule.workload.steps % 2 && stack.costs[FORWARD].step > 8192) weights->descending.store(!flipped, std::memory_order_relaxed);
+    if (schedule.workload.steps % 2 && stack.costs[FORWARD].step > 8192)
+        weights->descending.store(!flipped, std::memory_order_relaxed);
 
     const int status = driver.each_round([&](Size, Size) {
         for (Size turn = 0; turn < turns; ++turn) {
@@ -279,6 +300,8 @@ size_t mp_scratch_bytes(const Weights* weights, Size count) {
 }
 
 Outline mp_outline(const Stack* stack, Size count, Size steps, int training, int threads, Size cache_bytes) {
-    const Plan plan = make_plan(training ? stack->training_costs() : stack->costs[FORWARD], {count, steps, count * steps, 0}, threads, cache_bytes);
-    return {plan.workers(), plan.longest, size_t((plan.lanes << plan.directions_apart) * ForwardScratch(*stack, plan).bytes)};
+    const Plan plan = make_plan(training ? stack->training_costs() : stack->costs[FORWARD],
+                                {count, steps, count * steps, 0}, threads, cache_bytes);
+    return {plan.workers(), plan.longest,
+            size_t((plan.lanes << plan.directions_apart) * ForwardScratch(*stack, plan).bytes)};
 }

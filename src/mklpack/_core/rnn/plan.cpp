@@ -21,7 +21,9 @@ struct Estimator {
     const Workload load;
     double cache;
 
-    double arithmetic(double multiply_adds) const { return multiply_adds * double(costs.weight_bytes) / double(2 * costs.vector_bytes); }
+    double arithmetic(double multiply_adds) const {
+        return multiply_adds * double(costs.weight_bytes) / double(2 * costs.vector_bytes);
+    }
 
     // A product of `rows` with so many weights, among `resident` that compete for the cache.
     double product(double weights, double rows, double resident) const {
@@ -47,11 +49,14 @@ struct Estimator {
         Size chunk = pipeline_chunk;
         if (!pipelined) {
             const Size fitting = load.rows <= least_chunk ? 0 : Size(cache) / 8 * crew / costs.projected_bytes;
-            chunk = costs.step * double(costs.weight_bytes) > cache * double(crew) / 2 ? most_chunk : std::clamp(fitting, least_chunk, most_chunk);
+            chunk = costs.step * double(costs.weight_bytes) > cache * double(crew) / 2
+                        ? most_chunk
+                        : std::clamp(fitting, least_chunk, most_chunk);
         }
         const Size all = std::min(load.rows, plan.group * load.steps);
         plan.chunk_rows = std::max(plan.group, std::min(chunk, all));
-        plan.slab_rows = pipelined || costs.layers == 1 ? plan.chunk_rows : std::max(plan.chunk_rows, std::min(slab, all));
+        plan.slab_rows =
+            pipelined || costs.layers == 1 ? plan.chunk_rows : std::max(plan.chunk_rows, std::min(slab, all));
         return plan;
     }
 
@@ -67,27 +72,33 @@ struct Estimator {
         if (pipelined) {
             double weights[most_pipeline_threads] = {}, cycles[most_pipeline_threads] = {};
             Size members[2 * most_pipeline_threads];
-            const auto weights_at = [&](Size s) { return s % 2 ? costs.step : s ? costs.later_input : costs.first_input; };
+            const auto weights_at = [&](Size s) {
+                return s % 2 ? costs.step : s ? costs.later_input : costs.first_input;
+            };
             assign_stations(costs, crew, members);
             for (Size s = 0; s < 2 * costs.layers; ++s) weights[members[s]] += weights_at(s);
             for (Size s = 0; s < 2 * costs.layers; ++s) {
                 const Size m = members[s];
                 cycles[m] += s % 2 ? steps * step(live, 1, weights[m]) : input(weights_at(s), weights[m]);
                 if (s && members[s - 1] != m)
-                    cycles[m] += rows * double(s % 2 ? costs.projected_bytes : costs.operand_bytes) / (bytes_from_afar / 4);
+                    cycles[m] +=
+                        rows * double(s % 2 ? costs.projected_bytes : costs.operand_bytes) / (bytes_from_afar / 4);
             }
             plan.cycles = (*std::max_element(cycles, cycles + crew) / chunks + meet) * (chunks + double(crew) - 1);
             plan.longest = rows * *std::max_element(weights, weights + crew);
         } else {
-            const double share = double(divide_up(costs.blocks, crew)) / double(costs.blocks), later = double(costs.layers - 1);
+            const double share = double(divide_up(costs.blocks, crew)) / double(costs.blocks),
+                         later = double(costs.layers - 1);
             const double sweeps = double(apart ? 1 : costs.directions);
             const double inputs = costs.first_input + later * costs.later_input;
             // A call of few steps finds in the cache only what is left there by all its weights.
             const double all = (inputs + double(costs.layers) * costs.step) * sweeps * share;
             const double resident = load.steps < 4 ? all : costs.step * share;
             const double handing_over = crew > 1 ? live * double(costs.operand_bytes) / (bytes_from_afar / 2) : 0;
-            const double layer = steps * (step(live, share, resident) + double(costs.phases) * meet + handing_over) + 3 * chunks * meet;
-            plan.cycles = sweeps * (double(costs.layers) * layer + input(inputs * share, std::max(resident, inputs * share)));
+            const double layer =
+                steps * (step(live, share, resident) + double(costs.phases) * meet + handing_over) + 3 * chunks * meet;
+            plan.cycles =
+                sweeps * (double(costs.layers) * layer + input(inputs * share, std::max(resident, inputs * share)));
             plan.longest = rows * all;
         }
         if (plan.workers() > 1) plan.cycles = doubt * plan.cycles + start + start_per_worker * double(plan.workers());
@@ -116,7 +127,8 @@ void assign_stations(const Costs& costs, Size crew, Size* members) {
 Plan make_plan(const Costs& costs, const Workload& load, Size threads, Size cache_bytes) {
     const Estimator estimator{costs, load, double(cache_bytes)};
     const Size least = std::max<Size>(load.lanes, 1);
-    const double multiply_adds = double(costs.layers * costs.directions) * std::max(double(load.rows), 4.0 * double(load.steps)) *
+    const double multiply_adds = double(costs.layers * costs.directions) *
+                                 std::max(double(load.rows), 4.0 * double(load.steps)) *
                                  (costs.step + std::max(costs.first_input, costs.later_input));
     if (threads <= least || load.rows == 0 || estimator.arithmetic(multiply_adds) < 2 * start)
         return estimator.sized(least, 1, false, false);
@@ -130,8 +142,10 @@ Plan make_plan(const Costs& costs, const Workload& load, Size threads, Size cach
                                       costs.layers <= most_pipeline_threads && costs.directions == 1 && !load.lanes;
             if (pipelined ? !can_pipeline : crew > costs.blocks) continue;
             // Most are turned down here, which keeps the search short.
-            const Size share = divide_up(load.sequences, lanes) * (pipelined ? costs.blocks : divide_up(costs.blocks, crew));
-            const double least_longest = all_work * double(share) / double(load.sequences * costs.blocks * (pipelined ? crew : 1 + apart));
+            const Size share =
+                divide_up(load.sequences, lanes) * (pipelined ? costs.blocks : divide_up(costs.blocks, crew));
+            const double least_longest =
+                all_work * double(share) / double(load.sequences * costs.blocks * (pipelined ? crew : 1 + apart));
             if (least_longest > 1.001 * best.longest) continue;
             const Plan plan = estimator.estimated(lanes, crew, apart, pipelined);
             if (plan.cycles < best.cycles && plan.longest <= best.longest) best = plan;

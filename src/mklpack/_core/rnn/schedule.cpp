@@ -37,10 +37,12 @@ Rows Group::in_place(const Series& series, const Span& span, Size row_bytes) con
 void Group::zero_padding(const Series& series, Range ranks, Size direction, Size bytes) const {
     if (!series.data || !batch->lengths || batch->sequence_starts || batch->step_starts) return;
     for (Size rank = ranks.first; rank < ranks.end; ++rank)
-        for (Size time = length(rank); time < batch->steps; ++time) copy_row(at(series, rank, time, direction), nullptr, bytes);
+        for (Size time = length(rank); time < batch->steps; ++time)
+            copy_row(at(series, rank, time, direction), nullptr, bytes);
 }
 
-Schedule::Schedule(const Batch& given) : batch(given), workload{given.count, given.steps, given.count * given.steps, 0} {
+Schedule::Schedule(const Batch& given)
+    : batch(given), workload{given.count, given.steps, given.count * given.steps, 0} {
     const Size* lengths = batch.lengths;
     if (!lengths) return;
     const Size* end = lengths + batch.count;
@@ -53,7 +55,8 @@ Schedule::Schedule(const Batch& given) : batch(given), workload{given.count, giv
     if ((failed = !ranking)) return;
     Size* order = reinterpret_cast<Size*>(ranking.get());
     std::iota(order, order + batch.count, 0);
-    std::sort(order, order + batch.count, [=](Size a, Size b) { return lengths[a] != lengths[b] ? lengths[a] > lengths[b] : a < b; });
+    std::sort(order, order + batch.count,
+              [=](Size a, Size b) { return lengths[a] != lengths[b] ? lengths[a] > lengths[b] : a < b; });
 }
 
 Size Schedule::deal(const Plan& plan, Size first, Size tape_row, Group* groups) const {

@@ -50,11 +50,14 @@ struct Group {
     char* at(const Series& series, Size rank, Size time, Size direction = 0) const {
         const Size n = sequence(rank);
         return series.data + (batch->step_starts ? batch->step_starts[time] : time) * series.step +
-               (batch->sequence_starts ? batch->sequence_starts[n] : n) * series.sequence + direction * series.direction;
+               (batch->sequence_starts ? batch->sequence_starts[n] : n) * series.sequence +
+               direction * series.direction;
     }
     char* at(const State& state, Size rank, Size sweep) const {
         const Size n = sequence(rank);
-        return state.data ? state.data + sweep * state.sweep + (batch->state_rows ? batch->state_rows[n] : n) * state.sequence : nullptr;
+        return state.data
+                   ? state.data + sweep * state.sweep + (batch->state_rows ? batch->state_rows[n] : n) * state.sequence
+                   : nullptr;
     }
 
     // A span of a series as a matrix where it lies, if its rows are evenly spaced; otherwise NULL data.
@@ -66,7 +69,8 @@ struct Group {
         Clock clock = span.start;
         for (Size step = 0; step < span.steps; ++step, advance(clock, descending)) {
             const Size base = clock.row - span.row, end = std::min(clock.live, rows.end - base);
-            for (Size rank = std::max<Size>(0, rows.first - base); rank < end; ++rank) visit(base + rank, rank, clock.time);
+            for (Size rank = std::max<Size>(0, rows.first - base); rank < end; ++rank)
+                visit(base + rank, rank, clock.time);
         }
     }
 

@@ -37,7 +37,8 @@ Costs costs_of(const Stack& stack, Pass pass) {
                 stack.strides[pass][STEP_OPERAND]};
     for (int i = 0; i < cell.matrix_count; ++i) {
         const Slice slice = cell.matrices[i];
-        const Matrix matrix = matrix_of(stack, stack.backend, nullptr, cell.shapes[slice.parameter].columns, slice, pass);
+        const Matrix matrix =
+            matrix_of(stack, stack.backend, nullptr, cell.shapes[slice.parameter].columns, slice, pass);
         costs.step += values_in(matrix);
         if (i == 0) costs.blocks = matrix.blocks;
     }
@@ -96,7 +97,8 @@ Shape mp_stack_shape(const Stack* stack, Size layer, int parameter) { return sta
 Size Stack::array_index(Size layer, Size direction, int parameter) const {
     const Shape* shapes = cell(layer).shapes;
     if (!shapes[parameter].rows) return -1;
-    Size index = layer ? directions * (arrays[0] + (layer - 1) * arrays[1]) + direction * arrays[1] : direction * arrays[0];
+    Size index =
+        layer ? directions * (arrays[0] + (layer - 1) * arrays[1]) + direction * arrays[1] : direction * arrays[0];
     for (int earlier = 0; earlier < parameter; ++earlier) index += shapes[earlier].rows > 0;
     return index;
 }
@@ -105,7 +107,8 @@ Sweeps::Sweeps(const Stack& stack, const void* const* arrays, Pass pass, const W
     const Size count = stack.sweeps(), hidden = stack.design.hidden;
     const Size head_bytes = round_up(Size(sizeof(Sweep) + (1 + MOST_MATRICES) * sizeof(Matrix*)), line_bytes);
     Size vector_bytes = 0;
-    for (int p = 0; p < PARAMETER_COUNT; ++p) vector_bytes += gates_bytes(stack, vector_gates(stack, stack.cells[1], p));
+    for (int p = 0; p < PARAMETER_COUNT; ++p)
+        vector_bytes += gates_bytes(stack, vector_gates(stack, stack.cells[1], p));
     if (!(memory_ = new_block(count, head_bytes + vector_bytes))) return;
     Sweep* sweeps = reinterpret_cast<Sweep*>(memory_.get());
     Matrix** to_pack = reinterpret_cast<Matrix**>(sweeps + count);
@@ -121,16 +124,26 @@ Sweeps::Sweeps(const Stack& stack, const void* const* arrays, Pass pass, const W
             return index < 0 ? nullptr : arrays[index];
         };
         const auto bind = [&](Matrix& matrix, Backend backend, Slice slice, Size passes) {
-            matrix = matrix_of(stack, backend, array(slice.parameter), cell.shapes[slice.parameter].columns, slice, pass);
-            if (!once || passes > passes_worth_packing) to_pack[packing++] = &matrix, work += packing_work * values_in(matrix);
+            matrix =
+                matrix_of(stack, backend, array(slice.parameter), cell.shapes[slice.parameter].columns, slice, pass);
+            if (!once || passes > passes_worth_packing)
+                to_pack[packing++] = &matrix, work += packing_work * values_in(matrix);
         };
         const Design& design = stack.design;
-        Sweep& sweep = sweeps[count_] = {{hidden, design.projection > 0, design.clip, {design.gate, design.candidate, design.output}, stack.backend.math, {}}, {}, {}};
+        Sweep& sweep = sweeps[count_] = {{hidden,
+                                          design.projection > 0,
+                                          design.clip,
+                                          {design.gate, design.candidate, design.output},
+                                          stack.backend.math,
+                                          {}},
+                                         {},
+                                         {}};
         // BIAS_HH comes before BIAS_IH, which takes its early gates.
         for (int p = PARAMETER_COUNT - 1; p >= 0; --p) {
             const Size gates = vector_gates(stack, cell, p);
             if (!gates || (pass == BACKWARD && (p == BIAS_IH || p == BIAS_HH))) continue;
-            stack.kernels().interleave(array(p), gates, hidden, sweep.constants.vectors[BIAS_HH], p == BIAS_IH ? cell.early_gates : 0, vectors);
+            stack.kernels().interleave(array(p), gates, hidden, sweep.constants.vectors[BIAS_HH],
+                                       p == BIAS_IH ? cell.early_gates : 0, vectors);
             sweep.constants.vectors[p] = vectors;
             vectors += gates_bytes(stack, gates);
         }

@@ -40,8 +40,10 @@ Tape::Tape(const Stack& stack, const Forward& call)
     const Size rows = schedule.workload.rows;
     for (Size sweep = 0; sweep < stack.sweeps(); ++sweep) {
         for (int which = 0; which < TAPE_KEPT; ++which) {
-            if ((which == TAPE_X && sweep % stack.directions) || (which == TAPE_OPERAND && !(dropout.recurrent > 0))) continue;
-            kept.allocate(sweep * TAPE_KEPT + which, rows, stack.cell(sweep / stack.directions).widths[which] * stack.itemsize);
+            if ((which == TAPE_X && sweep % stack.directions) || (which == TAPE_OPERAND && !(dropout.recurrent > 0)))
+                continue;
+            kept.allocate(sweep * TAPE_KEPT + which, rows,
+                          stack.cell(sweep / stack.directions).widths[which] * stack.itemsize);
         }
     }
     if (call.resets.data) resets = new_block(rows);

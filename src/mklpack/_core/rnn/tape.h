@@ -9,7 +9,9 @@ struct Dropout {
     uint64_t seed;
 
     // The key of a mask depends on the caller's numbering alone, and so not on the plan.
-    uint64_t output_key(Size layer, Size sequence, Size time) const { return mix(mix(mix(seed, 2 * layer), sequence), time); }
+    uint64_t output_key(Size layer, Size sequence, Size time) const {
+        return mix(mix(mix(seed, 2 * layer), sequence), time);
+    }
     uint64_t recurrent_key(Size sweep, Size sequence) const { return mix(mix(seed, 2 * sweep + 1), sequence); }
 
 private:

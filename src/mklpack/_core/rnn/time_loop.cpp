@@ -12,14 +12,17 @@ void TimeLoop::multiply(Crew& crew, const Stage& stage, const Step& step, Size r
         // Every member narrows the rows for itself: that is quicker than another meeting.
         const Rows narrowed = below(transient.narrowed.in(transient_base), part * group.count);
         const Rows operand = narrow(matrix, step.buffers[stage.operand], rows, narrowed);
-        multiply_blocks(matrix, {rows, operand, step.buffers[STEP_PRODUCT], nullptr, false, from_end, true, stage.pointwise, &step},
-                        Range(matrix.blocks, part, crew.size()));
+        multiply_blocks(
+            matrix, {rows, operand, step.buffers[STEP_PRODUCT], nullptr, false, from_end, true, stage.pointwise, &step},
+            Range(matrix.blocks, part, crew.size()));
     });
 }
 
 // Zeroes the state of the sequences that start afresh at this step, or going back, its gradient.
 void TimeLoop::reset(Crew& crew, const Clock& clock) const {
-    const auto resets_now = [&](Size rank) { return resets ? *group.at(*resets, rank, clock.time) : taped_resets[clock.row + rank]; };
+    const auto resets_now = [&](Size rank) {
+        return resets ? *group.at(*resets, rank, clock.time) : taped_resets[clock.row + rank];
+    };
     Size first = 0;
     while (first < clock.live && !resets_now(first)) ++first;
     if (first == clock.live) return;
@@ -39,15 +42,18 @@ void TimeLoop::run(Crew& crew, const Span& span, Rows input, Rows output, Rows c
     buffers[STEP_H] = carried.h.in(carried_base), buffers[STEP_C] = carried.c.in(carried_base);
     buffers[STEP_MASK] = masked ? carried.mask.in(carried_base) : Rows{};
     buffers[STEP_PRODUCT] = transient.product.in(transient_base);
-    buffers[STEP_INNER] = transient.inner.in(transient_base), buffers[STEP_PARKED] = transient.parked.in(transient_base);
+    buffers[STEP_INNER] = transient.inner.in(transient_base),
+    buffers[STEP_PARKED] = transient.parked.in(transient_base);
     buffers[STEP_INPUT] = input, buffers[STEP_OUTPUT] = output, buffers[STEP_CELLS] = cells;
     buffers[STEP_OPERAND] = carried.operands[span.start.time & 1].in(carried_base);
     buffers[STEP_NEXT] = carried.operands[~span.start.time & 1].in(carried_base);
 
     const Matrix& first_matrix = sweep.matrices[0];
-    if (cell.lone && group.count == 1 && crew.size() == 1 && !tape && !masked && !resets && !cells.data && first_matrix.packed &&
-        first_matrix.backend.format == stack.backend.kernels->format && first_matrix.blocks * first_matrix.block_bytes <= LONE_MOST_BYTES) {
-        for (const int moving : {STEP_INPUT, STEP_OUTPUT}) buffers[moving] = below(buffers[moving], span.start.row - span.row);
+    if (cell.lone && group.count == 1 && crew.size() == 1 && !tape && !masked && !resets && !cells.data &&
+        first_matrix.packed && first_matrix.backend.format == stack.backend.kernels->format &&
+        first_matrix.blocks * first_matrix.block_bytes <= LONE_MOST_BYTES) {
+        for (const int moving : {STEP_INPUT, STEP_OUTPUT})
+            buffers[moving] = below(buffers[moving], span.start.row - span.row);
         return cell.lone(&step, first_matrix.packed, span.steps, descending ? -1 : 1);
     }
 

@@ -108,10 +108,12 @@ void multiply_plain(const Plain* plain, const Product* product) {
     const Rows weights{w.b.data + w.unit * Size(sizeof(T)), w.b.stride};
     Size column = 0;
     for (; column + 4 * lanes<T> <= w.units; column += 4 * lanes<T>)
-        cover_rows(0, p.rows, [&](auto height, Size row) { sum_tile<T, height, 4>(p, row, column, weights, w.k, Whole{}); });
+        cover_rows(0, p.rows,
+                   [&](auto height, Size row) { sum_tile<T, height, 4>(p, row, column, weights, w.k, Whole{}); });
     for (; column < w.units; column += lanes<T>) {
         const Size count = lesser(lanes<T>, w.units - column);
-        cover_rows(0, p.rows, [&](auto height, Size row) { sum_tile<T, height, 1>(p, row, column, weights, w.k, count); });
+        cover_rows(0, p.rows,
+                   [&](auto height, Size row) { sum_tile<T, height, 1>(p, row, column, weights, w.k, count); });
     }
 }
 

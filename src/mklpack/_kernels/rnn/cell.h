@@ -31,7 +31,8 @@ typedef struct {
  * All of it is the engine's own memory, and every row is padded to whole vectors. "Interleaved" rows have their gates
  * alternate vector by vector; the others have them one after another, as PyTorch does. */
 
-/* The buffers of a step. Going back, each holds the gradient of what it holds going forward, unless it says otherwise. */
+/* The buffers of a step. Going back, each holds the gradient of what it holds going forward, unless it says otherwise.
+ */
 typedef enum {
     STEP_H,       /* the state, updated in place */
     STEP_C,
@@ -74,7 +75,8 @@ typedef struct {
     const void* vectors[PARAMETER_COUNT];
 } Constants;
 
-/* The context of a cell's Pointwise functions. Row r belongs to the r-th live sequence; what is absent has NULL data. */
+/* The context of a cell's Pointwise functions. Row r belongs to the r-th live sequence; what is absent has NULL data.
+ */
 typedef struct {
     const Constants* constants;
     Rows buffers[STEP_BUFFERS];
@@ -131,7 +133,8 @@ typedef struct {
     /* NULL, or a quicker way through `steps` steps of one sequence, with no tape, mask or cells. `packed` is the only
      * matrix, in the kernels' own format and of at most LONE_MOST_BYTES. Each step's rows lie `rows_on` further. */
     void (*lone)(const Step* first, const void* packed, ptrdiff_t steps, ptrdiff_t rows_on);
-    /* Unless these have a pointwise, the input's product just gets its bias. They see whole rows: of STEP_INPUT, and of the tape. */
+    /* Unless these have a pointwise, the input's product just gets its bias. They see whole rows: of STEP_INPUT, and of
+     * the tape. */
     Stage finish_input, finish_input_backward;
     ptrdiff_t widths[TAPE_FIELDS]; /* 0 for a field that is not used */
     int gradient_count;

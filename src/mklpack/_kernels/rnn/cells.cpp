@@ -25,7 +25,8 @@ void interleave(const void* x, Size gates, Size units, const void* add, Size add
         for_vectors<T>(units, [&](Size i, auto count) {
             const Size place = i * gates + gate * lanes<T>;
             const Vec<T> value = x ? load(static_cast<const T*>(x) + gate * units + i, count) : Vec<T>{};
-            store(static_cast<T*>(out) + place, gate < added ? value + load(static_cast<const T*>(add) + place) : value);
+            store(static_cast<T*>(out) + place,
+                  gate < added ? value + load(static_cast<const T*>(add) + place) : value);
         });
     }
 }

@@ -88,8 +88,12 @@ struct Describer {
     }
 
     // Each adds a stage, after those that there are.
-    void forward(int matrix, StepBuffer operand, Pointwise f) { cell.forward.stages[cell.forward.count++] = {matrix, operand, f}; }
-    void backward(int matrix, StepBuffer operand, Pointwise f) { cell.backward.stages[cell.backward.count++] = {matrix, operand, f}; }
+    void forward(int matrix, StepBuffer operand, Pointwise f) {
+        cell.forward.stages[cell.forward.count++] = {matrix, operand, f};
+    }
+    void backward(int matrix, StepBuffer operand, Pointwise f) {
+        cell.backward.stages[cell.backward.count++] = {matrix, operand, f};
+    }
     void forward(Pointwise f) { forward(WHOLE_ROWS, STEP_OPERAND, f); }
     void backward(Pointwise f) { backward(WHOLE_ROWS, STEP_OPERAND, f); }
 

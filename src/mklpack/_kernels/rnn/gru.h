@@ -29,7 +29,9 @@ MKLPACK_INLINE void blend(const Piece& p) {
 // Leaves the gradient of the candidate's pre-activation in DN.
 template <class Piece>
 MKLPACK_INLINE void blend_backward(const Piece& p) {
-    p.pass([](auto at) MKLPACK_LAMBDA { at[ZU] = at.recall(TAPE_Z, gate_u, gates), at[ZN] = at.recall(TAPE_Z, gate_n, gates); });
+    p.pass([](auto at) MKLPACK_LAMBDA {
+        at[ZU] = at.recall(TAPE_Z, gate_u, gates), at[ZN] = at.recall(TAPE_Z, gate_n, gates);
+    });
     p.apply(GATE, ZU, U);
     p.apply(CANDIDATE, ZN, N);
     p.pass([](auto at) MKLPACK_LAMBDA {
@@ -52,7 +54,8 @@ MKLPACK_INLINE void reset_backward(const Piece& p, Gradient gradient) {
     p.apply(GATE, ZR, R);
     p.pass([&](auto at) MKLPACK_LAMBDA { at[DR] = gradient(at); });
     p.chain(GATE, ZR, R, DR);
-    p.pass([](auto at) MKLPACK_LAMBDA { at.set_exactly(STEP_NEXT, settle_backward(at, gate_r, at[ZR], at[DR]), gate_r); });
+    p.pass([](auto at)
+               MKLPACK_LAMBDA { at.set_exactly(STEP_NEXT, settle_backward(at, gate_r, at[ZR], at[DR]), gate_r); });
 }
 
 MKLPACK_EQUATIONS(Forward, 2) {

@@ -1,5 +1,6 @@
 // Steps of one sequence through a tiny cell, as audio effects take them: each is only a few dozen nanoseconds, so the
-// product and the equations have to be one piece of code. The sums are a tile's, in the same order, and so are the bits.
+// product and the equations have to be one piece of code. The sums are a tile's, in the same order, and so are the
+// bits.
 #pragma once
 
 #include "_kernels/gemm/floats.h"

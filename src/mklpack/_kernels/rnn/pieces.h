@@ -119,7 +119,8 @@ struct Fused {
         MKLPACK_UNROLL
         for (int v = 0; v < vectors; ++v) {
             const Size first = unit + v * lanes<float>;  // only the last vector can be part full
-            body(Cursor<float, true>{step, row, first, v + 1 < vectors ? first + lanes<float> : end, planes + v, vectors});
+            body(Cursor<float, true>{step, row, first, v + 1 < vectors ? first + lanes<float> : end, planes + v,
+                                     vectors});
         }
     }
 

@@ -24,7 +24,8 @@ MKLPACK_EQUATIONS(Backward, 4) {
 template <class Equations, class T>
 Pointwise compile(const Describer<T>& d) {
     const int kind = d.design.candidate.kind;
-    return kind == ACT_RELU ? d.template compile<Equations, true>(true) : d.template compile<Equations>(kind == ACT_TANH);
+    return kind == ACT_RELU ? d.template compile<Equations, true>(true)
+                            : d.template compile<Equations>(kind == ACT_TANH);
 }
 
 template <class T>
