@@ -96,8 +96,11 @@ def check_contents(wheel: Path) -> None:
         files = {PurePosixPath(name): archive.read(name) for name in archive.namelist() if name[-1] != "/"}
     package = [path for path in files if path.parts[0] == "mklpack"]
     modules = [path for path in package if re.fullmatch(r"\w+\.cpython-[\w-]+\.so", path.name)]
-    wanted = [PurePosixPath("mklpack", name) for name in ("cython_api.pxd", "py.typed")]
-    wanted += [path.with_name(path.name.partition(".")[0] + ".pyi") for path in modules]
+    wanted = [
+        PurePosixPath("mklpack", name) for name in ("cython_api.pxd", "py.typed", "_core/libmklpack.so")
+    ]
+    imported = [path for path in modules if b"PyInit_" in files[path]]  # one is for ONNX Runtime to load
+    wanted += [path.with_name(path.name.partition(".")[0] + ".pyi") for path in imported]
     missing = [str(path) for path in wanted if path not in files]
     require(not missing, f"the wheel lacks {missing}")
     require(any(path.name == "LICENSE" for path in files), "the wheel lacks the licence")
