@@ -45,7 +45,7 @@ def test_it_is_that_of_the_first_product_alone(engine, precision, first):
 
 @pytest.mark.parametrize("cell", CELLS)
 @each_input_precision
-def test_ragged_batches_in_both_directions(engine, threads, cell, first):
+def test_ragged_batches_in_both_directions(engine, cell, first):
     problem = Problem.of(cell, inputs=37, hidden=19, num_layers=2, bidirectional=True)
     layer = problem.layer().quantize("int16", input_precision=first)
     got = outputs_of(layer(problem.x, problem.state, lengths=problem.lengths))

@@ -1,22 +1,21 @@
 """The manual's bounds on the error of each precision, for trained layers on real input."""
 
+import functools
+
 import accuracy
 import pytest
 from recordings import need_recordings
 
 
-@pytest.fixture(scope="module", params=accuracy.MODELS)
-def name(request):
+@functools.cache
+def model(name):
     need_recordings()
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def trained(name):
     return accuracy.MODELS[name]()
 
 
-def test_the_defaults_are_safe(best_engine, trained):
+@pytest.mark.parametrize("name", accuracy.MODELS)
+def test_the_defaults_are_safe(best_engine, name):
+    trained = model(name)
     on_this_backend = type(trained.layer)(**trained.layer.options)
     on_this_backend.load_state_dict(trained.layer.state_dict())
     trained = trained._replace(layer=on_this_backend)
@@ -24,7 +23,7 @@ def test_the_defaults_are_safe(best_engine, trained):
     assert trained.error("int8") <= 5e-2
 
 
-@pytest.mark.parametrize("name", ["Speaker encoder", "Power spectra"], indirect=True)
-def test_raw_spectra_are_a_hard_case(trained):
-    for precision in ("int16", "int8"):
-        assert trained.error(precision, precision) > 3 * trained.error(precision)
+@pytest.mark.parametrize("name", ["Speaker encoder", "Power spectra"])
+@pytest.mark.parametrize("precision", ["int16", "int8"])
+def test_raw_spectra_are_a_hard_case(name, precision):
+    assert model(name).error(precision, precision) > 3 * model(name).error(precision)

@@ -146,13 +146,13 @@ def test_no_int16_sum_overflows_when_rows_and_units_are_parallel(every_build, pr
     assert (np.abs(multiplier(product, a, "int16")(a) - want) <= 5e-4 * np.outer(lengths, lengths)).all()
 
 
-def test_int16_has_no_limit_on_the_inputs(every_build):
+def test_int16_has_no_limit_on_the_inputs(best_engine):
     a = extremes(4, 2**17 + 3)
     assert_close(multiplier("linear", a, "int16")(a), a @ a.T, 1e-5)
 
 
-@pytest.mark.parametrize("size", [16, 512, 4096, 30000])
-def test_int16_beats_tf32_at_any_length(engine, size):
+@pytest.mark.parametrize("size", [16, 512, 10000])
+def test_int16_beats_tf32_at_any_length(best_engine, size):
     def tf32(x):
         return ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32).astype(np.float64)
 

@@ -7,10 +7,10 @@
 #include "_runtime/arm_features.h"
 
 // Each build defines only what its sources do: see meson.build.
-#define DECLARE(build)                                                             \
-    namespace build {                                                              \
-    const Kernels* kernels(ptrdiff_t);                                             \
-    double fma_peak(ptrdiff_t);                                                    \
+#define DECLARE(build)                                                               \
+    namespace build {                                                                \
+    const Kernels* kernels(ptrdiff_t);                                               \
+    double fma_peak(ptrdiff_t);                                                      \
     extern const Format bfloat16_format, int8_format, int16_format, winograd_format; \
     }
 
@@ -47,8 +47,9 @@ int has_avx2_vnni() {
 }  // namespace
 
 // The builds that supply the float kernels, the bfloat16 product and the whole-number ones.
-#define SET(name, supported, floats, halves, integers, int16_of_states)                                              \
-    {name, supported, floats::kernels, {nullptr, &halves::bfloat16_format, &integers::int8_format, &integers::int16_format}, \
+#define SET(name, supported, floats, halves, integers, int16_of_states)                     \
+    {name, supported, floats::kernels,                                                      \
+     {nullptr, &halves::bfloat16_format, &integers::int8_format, &integers::int16_format},  \
      int16_of_states, floats::fma_peak}
 
 const InstructionSet mklpack_instruction_sets[] = {
@@ -63,7 +64,7 @@ const InstructionSet mklpack_instruction_sets[] = {
     SET("generic+sdot", has_arm_dot, generic, generic, arm_dot, nullptr),
 #endif
     SET("generic", always, generic, generic, generic, nullptr),
-    // After generic, so never chosen by default: these are for tests.
+    // After generic, so never chosen by default. They let the tests run on other processors than the kernels are for.
 #ifdef __x86_64__
     SET("avx512+zen", has_avx512_bf16, avx512, avx512_bf16, avx512_vnni, &avx512_vnni::winograd_format),
 #endif

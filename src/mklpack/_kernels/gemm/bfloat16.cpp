@@ -39,7 +39,8 @@ struct Bfloat16 : NarrowScheme {
     }
     static MKLPACK_INLINE Sum step(Sum sum, Floats a, Floats b) { return fma(a, b, sum); }
     static void round_row(const float* row, Size k, char* out) {
-        for_vectors<float>(k, [&](Size i, auto count) { store(reinterpret_cast<float*>(out) + i, load(row + i, count)); });
+        float* copy = reinterpret_cast<float*>(out);
+        for_vectors<float>(k, [&](Size i, auto count) { store(copy + i, load(row + i, count)); });
     }
 #endif
 };

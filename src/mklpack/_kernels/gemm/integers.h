@@ -81,7 +81,8 @@ MKLPACK_INLINE Words add_bytes(Words sum, Words a, Words b) {
 template <class Unit>
 void write_header(const Unit& unit, char* lane) {
     static_assert(sizeof unit == 8);
-    for (int word = 0; word < 2; ++word) memcpy(lane + word * line_bytes, reinterpret_cast<const char*>(&unit) + word * 4, 4);
+    memcpy(lane, &unit, 4);
+    memcpy(lane + line_bytes, reinterpret_cast<const char*>(&unit) + 4, 4);
 }
 
 // A row's header ends in its scale.

@@ -161,10 +161,11 @@ struct Int16 {
     }
 
     static Size stride(Size k) { return row_header + round_up(2 * k, 64); }
+    static int16_t* values_of(const Rows& narrowed, Size r) { return row_of<int16_t>(narrowed, r) + row_header / 2; }
 
     static void narrow(Rows a, Size rows, Size k, Rows out) {
         for (Size r = 0; r < rows; ++r)
-            *row_of<float>(out, r) = round_to_int16(row_of<const float>(a, r), k, row_of<int16_t>(out, r) + row_header / 2);
+            *row_of<float>(out, r) = round_to_int16(row_of<const float>(a, r), k, values_of(out, r));
     }
 
     static int pack(Rows b, int, Size k, Size m, void* packed) {
@@ -179,8 +180,9 @@ struct Int16 {
         const OneThread serial;
         char* buffer = static_cast<char*>(packed) + header;
         for (Size start = 0; start < k; start += span, buffer += span_bytes(k, m)) {
-            cblas_gemm_s16s16s32_pack_64(CblasRowMajor, CblasBMatrix, CblasTrans, packed_rows, m, lesser(span, k - start),
-                                         rounded + start, width, reinterpret_cast<MKL_INT16*>(buffer));
+            cblas_gemm_s16s16s32_pack_64(CblasRowMajor, CblasBMatrix, CblasTrans, packed_rows, m,
+                                         lesser(span, k - start), rounded + start, width,
+                                         reinterpret_cast<MKL_INT16*>(buffer));
         }
         std::free(rounded);
         return 0;
@@ -194,12 +196,12 @@ struct Int16 {
         for (Size start = 0; start < p->k; start += span, buffer += apart) {
             add_scaled(*p, p->accumulate || start > 0, [&](Size first, Size rows, int32_t* sums) {
                 cblas_gemm_s16s16s32_compute_64(CblasRowMajor, CblasNoTrans, CblasPacked, CblasFixOffset, rows, p->m,
-                                                lesser(span, p->k - start), 1,
-                                                row_of<int16_t>(p->a, first) + row_header / 2 + start, p->a.stride / 2, 0,
-                                                reinterpret_cast<const MKL_INT16*>(buffer), p->m, 0, 0, sums, p->m,
-                                                &no_offset);
+                                                lesser(span, p->k - start), 1, values_of(p->a, first) + start,
+                                                leading<int16_t>(p->a), 0, reinterpret_cast<const MKL_INT16*>(buffer),
+                                                p->m, 0, 0, sums, p->m, &no_offset);
             }, [&](const char* row, Size j, Vec<int32_t> sums) {
-                return int16_value(sums, load(units.scales + j), load(units.boosts + j), *reinterpret_cast<const float*>(row));
+                const float row_scale = *reinterpret_cast<const float*>(row);
+                return int16_value(sums, load(units.scales + j), load(units.boosts + j), row_scale);
             });
         }
     }
@@ -253,7 +255,8 @@ struct Int8 {
                                           static_cast<const char*>(p->packed) + header, p->m, 0, 0, sums, p->m,
                                           &no_offset);
         }, [&](const char* row, Size j, Vec<int32_t> sums) {
-            return int8_value(sums, load(units.scales + j), load(units.sums + j), *reinterpret_cast<const Levels*>(row));
+            const Levels levels = *reinterpret_cast<const Levels*>(row);
+            return int8_value(sums, load(units.scales + j), load(units.sums + j), levels);
         });
     }
 

@@ -147,7 +147,9 @@ __attribute__((noinline)) void tile(const Span& span, const char* a, const char*
     const bool whole = columns >= width * lanes<T>;
     alignas(64) T spare[rows * width * lanes<T>];
     if (whole && add) {
-        over(add, span.add_stride, [](Vec<T>& sum, const char* p) MKLPACK_LAMBDA { sum += load(reinterpret_cast<const T*>(p)); });
+        over(add, span.add_stride, [](Vec<T>& sum, const char* p) MKLPACK_LAMBDA {
+            sum += load(reinterpret_cast<const T*>(p));
+        });
     }
     over(whole ? c : reinterpret_cast<char*>(spare), whole ? span.c_stride : width * vector_bytes,
          [](Vec<T>& sum, char* p) MKLPACK_LAMBDA { store(reinterpret_cast<T*>(p), sum); });

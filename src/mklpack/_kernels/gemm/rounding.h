@@ -15,7 +15,8 @@ template <class Narrow>
 MKLPACK_INLINE void store_low(Narrow* out, Vec<int32_t> words) {
 #if defined(__AVX2__) && MKLPACK_VECTOR_BYTES == 32
     constexpr bool bytes = sizeof(Narrow) == 1;
-    const __m256i picked = _mm256_shuffle_epi8(__m256i(words), _mm256_set1_epi64x(bytes ? 0x0c080400 : 0x0d0c090805040100));
+    const __m256i places = _mm256_set1_epi64x(bytes ? 0x0c080400 : 0x0d0c090805040100);
+    const __m256i picked = _mm256_shuffle_epi8(__m256i(words), places);
     const __m128i first = _mm256_castsi256_si128(picked), second = _mm256_extracti128_si256(picked, 1);
     const __m128i low = bytes ? _mm_unpacklo_epi32(first, second) : _mm_unpacklo_epi64(first, second);
 #else
@@ -87,8 +88,10 @@ MKLPACK_INLINE Extent extent_of(const float* x, Size n, float shift) {
             for (Size c = 0; c < chains; ++c) add(c, load(x + c * lanes<float>));
         }
         MKLPACK_UNROLL
-        for (Size c = 0; c < chains; ++c)
-            if (left > c * lanes<float>) add(c, load(x + c * lanes<float>, lesser(lanes<float>, left - c * lanes<float>)));
+        for (Size c = 0; c < chains; ++c) {
+            const Size first = c * lanes<float>;
+            if (first < left) add(c, load(x + first, lesser(lanes<float>, left - first)));
+        }
         x += left;
         MKLPACK_UNROLL
         for (Size half = chains / 2; half > 0; half /= 2)

@@ -12,8 +12,9 @@
 namespace MKLPACK_ISA {
 namespace {
 
-using Halves = Vec<int16_t>;
 using Wrapping = Vec<uint32_t>;
+
+MKLPACK_INLINE Words plus(Words a, Words b) { return Words(Vec<int16_t>(a) + Vec<int16_t>(b)); }
 
 // Each span's own terms go in a slot, counted back from the end of the panel. All spans but the last are more than
 // half full, so they never share one. A row has a word for each line of a panel, so its slots lie likewise.
@@ -80,7 +81,7 @@ struct Winograd : Int16 {
                     MKLPACK_UNROLL
                     for (int v = pass; v < 4; v += passes) {
                         Words& sum = sums[r][v];
-                        if (v < 2) sum = step(sum, Words(Halves(x) + Halves(second[v])), Words(Halves(y) + Halves(first[v])));
+                        if (v < 2) sum = step(sum, plus(x, second[v]), plus(y, first[v]));
                         else sum = step(step(sum, x, first[v]), y, second[v]);
                     }
                 }
