@@ -1,4 +1,7 @@
-"""Find the speech in recordings, one 32 ms frame at a time, with the trained weights of Silero VAD."""
+"""Find the speech in recordings, one 32 ms frame at a time, with Silero VAD.
+
+OnnxDetector runs Silero's own ONNX file, which one line speeds up. SpeechDetector is built from layers.
+"""
 
 import argparse
 import time
@@ -50,6 +53,23 @@ def load_weights() -> dict[str, dict[str, Floats]]:
         layer, name = key.split(".")
         layers.setdefault(layer, {})[name] = array
     return layers
+
+
+class OnnxDetector:
+    """Silero's ONNX file, in ONNX Runtime."""
+
+    def __init__(self, precision: str = "float32") -> None:
+        path = data_file("silero-vad", "silero_vad/data/silero_vad.onnx")
+        self.session = mp.onnx.accelerate(path, precision=precision)  # was onnxruntime.InferenceSession(path)
+
+    def run(self, frames: Floats) -> NDArray[np.float64]:
+        """The probability for each frame of a new recording."""
+        windows = sliding_window_view(np.pad(frames.ravel(), (MARGIN, 0)), MARGIN + FRAME)[::FRAME]
+        state, rate, probabilities = np.zeros((2, 1, 128), np.float32), np.array(SAMPLE_RATE), []
+        for window in windows:
+            probability, state = self.session.run(None, {"input": window[None], "state": state, "sr": rate})
+            probabilities.append(probability.item())
+        return np.array(probabilities)
 
 
 class SpeechDetector:
@@ -135,6 +155,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         default="float32",
         help="a reduced one is also compared with float32 (default: %(default)s)",
     )
+    parser.add_argument("--onnx", action="store_true", help="run the ONNX file, not the layers")
     args = parser.parse_args(argv)
     paths = args.recordings or sorted(DEBIAN_RECORDINGS.glob("*/*.wav"))
     if not paths:
@@ -146,7 +167,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         except (OSError, EOFError, ValueError, wave.Error) as error:
             parser.error(f"cannot read {path} as a 16 kHz mono 16-bit WAV file: {str(error) or 'too short'}")
 
-    detector = SpeechDetector(args.precision)
+    make_detector = OnnxDetector if args.onnx else SpeechDetector
+    detector = make_detector(args.precision)
     start = time.perf_counter()
     results = [detector.run(frames) for frames in recordings]
     seconds = time.perf_counter() - start
@@ -156,7 +178,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     probabilities = np.concatenate(results)
     print(f"speed: {seconds / len(probabilities) * 1e6:.0f} microseconds for each 32 ms frame")
     if args.precision != "float32":
-        exact = SpeechDetector()
+        exact = make_detector()
         show_change(probabilities, np.concatenate([exact.run(frames) for frames in recordings]))
 
 

@@ -8,8 +8,11 @@ import numpy as np
 import onnxruntime
 import pytest
 from datafiles import data_file
+from onnx_sessions import assert_same_outputs, operators, options_with, plain
 from recordings import need_recordings
 from support import assert_close
+
+from mklpack.onnx import accelerate
 
 RECORDING = detect_speech.DEBIAN_RECORDINGS / "librivox/sense_and_sensibility_01_austen_64kb-0870.wav"
 
@@ -46,6 +49,47 @@ def test_matches_the_onnx_model(engine, frames, onnx_probabilities):
     detector = detect_speech.SpeechDetector()
     detector.run(frames[50:60])  # leaves speech in the state, which the next recording must not hear
     assert_close(detector.run(frames), onnx_probabilities, 1e-4)
+
+
+def test_the_accelerated_file_matches_too(engine, frames, onnx_probabilities):
+    assert_close(detect_speech.OnnxDetector().run(frames), onnx_probabilities, 1e-4)
+
+
+@pytest.mark.parametrize("precision", ["int16", "bfloat16", "int8"])
+def test_the_accelerated_file_keeps_the_decisions(best_engine, frames, onnx_probabilities, precision):
+    probabilities = detect_speech.OnnxDetector(precision).run(frames)
+    assert np.mean((probabilities >= 0.5) == (onnx_probabilities >= 0.5)) >= 0.98
+
+
+def test_all_of_sileros_files(best_engine, frames):
+    """Three parts of the recording at once, at both rates, or the whole of it as one sequence."""
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(frames.ravel(), (64, 0)), 576)[::512]
+    paths = sorted(data_file("silero-vad", "silero_vad/data").glob("*.onnx"))
+    assert len(paths) >= 3
+    for path in paths:
+        ours, theirs = accelerate(path, options_with(2)), plain(path)
+        assert "Convolution" in operators(ours)
+        if "sequence" in path.name:
+            zeros = np.zeros((1, 1, 128), np.float32)
+            assert_same_outputs(ours, theirs, {"input": windows, "h": zeros, "c": zeros})
+            continue
+        for rate in [16000] if "16k" in path.name else [16000, 8000]:
+            states = [np.zeros((2, 3, 128), np.float32)] * 2
+            for batch in (
+                windows[: len(windows) // 3 * 3, :: 16000 // rate]
+                .reshape(3, len(windows) // 3, -1)
+                .swapaxes(0, 1)
+            ):
+                feeds = [{"input": batch, "state": state, "sr": np.array(rate)} for state in states]
+                results = ours.run(None, feeds[0]), theirs.run(None, feeds[1])
+                probabilities, states = zip(*results, strict=True)
+                assert_close(*probabilities, 1e-4)
+                assert_close(*states, 1e-4)
+
+
+def test_command_line_runs_the_onnx_file(frames, capsys):
+    detect_speech.main([str(RECORDING), "--onnx"])
+    assert re.match(rf"{RECORDING.name}: 0\.\d\d-\d\.\d\d s", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("precision", ["int16", "bfloat16", "int8"])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import mklpack
-from mklpack.bench import arguments
+from mklpack.bench import arguments, onnx_command
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,8 +38,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
 
     try:
+        if onnx_command.is_wanted(options):
+            return onnx_command.run(options)
         plan = arguments.to_plan(options)
-    except (ValueError, ImportError) as error:
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, ImportError, OSError) as error:
         bench.error(str(error))
 
     from mklpack.bench.command import run  # imports rich, which `info` can do without

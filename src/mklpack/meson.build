@@ -1,5 +1,6 @@
 subdir('_kernels')
 subdir('_core')
+subdir('onnx/_operators')
 
 py.extension_module('cython_api', 'cython_api.pyx', dependencies: core,
                     install_rpath: '$ORIGIN/_core', install: true, subdir: 'mklpack')
@@ -22,6 +23,6 @@ install_subdir(
   install_dir: py.get_install_dir() / 'mklpack',
   strip_directory: true,
   install_tag: 'python-runtime',
-  exclude_directories: ['_api', '_core', '_kernels', '_runtime'] + strays,
+  exclude_directories: ['_api', '_core', '_kernels', '_runtime', 'onnx/_operators'] + strays,
   exclude_files: strays,
 )

@@ -10,7 +10,7 @@ from . import checks, system
 from .arrays import DType
 from .threads import get_num_threads
 
-_CODES = {"native": core.NATIVE, "mkl": core.MKL}
+CODES = {"native": core.NATIVE, "mkl": core.MKL}
 PRECISIONS = {"int16": core.INT16, "bfloat16": core.BFLOAT16, "int8": core.INT8}
 
 # From the least to the most demanding. The emulated builds exist only in a test build.
@@ -52,7 +52,7 @@ def load_mkl() -> ModuleType:
 
 def _checked(name: str, backend: Any) -> str:
     """The backend's name, or "auto"."""
-    choice = checks.choice(name, backend, ("auto", *_CODES))
+    choice = checks.choice(name, backend, ("auto", *CODES))
     if choice == "mkl":
         load_mkl()
     return choice
@@ -62,7 +62,7 @@ def set_backend(backend: str) -> None:
     """Sets the default for new objects and for activations: "mkl", "native", or "auto", which is "native"."""
     global _default
     _default = _checked("backend", backend)
-    core.set_default_backend(_CODES[get_backend()])
+    core.set_default_backend(CODES[get_backend()])
 
 
 def get_backend() -> str:
@@ -85,7 +85,7 @@ def surviving(backend: str) -> str | None:
 def find(backend: str, dtype: DType, precision: str | None = None) -> core.Backend:
     """The kernels for a resolved backend, on the current instruction set."""
     code = core.FULL if precision is None or precision == "float32" else PRECISIONS[precision]
-    return core.Backend(_CODES[backend], dtype.itemsize, code)
+    return core.Backend(CODES[backend], dtype.itemsize, code)
 
 
 @system.keeping_affinity()

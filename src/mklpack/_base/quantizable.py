@@ -15,7 +15,7 @@ from .options import Options
 
 Narrow = TypeVar("Narrow", bound="Quantizable[Any]")
 
-_MOST_INT8_INPUTS = 2**17  # so that a sum fits 32 bits; see _kernels/gemm/rounding.h
+MOST_INT8_INPUTS = 2**17  # so that a sum fits 32 bits; see _kernels/gemm/rounding.h
 # Raw features can differ in size by more than one scale for a row can cover.
 _DEFAULT_INPUT_PRECISION = {"int16": "float32", "bfloat16": "bfloat16", "int8": "int16"}
 
@@ -30,8 +30,8 @@ def check_shapes(
 ) -> None:
     """Refuses parameters, given by name and shape, that `precision` cannot multiply by."""
     for name, shape in shapes:
-        if precision == "int8" and len(shape) == 2 and shape[1] > _MOST_INT8_INPUTS:
-            raise ValueError(f"{argument} int8 allows {_MOST_INT8_INPUTS} inputs; {name} has {shape[1]}")
+        if precision == "int8" and len(shape) == 2 and shape[1] > MOST_INT8_INPUTS:
+            raise ValueError(f"{argument} int8 allows {MOST_INT8_INPUTS} inputs; {name} has {shape[1]}")
 
 
 class Quantizable(Layer[Packing]):

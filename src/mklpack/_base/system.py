@@ -65,6 +65,12 @@ def keeping_affinity() -> Iterator[None]:
             os.sched_setaffinity(0, before)
 
 
+def count_cores() -> int:
+    """Those that `processors` are on. Hyperthreads share one."""
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({_text(Path(siblings.format(number))) or number for number in processors()})
+
+
 def _places(path: str) -> Iterator[int]:
     with contextlib.suppress(OSError, AttributeError):
         runtime = ctypes.CDLL(path, os.RTLD_NOLOAD)

@@ -23,6 +23,8 @@ void mp_set_instruction_set(const InstructionSet* build) { chosen = build; }
 
 void mp_install_mkl(const MklKernels* const* kernels) { mkl = kernels; }
 
+int mp_has_mkl() { return mkl != nullptr; }
+
 Backend mp_backend(int which, ptrdiff_t itemsize, int precision) {
     const InstructionSet* build = mp_instruction_set();
     const Kernels* kernels = build->kernels(itemsize);

@@ -40,6 +40,7 @@ const InstructionSet* mp_instruction_set(void);
 void mp_set_instruction_set(const InstructionSet* build);
 /* Two tables: for any x86, and for AVX2 or better. */
 void mp_install_mkl(const MklKernels* const* kernels);
+int mp_has_mkl(void);
 /* For MP_MKL, MKL must have been installed. */
 Backend mp_backend(int which, ptrdiff_t itemsize, int precision);
 

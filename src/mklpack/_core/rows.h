@@ -52,6 +52,11 @@ inline Block new_block(Size count, Size each = 1, bool sparse = false) {
     return Block(static_cast<char*>(mp_block_new(size_t(bytes), sparse)));
 }
 
+// The threads that a product of so many multiply-adds should ask for.
+inline int threads_for_product(const Threads* threads, double work) {
+    return mp_threads_for(threads->lender && threads->lender->eager ? 8 * work : work);
+}
+
 // Takes a call's threads for as long as it lives.
 struct ScopedTeam : Team {
     ScopedTeam(const Threads* threads, int wanted, bool flush) { mp_team_begin(this, threads, wanted, flush); }

@@ -115,6 +115,8 @@ typedef struct {
     void (*multiply_plain)(const Plain* plain, const Product* product);
     /* totals (m) += the sum of a's rows, each first multiplied by b's unless that has NULL data. */
     void (*column_sums)(Rows a, Rows b, ptrdiff_t rows, ptrdiff_t m, double* totals);
+    /* to (columns, rows) = the transpose of from (rows, columns). */
+    void (*transpose)(Rows from, ptrdiff_t rows, ptrdiff_t columns, Rows to);
     const ActivationKernels* activations;
     const struct RecurrentKernels* recurrent;
     const struct SoftmaxKernels* softmax;

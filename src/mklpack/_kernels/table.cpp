@@ -1,5 +1,6 @@
 // Gathers this build's kernels into tables.
 #include "_kernels/exports.h"
+#include "_kernels/simd/transpose.h"
 
 namespace MKLPACK_ISA {
 namespace {
@@ -8,8 +9,8 @@ template <class T>
 const Kernels* kernels_of() {
     static constexpr ActivationKernels activations{activate<T>, activate_backward<T>};
     static const Kernels kernels{sizeof(T), lanes<T>, float_format<T>(), outer_product<T>, pack_plain<T>,
-                                 multiply_plain<T>, column_sums<T>, &activations, recurrent_kernels<T>(),
-                                 softmax_kernels<T>(), norm_kernels<T>()};
+                                 multiply_plain<T>, column_sums<T>, transpose_matrix<T>, &activations,
+                                 recurrent_kernels<T>(), softmax_kernels<T>(), norm_kernels<T>()};
     return &kernels;
 }
 

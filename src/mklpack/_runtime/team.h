@@ -27,6 +27,7 @@ typedef int (*Poll)(void);
 typedef struct {
     void (*run)(void* context, int count, void (*work)(void* argument, size_t i), void* argument);
     void* context;
+    int eager; /* its threads are so quick to start that smaller products are worth sharing */
 } Lender;
 
 /* What a call may use. */

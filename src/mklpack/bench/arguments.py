@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import json
 import math
 import os
 import textwrap
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from mklpack._base import system
 from mklpack._base.backends import load_mkl
@@ -82,7 +84,15 @@ def declare(parser: argparse.ArgumentParser) -> None:
         ]
     )
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help="default: quick")
+    add(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help="default: quick; or one ONNX file, to see what it would gain",
+    )
+    add(
+        "--inputs", type=Path, metavar="FILE", help="an .npz file of the ONNX file's inputs; default: made up"
+    )
     add("--layers", nargs="+", choices=LAYERS, metavar="LAYER", help="default: rnn lstm gru")
     add("--modes", nargs="+", choices=MODES, metavar="MODE", help=f"{', '.join(MODES)}; default: inference")
     add("--shapes", nargs="+", type=_shape, metavar="SHAPE", help="default: those of the layer's suite")
@@ -108,17 +118,31 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", help=f"draw the results: {', '.join(PLOT_SUFFIXES)}")
 
 
-def to_plan(options: argparse.Namespace) -> Plan:
-    """Raises ValueError for flags that make no sense together, and ImportError without the bench extra."""
+def check_common(options: argparse.Namespace) -> None:
+    """Raises ValueError for a bad value of a flag that suites and ONNX files both take."""
     if not 0 < options.time < math.inf:
         raise ValueError(f"--time must be a positive number of seconds, got {options.time}")
     if max(options.threads) > MAX_THREADS:
         raise ValueError(f"--threads must be at most {MAX_THREADS}, got {max(options.threads)}")
-    if options.plot and options.plot.suffix.lower() not in PLOT_SUFFIXES:
-        raise ValueError(f"--plot must end in one of {', '.join(PLOT_SUFFIXES)}, got {str(options.plot)!r}")
     for flag, path in (("--json", options.json), ("--plot", options.plot)):
         if path not in (None, STDOUT) and not _can_write(path):
             raise ValueError(f"{flag}: cannot write {str(path)!r}")
+
+
+def write_json(document: dict[str, Any], path: Path) -> None:
+    """Write to where --json says."""
+    text = json.dumps(document, indent=1, allow_nan=False)
+    if path == STDOUT:
+        print(text)
+    else:
+        path.write_text(text + "\n")
+
+
+def to_plan(options: argparse.Namespace) -> Plan:
+    """Raises ValueError for flags that make no sense together, and ImportError without the bench extra."""
+    check_common(options)
+    if options.plot and options.plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise ValueError(f"--plot must end in one of {', '.join(PLOT_SUFFIXES)}, got {str(options.plot)!r}")
     comparisons = _comparisons(options)
     memory = system.memory_bytes()
     for case in itertools.chain.from_iterable(comparison.cases for comparison in comparisons):

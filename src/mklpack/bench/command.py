@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from contextlib import closing
 
 from rich.console import Console
@@ -10,7 +9,7 @@ from rich.progress import Progress
 
 import mklpack
 from mklpack.bench import report
-from mklpack.bench.arguments import STDOUT, Plan
+from mklpack.bench.arguments import STDOUT, Plan, write_json
 from mklpack.bench.harness import Harness, measure_peak
 from mklpack.bench.results import Results
 
@@ -41,11 +40,7 @@ def run(plan: Plan) -> int:
     report.show_summaries(console, summaries)
     if plan.json:
         document = {"machine": machine, "versions": versions, **report.as_json(results, summaries)}
-        text = json.dumps(document, indent=1, allow_nan=False)
-        if plan.json == STDOUT:
-            print(text)
-        else:
-            plan.json.write_text(text + "\n")
+        write_json(document, plan.json)
     if plan.plot:
         from mklpack.bench.plot import draw  # Matplotlib is slow to import
 

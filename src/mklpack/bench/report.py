@@ -23,7 +23,7 @@ def _table(columns: dict[str, int], *last: str, header: bool) -> Table:
     return Table(Column(width=19), *figures, *last, box=None, show_header=header, padding=(0, 0, 0, 1))
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
     return f"{seconds * scale:.2f} {unit}"
 
@@ -52,7 +52,7 @@ def show_case(console: Console, case: Case, results: Results) -> None:
             table.add_row(
                 str(row.entrant),
                 str(row.threads),
-                _duration(row.seconds),
+                duration(row.seconds),
                 _figure(row.spread, "{:.0%}"),
                 _figure(speed and speed / 1e9, "{:.1f}"),
                 _figure(results.share_of_peak(row), "{:.0%}"),

@@ -113,7 +113,7 @@ def _to_layer(kind: _Kind, attributes: dict[str, Any], weights: Arrays) -> Any:
         "reverse": direction == "reverse",
         "clip": None if attributes.get("clip") == math.inf else attributes.get("clip"),
     }
-    activations = _activations(attributes, kind, directions)
+    activations = activations_of(kind.cls.__name__, attributes, directions)
     if kind.cls is RNN:
         options.update(nonlinearity=activations[0])
     elif kind.cls is GRU:
@@ -160,8 +160,9 @@ def _rename(weights: Arrays, kind: _Kind) -> Arrays:
     return arrays
 
 
-def _activations(attributes: dict[str, Any], kind: _Kind, directions: int) -> tuple[Any, ...]:
+def activations_of(operator: str, attributes: dict[str, Any], directions: int) -> tuple[Any, ...]:
     """Return the activations of one direction, which the other must share."""
+    kind = _KINDS[operator]
     count = len(kind.activations)
     names = [name.decode() for name in attributes.get("activations", ())] or kind.activations * directions
     if kind.cls is RNN and len(names) == 2:

@@ -1,0 +1,164 @@
+"""Times `mklpack.onnx.accelerate` against plain ONNX Runtime, on exported models and Silero VAD.
+
+It needs PyTorch, and the packages in examples/requirements-data.txt.
+"""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import statistics
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from onnxruntime.quantization import quantize_dynamic
+from torch import Tensor, nn
+
+from mklpack.bench.onnx_file import PLAIN, Feed, compare, options_for, sessions_for
+from mklpack.bench.report import duration
+from mklpack.bench.runtimes import torch_models
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+from datafiles import data_file
+
+THEIR_INT8 = "their int8"
+
+
+class Fed(nn.Module):
+    """A model of `mklpack bench`, which holds its inputs, as one that is given them."""
+
+    def __init__(self, model: nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        vars(self.model).update(zip(self.names, inputs, strict=True))
+        return self.model()
+
+
+class Masker(nn.Module):
+    """Gives a mask for each of 100 spectra, with two GRU layers."""
+
+    def __init__(self, batch: int, hidden: int) -> None:
+        super().__init__()
+        self.gru, self.mask = nn.GRU(257, hidden, 2, batch_first=True), nn.Linear(hidden, 257)
+        self.spectra = torch.rand(batch, 100, 257)
+
+    def forward(self) -> Tensor:
+        return self.mask(self.gru(self.spectra)[0]).sigmoid()
+
+
+class Transformer(nn.Module):
+    """Two encoder layers on 128 tokens: nothing recurrent."""
+
+    def __init__(self, batch: int, hidden: int) -> None:
+        super().__init__()
+        layer = partial(
+            nn.TransformerEncoderLayer, hidden, 4, 4 * hidden, activation="gelu", batch_first=True
+        )
+        self.layers, self.tokens = nn.Sequential(layer(), layer()), torch.randn(batch, 128, hidden)
+
+    def forward(self) -> Tensor:
+        return self.layers(self.tokens)
+
+
+class Reader(nn.Module):
+    """Reads a line of text: convolutions over the image, and then a small LSTM."""
+
+    def __init__(self, batch: int, hidden: int) -> None:
+        super().__init__()
+        blocks = [(nn.Conv2d(i, 64, 3, (2, 1), 1), nn.ReLU()) for i in (3, 64, 64, 64)]
+        self.features = nn.Sequential(*(layer for block in blocks for layer in block))
+        self.lstm, self.letters = nn.LSTM(64, hidden), nn.Linear(hidden, 40)
+        self.image = torch.randn(batch, 3, 64, 128)
+
+    def forward(self) -> Tensor:
+        return self.letters(self.lstm(self.features(self.image).mean(2).permute(2, 0, 1))[0])
+
+
+def exported(
+    cls: type[nn.Module], batch: int, hidden: int, names: list[str], folder: Path
+) -> tuple[Path, Feed]:
+    torch.manual_seed(0)
+    model, path = cls(batch, hidden), folder / "model.onnx"
+    inputs = tuple(getattr(model, name) for name in names)
+    free = {name: {0: "batch"} for name in names}
+    torch.onnx.export(
+        Fed(model, names).eval(), inputs, path, input_names=names, dynamic_axes=free, dynamo=False
+    )
+    return path, {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
+
+
+def silero(streams: int, _: Path) -> tuple[Path, Feed]:
+    sound = np.random.default_rng(0).standard_normal((streams, 576), np.float32) / 10
+    feed = {"input": sound, "state": np.zeros((2, streams, 128), np.float32), "sr": np.array(16000)}
+    return data_file("silero-vad", "silero_vad/data/silero_vad.onnx"), feed
+
+
+GROUPS: dict[str, dict[str, Callable[[Path], tuple[Path, Feed]]]] = {
+    "recurrent": {
+        "speaker, 1": partial(exported, torch_models.Speaker, 1, 256, ["spectra"]),
+        "speaker, 16": partial(exported, torch_models.Speaker, 16, 256, ["spectra"]),
+        "tagger, 1": partial(exported, torch_models.Tagger, 1, 256, ["words", "lengths"]),
+        "tagger, 32": partial(exported, torch_models.Tagger, 32, 256, ["words", "lengths"]),
+        "GRU masker, 1": partial(exported, Masker, 1, 256, ["spectra"]),
+        "GRU masker, 16": partial(exported, Masker, 16, 256, ["spectra"]),
+    },
+    "silero": {"silero, 1": partial(silero, 1), "silero, 64": partial(silero, 64)},
+    "other": {
+        "transformer, 1": partial(exported, Transformer, 1, 256, ["tokens"]),
+        "transformer, 8": partial(exported, Transformer, 8, 256, ["tokens"]),
+        "line reader, 1": partial(exported, Reader, 1, 48, ["image"]),
+    },
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--precisions", nargs="+", default=["float32", "int16", "int8"])
+    parser.add_argument("--time", type=float, default=0.3, help="seconds for each figure")
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")  # the exporter's
+    logging.disable(logging.WARNING)  # the quantiser's
+
+    for group in args.groups:
+        speedups = defaultdict(list)
+        for title, make in GROUPS[group].items():
+            with tempfile.TemporaryDirectory() as folder:
+                path, feed = make(Path(folder))
+                quantized = (
+                    Path(folder, "int8.onnx") if group == "recurrent" and "int8" in args.precisions else None
+                )
+                if quantized:
+                    quantize_dynamic(path, quantized)
+                for threads in args.threads:
+                    sessions = sessions_for(path, threads, args.precisions)
+                    if quantized:
+                        sessions[THEIR_INT8] = onnxruntime.InferenceSession(quantized, options_for(threads))
+                    plain, *rows = compare(sessions, feed, threads, args.time, args.rounds)
+                    figures = (f"{row.name} {row.speedup:5.2f}x ({row.difference:.0e})" for row in rows)
+                    print(
+                        f"{title:15} {threads} threads  {PLAIN} {duration(plain.seconds):>10} ",
+                        *figures,
+                        sep="  ",
+                    )
+                    for row in rows:
+                        speedups[row.name, threads].append(row.speedup)
+        for (name, threads), all_ in sorted(speedups.items()):
+            mean = statistics.geometric_mean(all_)
+            print(f"{group}, {name}, {threads} threads: mean {mean:.2f}x, worst {min(all_):.2f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main()
