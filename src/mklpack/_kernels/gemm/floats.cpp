@@ -8,7 +8,8 @@ namespace {
 // For a left operand that is stored transposed: a tile's values for one k lie side by side.
 template <class T>
 struct Columns : Floats<T> {
-    static constexpr Size left_bytes = Floats<T>::rows * sizeof(T);
+    static constexpr int rows = lesser(6, Floats<T>::rows);
+    static constexpr Size left_bytes = rows * sizeof(T);
     static constexpr bool cached = true;
 };
 
