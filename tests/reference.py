@@ -65,21 +65,33 @@ def activation(spec, clip=None):
     return function if clip is None else lambda x: function(np.clip(x, -clip, clip))
 
 
+def normalised(w, name, x):
+    """Layer norm over the last axis, if the layer has that gain."""
+    if f"gain_{name}" not in w:
+        return x
+    centred = x - x.mean(-1, keepdims=True)
+    return centred / np.sqrt((centred**2).mean(-1, keepdims=True) + 1e-5) * w[f"gain_{name}"]
+
+
+def from_state(w, h):
+    return normalised(w, "hh", w["weight_hh"] @ h) + w["bias_hh"]
+
+
 # Each cell takes the projected input and the state of one sequence, and returns the next (h, c).
 
 
 def rnn_cell(options, w, projected, h, c):
     act = activation(options.get("nonlinearity", "tanh"), options.get("clip"))
-    return act(projected + w["weight_hh"] @ h + w["bias_hh"]), c
+    return act(projected + from_state(w, h)), c
 
 
 def lstm_cell(options, w, projected, h, c):
     specs = options.get("activations", ("sigmoid", "tanh", "tanh"))
     gate, candidate = (activation(spec, options.get("clip")) for spec in specs[:2])
     peep_i, peep_f, peep_o = w.get("weight_peephole", (0, 0, 0))
-    i, f, g, o = (projected + w["weight_hh"] @ h + w["bias_hh"]).reshape(4, -1)
+    i, f, g, o = (projected + from_state(w, h)).reshape(4, -1)
     c = gate(f + peep_f * c) * c + gate(i + peep_i * c) * candidate(g)
-    h = gate(o + peep_o * c) * activation(specs[2])(c)
+    h = gate(o + peep_o * c) * activation(specs[2])(normalised(w, "cell", c) + w.get("bias_cell", 0))
     return w["weight_hr"] @ h if "weight_hr" in w else h, c
 
 
@@ -87,13 +99,12 @@ def gru_cell(options, w, projected, h, c):
     specs = options.get("activations", ("sigmoid", "tanh"))
     gate, candidate = (activation(spec, options.get("clip")) for spec in specs)
     x_r, x_z, x_n = projected.reshape(3, -1)
-    w_r, w_z, w_n = w["weight_hh"].reshape(3, len(h), len(h))
-    b_r, b_z, b_n = w["bias_hh"].reshape(3, -1)
-    r, z = gate(x_r + w_r @ h + b_r), gate(x_z + w_z @ h + b_z)
+    h_r, h_z, h_n = from_state(w, h).reshape(3, -1)
+    r, z = gate(x_r + h_r), gate(x_z + h_z)
     if options.get("reset_after", True):
-        n = candidate(x_n + r * (w_n @ h + b_n))
+        n = candidate(x_n + r * h_n)
     else:
-        n = candidate(x_n + w_n @ (r * h) + b_n)
+        n = candidate(x_n + from_state(w, r * h).reshape(3, -1)[2])
     return (1 - z) * n + z * h, c
 
 
@@ -106,7 +117,7 @@ def run_direction(kind, options, w, x, h, c, backwards):
     cell = {"RNN": rnn_cell, "LSTM": lstm_cell, "GRU": gru_cell}[kind]
     zeros = np.zeros(len(w["weight_hh"]))
     w = {"bias_ih": zeros, "bias_hh": zeros, **w}
-    projected = (x @ w["weight_ih"].T if "weight_ih" in w else x) + w["bias_ih"]
+    projected = (normalised(w, "ih", x @ w["weight_ih"].T) if "weight_ih" in w else x) + w["bias_ih"]
     hs, cs = np.zeros((len(x), len(h))), np.zeros((len(x), len(c)))
     for t in reversed(range(len(x))) if backwards else range(len(x)):
         h, c = cell(options, w, projected[t], h, c)
@@ -143,7 +154,7 @@ def run(kind, options, arrays, lengths, mask=None):
 def weight_shapes(kind, options):
     hidden = options["hidden_size"]
     rows, width = GATES[kind] * hidden, options.get("proj_size") or hidden
-    shapes = {}
+    norm, shapes = options.get("layer_norm"), {}
     for layer in range(options.get("num_layers", 1)):
         inputs = width * len(suffixes(options)) if layer else options["input_size"]
         wanted = {
@@ -153,6 +164,10 @@ def weight_shapes(kind, options):
             "bias_hh": options.get("bias", True) and (rows,),
             "weight_hr": options.get("proj_size") and (width, hidden),
             "weight_peephole": options.get("peepholes") and (3, hidden),
+            "gain_ih": norm and inputs and (rows,),
+            "gain_hh": norm and (rows,),
+            "gain_cell": norm and kind == "LSTM" and (hidden,),
+            "bias_cell": norm and kind == "LSTM" and (hidden,),
         }
         for suffix in suffixes(options):
             shapes |= {f"{name}_l{layer}{suffix}": shape for name, shape in wanted.items() if shape}

@@ -21,8 +21,8 @@ T, N, INPUTS, H = 3, 2, 4, 5
 STACK = {"num_layers": 2, "dropout": 0.5, "rng": 0}
 OWNERS = {
     "RNN": lambda: mp.RNN(INPUTS, H, **STACK),
-    "LSTM": lambda: mp.LSTM(INPUTS, H, peepholes=True, **STACK),
-    "GRU": lambda: mp.GRU(INPUTS, H, **STACK),
+    "LSTM": lambda: mp.LSTM(INPUTS, H, peepholes=True, layer_norm=True, **STACK),
+    "GRU": lambda: mp.GRU(INPUTS, H, recurrent_dropout=0.5, **STACK),
     "Linear": lambda: mp.Linear(INPUTS, H, activation="tanh", rng=0),
     "BatchNorm": lambda: mp.BatchNorm(INPUTS, axis=-1),
     "PackedWeight": lambda: mp.PackedWeight(values((INPUTS, H))),
@@ -50,6 +50,7 @@ def good_arguments(kind, owner, method):
     state = (values((2, N, H), 2), values((2, N, H), 3)) if kind in ("LSTM", "Stream") else values((2, N, H))
     known = {"x": x, "a": x, "out": y, "dy": y, "state": state, "dstate": state, "b": values((INPUTS, H), 1)}
     known |= {"lengths": np.array([1, T]), "rows": np.array([1, 0]), "batch": N, "precision": "int8"}
+    known["resets"] = values((T, N), 4) > 0
     if method == "step":
         known |= {"x": x[0], "out": y[0]}
     if method == "backward":

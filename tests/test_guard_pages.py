@@ -151,6 +151,21 @@ def test_recurrent(engine, check, cell, dtype):
 
 
 @DTYPES
+@pytest.mark.parametrize("cell", ["rnn", "lstm-projection", "gru"])
+def test_layer_norm_recurrent_dropout_and_resets(engine, check, cell, dtype):
+    def work(place):
+        for inputs, hidden in (3, 7), (None, 17), (17, 16):
+            problem = Problem.of(cell, inputs, hidden, [2, 2, 2], layer_norm=True, recurrent_dropout=0.3)
+            layer, x, resets = problem.layer(dtype), place(problem.x, dtype), place(np.eye(2, 3, dtype=bool))
+            (y, state), tape = layer.forward(x, problem.state, resets=resets, rng=0)
+            g = layer.backward(tape, place(problem.dy, dtype), problem.dstate)
+            yield from (y, named(state), g.input, named(g.state), g.params)
+            yield layer.stream(3, problem.state).run(x, resets=resets)
+
+    check(work)
+
+
+@DTYPES
 def test_activations(engine, check, dtype):
     def work(place):
         for name in (name for name in mp.__all__ if f"{name}_backward" in mp.__all__):
