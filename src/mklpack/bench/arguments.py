@@ -153,7 +153,9 @@ def to_plan(options: argparse.Namespace) -> Plan:
     require("threadpoolctl", extra="bench")
     if options.plot:
         require("matplotlib", extra="bench")
-    if any(comparison.variant in ACCELERATED for comparison in comparisons) and missing_packages("torch"):
+    options_used = any(case.option for comparison in comparisons for case in comparison.cases)
+    accelerated = any(comparison.variant in ACCELERATED for comparison in comparisons)
+    if (accelerated or options_used) and missing_packages("torch"):
         require("torch", extra="torch")
 
     wanted = Plan(

@@ -29,6 +29,9 @@ MODELS = SERVED_MODELS + TRAINED_MODELS
 LEARNING_RATE = 1e-7
 # The "decay" mode's recurrent weight is this times the identity.
 DECAY = 0.99
+# For the recurrent options: the constructors' arguments, and the share of steps that begin an episode.
+OPTION_VALUES = {"layer_norm": True, "recurrent_dropout": 0.25}
+RESET_SHARE = 0.03
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,11 @@ class Case:
     shape: Shape
     spread: bool = False  # sequence lengths from T/10 to T
     depth: int = 1  # stacked recurrent layers, for inference and streaming
+    option: str = ""  # "layer_norm", "recurrent_dropout" or "resets", for training
 
     def __str__(self) -> str:
         layer = self.layer if self.depth == 1 else f"{self.depth}-layer {self.layer}"
+        layer += f" with {self.option}" * bool(self.option)
         return f"{layer} {self.mode} {','.join(map(str, self.shape))}{' spread' * self.spread}"
 
     @property
@@ -87,6 +92,15 @@ class Case:
     def live(self) -> Array:
         """(T, N, 1): false in the padding."""
         return (np.arange(self.shape[0])[:, None] < self.lengths())[..., None]
+
+    def keywords(self) -> dict[str, Any]:
+        """Of the layer's constructor."""
+        return {name: value for name, value in OPTION_VALUES.items() if name == self.option}
+
+    def resets(self) -> Arrays:
+        """That keyword of the layer's call, or none."""
+        ended = np.random.default_rng(0).random(self.shape[:2]) < RESET_SHARE
+        return {"resets": ended} if self.option == "resets" else {}
 
     def least_bytes(self) -> int:
         """The input, the output and the weights, in float32 and in the reference's float64."""
@@ -150,6 +164,14 @@ def make_data(case: Case) -> Data:
                 f"bias_ih_l{layer}": uniform(hidden, width),
                 f"bias_hh_l{layer}": uniform(hidden, width),
             }
+        if case.option == "layer_norm":
+            # With gain_hh at 1 an LSTM is chaotic, and nobody's float32 stays near float64 for 100 steps.
+            weights |= {"gain_ih_l0": 1 + uniform(hidden, width), "gain_hh_l0": 0.5 + uniform(hidden, width)}
+            if case.layer == "lstm":
+                weights |= {
+                    "gain_cell_l0": 1 + uniform(hidden, hidden),
+                    "bias_cell_l0": uniform(hidden, hidden),
+                }
         # With dy zero in the padding, a runtime that runs over the padding gets the same gradients.
         live = case.live()
         return Data(normal(steps, batch, inputs) * live, normal(steps, batch, hidden) * live, weights)

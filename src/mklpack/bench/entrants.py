@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ BACKENDS = ("native", "mkl")
 PRECISIONS = ("int16", "bfloat16", "int8")
 ALL_INT8 = "all int8"  # the first input product too
 ACCELERATED = ("accelerate", "frozen", "frozen int16", "frozen int8")
+MODULE = "module"  # of mklpack.torch
+LOOPS = ("loop", "scripted loop")  # in PyTorch, for an option that it lacks
+PLAIN = "plain"  # the case without its option
 _TOLERANCES = {"int16": 1e-3, "bfloat16": 1.5e-2, "int8": 5e-2}
 
 # Each peer's modules, and the packages that hold them.
@@ -44,12 +48,18 @@ class Entrant(NamedTuple):
         """Its module in `runtimes`."""
         if self.variant in ACCELERATED:
             return "with_accelerate"
+        if self.variant in (MODULE, *LOOPS):
+            return "with_modules"
         return "with_mklpack" if self.is_ours else f"with_{self.runtime}"
 
     @property
     def tolerance(self) -> float:
         """The error allowed against float64, relative to max(1, largest value)."""
         return _TOLERANCES[self.precision] if self.precision else 1e-4
+
+    def runs(self, case: Case) -> Case:
+        """What it computes when it is entered for that case."""
+        return replace(case, option="") if self.variant == PLAIN else case
 
 
 def missing_packages(peer: str) -> list[str]:
@@ -62,6 +72,9 @@ def can_quantize(case: Case) -> bool:
 
 def ways_to_run(peer: Entrant, case: Case) -> list[Entrant]:
     """Every way that a peer has of running a case, if any. It is judged by the fastest."""
+    if case.option:
+        variants = [*LOOPS, ""] if case.layer in MODELS else [*LOOPS]
+        return [Entrant("torch", variant) for variant in variants if peer.runtime == "torch"]
     if case.layer in MODELS:
         return [peer] if peer.runtime == "torch" else []
     if case.depth > 1:

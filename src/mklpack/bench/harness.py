@@ -81,6 +81,10 @@ def reference(case: Case) -> Arrays:
         from mklpack.bench.runtimes import torch_models  # PyTorch is optional
 
         return torch_models.reference(case)
+    if case.option:
+        from mklpack.bench.runtimes import torch_loops
+
+        return torch_loops.reference(case)
     return with_numpy.reference(case)
 
 
@@ -155,10 +159,11 @@ class Harness:
         return rows
 
     def _check(self, case: Case, rows: list[Row]) -> None:
-        right = reference(case)
+        right = {each: reference(each) for each in {row.entrant.runs(case) for row in rows}}
         for row in rows:
             with self._turn(row) as worker:
-                row.error = error_of(case, worker.ask("prepare", case, row.entrant, row.threads), right)
+                own = row.entrant.runs(case)
+                row.error = error_of(own, worker.ask("prepare", own, row.entrant, row.threads), right[own])
                 if row.error > row.entrant.tolerance:
                     row.failure = f"wrong answer: off by {row.error:.1e}, allowed {row.entrant.tolerance:.1e}"
 

@@ -73,7 +73,9 @@ class Results:
         return speed and speed / self.peaks[row.threads]
 
     def ratio_to_peers(self, row: Row) -> float | None:
-        """Only an int8 row is held against an int8 peer."""
+        """Only an int8 row is held against an int8 peer, and none that leaves out the case's option."""
+        if row.entrant.runs(row.case) != row.case:
+            return None
         peers = [
             other.entrant
             for other in self.rows[row.case]

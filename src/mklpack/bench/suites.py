@@ -15,7 +15,16 @@ from mklpack.bench.cases import (
     Case,
     Shape,
 )
-from mklpack.bench.entrants import ALL_INT8, PEERS, PRECISIONS, Entrant, can_quantize, ways_to_run
+from mklpack.bench.entrants import (
+    ALL_INT8,
+    MODULE,
+    PEERS,
+    PLAIN,
+    PRECISIONS,
+    Entrant,
+    can_quantize,
+    ways_to_run,
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,7 @@ class Rivals:
 
 FASTEST = Rivals("the fastest peer", tuple(map(Entrant, PEERS)))
 TORCH = Rivals("PyTorch", (Entrant("torch"),))
+TORCH_LOOP = Rivals("the fastest loop in PyTorch", TORCH.peers)
 TORCH_INT8 = Rivals("PyTorch's quantize_dynamic", (Entrant("torch", "int8"),))
 TORCH_OR_NUMPY = Rivals("the faster of PyTorch and NumPy", (Entrant("torch"), Entrant("numpy")))
 ORT = Rivals("ONNX Runtime", (Entrant("onnxruntime"),))
@@ -45,7 +55,7 @@ class Comparison:
 
     def rivals(self, case: Case, backend: str) -> list[Entrant]:
         if not self.against.peers:
-            return [Entrant(backend)]
+            return [Entrant(backend, PLAIN if case.option else "")]
         return [way for peer in self.against.peers for way in ways_to_run(peer, case)]
 
 
@@ -66,6 +76,7 @@ AWKWARD: dict[str, list[Shape]] = {
     "I != H": [(100, 4, 40, 128), (50, 16, 80, 256), (50, 16, 512, 128)],
     "batches of 2, 3 and 7": [(100, 2, 128, 128), (25, 3, 512, 512), (50, 7, 256, 256)],
 }
+OPTIONS: list[Shape] = [(100, 8, 64, 128), (50, 32, 256, 256)]
 QUANTIZED_SIZES = (128, 256, 512, 1024)
 LINEAR: list[Shape] = [(1, 1024, 1024), (16, 1024, 1024), (256, 1024, 1024), (8, 500, 2000)]
 # The product of one LSTM step: rows by H by 4H.
@@ -182,6 +193,27 @@ def _precisions() -> list[Comparison]:
     ]
 
 
+def _options() -> list[Comparison]:
+    def layers(option: str, shapes: list[Shape]) -> list[Case]:
+        return [
+            Case(layer, "training", shape, option=option) for shape in shapes for layer in ("lstm", "gru")
+        ]
+
+    policy = [Case("policy", "training", shape, option="resets") for shape in MODEL_SHAPES["policy"]]
+    return [
+        *(
+            Comparison(f"layer norm, {shape}", layers("layer_norm", [shape]), TORCH_LOOP, variant)
+            for shape in OPTIONS
+            for variant in ("", MODULE)
+        ),
+        Comparison("a policy, replayed with resets", policy, TORCH_LOOP, MODULE),
+        *(
+            Comparison(f"training step with {option}", layers(option, OPTIONS), ITSELF)
+            for option in ("layer_norm", "recurrent_dropout", "resets")
+        ),
+    ]
+
+
 def _deepbench(mode: str, problems: _Problems) -> list[Case]:
     return [
         Case(layer, mode, (steps, batch, hidden, hidden))
@@ -256,6 +288,7 @@ SUITES: dict[str, list[Comparison]] = {
         Comparison("packed product", _grid(["matmul"], "inference"), against) for against in (SGEMM, FASTEST)
     ],
     "precision": _precisions(),
+    "options": _options(),
     "accelerate": [
         *(
             Comparison(

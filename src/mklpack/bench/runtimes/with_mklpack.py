@@ -32,6 +32,9 @@ def prepare(case: Case, data: Data, entrant: Entrant, threads: int) -> Call:
     elif entrant.variant == ALL_INT8:
         layer = layer.quantize("int8", input_precision="int8")
     lengths = {"lengths": case.lengths()} if case.spread else {}
+    keywords: dict[str, Any] = lengths | case.resets()
+    if case.option == "recurrent_dropout":
+        keywords["rng"] = np.random.default_rng(0)
     if case.mode == "streaming":
         return _streaming(layer, data)
     if case.mode == "backward":
@@ -41,7 +44,7 @@ def prepare(case: Case, data: Data, entrant: Entrant, threads: int) -> Call:
         return {"y": result[0] if case.family == "recurrent" else result}
 
     def train() -> tuple[Any, Any]:
-        result, tape = layer.forward(data.x, **lengths)
+        result, tape = layer.forward(data.x, **keywords)
         gradients = layer.backward(tape, data.dy)
         if case.family != "batchnorm":
             with layer.edit() as weights:
@@ -57,7 +60,7 @@ def prepare(case: Case, data: Data, entrant: Entrant, threads: int) -> Call:
 def _layer(case: Case, data: Data) -> Any:
     layer: Any
     if case.family == "recurrent":
-        layer = getattr(mp, case.layer.upper())(*case.shape[2:], case.depth)
+        layer = getattr(mp, case.layer.upper())(*case.shape[2:], case.depth, **case.keywords())
     elif case.family == "linear":
         layer = mp.Linear(case.shape[1], case.shape[2])
     else:
