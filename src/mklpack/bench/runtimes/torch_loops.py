@@ -52,12 +52,14 @@ def _gru(
 ) -> tuple[Tensor, Tensor, Tensor]:
     weight, bias, gain = w["weight_hh_l0"], w["bias_hh_l0"], w.get("gain_hh_l0")
     sizes = [2 * h.shape[1], h.shape[1]]
-    x_gates, x_n = _product(x, w["weight_ih_l0"], w["bias_ih_l0"], w.get("gain_ih_l0")).split(sizes, 2)
+    x_gates, x_n = _product(x, w["weight_ih_l0"], w["bias_ih_l0"], w.get("gain_ih_l0")).split_with_sizes(
+        sizes, 2
+    )
     outputs = []
     for t, (x_rz, x_candidate) in enumerate(zip(x_gates.unbind(), x_n.unbind())):  # noqa: B905, for TorchScript
         if carried is not None:
             h = h * carried[t]
-        h_rz, h_n = _product(h if mask is None else h * mask, weight, bias, gain).split(sizes, 1)
+        h_rz, h_n = _product(h if mask is None else h * mask, weight, bias, gain).split_with_sizes(sizes, 1)
         r, z = (x_rz + h_rz).sigmoid().chunk(2, 1)
         h = torch.lerp(torch.addcmul(x_candidate, r, h_n).tanh(), h, z)
         outputs.append(h)
