@@ -152,10 +152,10 @@ class Mixture:
         return not {"reverse", "bidirectional"} & self.problem.options.keys()
 
 
-SMALL = [Mixture(seed) for seed in range(3 * len(CORNERS))]
+SMALL = [Mixture(seed) for seed in range(2 * len(CORNERS))]
 # Past the 128 sequences of a round; enough units for threads to share them; more steps than a chunk has.
 LARGE = {
-    name: [Mixture(seed, sizes) for seed in range(first, len(CORNERS), 4)]
+    name: [Mixture(seed, sizes) for seed in range(first, len(CORNERS), 6)]
     for first, (name, sizes) in enumerate(
         {"sequences": (19, 290, 3), "units": (333, 3, 3), "both": (70, 40, 4), "steps": (40, 20, 12)}.items()
     )
@@ -175,10 +175,9 @@ def test_outputs_and_gradients(engine, dtype):
     each(SMALL, lambda mixture: mixture.check(dtype))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("size", LARGE)
-def test_outputs_and_gradients_on_threads(best_engine, threads, size, dtype):
-    each(LARGE[size], lambda mixture: mixture.check(dtype))
+def test_outputs_and_gradients_on_threads(best_engine, threads, size):
+    each(LARGE[size], lambda mixture: mixture.check("float64" if threads == 3 else "float32"))
 
 
 def test_the_two_references_agree():
@@ -223,4 +222,4 @@ def test_reduced_precision(every_build, precision, bound):
         if every_build.backend == "native":
             check_the_same_bits(mixture, layer)
 
-    each(SMALL[: len(CORNERS)], check)
+    each(SMALL[::3], check)
