@@ -304,9 +304,9 @@ def tapes(monkeypatch):
     made, record = [], _autograd.record
 
     def recording(*arguments):
-        results, ticket = record(*arguments)
-        made.append(weakref.ref(ticket.untyped_storage().mklpack_tape))
-        return results, ticket
+        results = record(*arguments)
+        made.append(weakref.ref(arguments[-1].untyped_storage().mklpack_tape))
+        return results
 
     monkeypatch.setattr(_autograd, "record", recording)
     gc.disable()

@@ -189,7 +189,7 @@ def test_a_precision_that_cannot_be_had_warns_once(change):
 
 @torch.no_grad()
 def test_a_sum_too_long_for_int8_stays_in_full_precision():
-    ours, theirs = twins(nn.Linear(2**17 + 1, 1), precision="int8")
+    ours, theirs = twins(nn.Linear(2**17 + 1, 2), precision="int8")
     x = theirs.weight.sign()
     with pytest.warns(UserWarning, match="int8 allows"):
         agree(ours(x), theirs(x), 1e-4)

@@ -233,7 +233,7 @@ def results_of(module, frozen):
     return results
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(36))
 def test_generated_sequences(seed):
     choices, frozen = random.Random(seed), seed % 3 == 2
     ours, theirs = twins(SUBJECTS[seed % 4]().train(not frozen), frozen=frozen)

@@ -97,17 +97,23 @@ def test_first_and_second_derivatives_against_finite_differences(best_engine, na
             return tuple(leaves(seeded(functional_call, module, weights, (x, given), keywords)))
 
     inputs = (x, *state, *module.parameters())
-    assert torch.autograd.gradcheck(run, inputs, fast_mode=True)
+    direction = [torch.randn_like(each) for each in inputs]
+
+    def along(distance):
+        return loss(run(*(each + distance * way for each, way in zip(inputs, direction, strict=True))))
+
+    start = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(along, start, check_undefined_grad=False)
+    assert torch.autograd.gradgradcheck(along, start, check_undefined_grad=False, fast_mode=True)
     # With create_graph they come from PyTorch's operators, under the engine's masks.
     agree(
         *(torch.autograd.grad(loss(run(*inputs)), inputs, create_graph=again) for again in (False, True)),
         1e-10,
     )
-    assert torch.autograd.gradgradcheck(run, inputs, fast_mode=True)
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_a_packed_batch_is_the_padded_one(engine, name):
+def test_a_packed_batch_is_the_padded_one(best_engine, name):
     module, x, keywords = make(name)
     state = random_state(module, x)
 

@@ -138,3 +138,17 @@ def test_torchscript_gets_plain_modules():
 def test_compile_and_fx_still_call_mklpack(engine_only, wrap):
     ours, theirs = twins(Tagger())
     agree(gradients(wrap(ours), X), gradients(theirs, X))
+
+
+def test_compile_keeps_a_precision_until_the_model_is_trained():
+    ours, theirs = twins(Decoder(nn.LSTMCell), precision="int8")
+    other = accelerate(Decoder(nn.LSTMCell), precision="int8")
+    compiled = torch.compile(lambda model, x: model(x), backend="aot_eager", fullgraph=True)
+    with torch.no_grad():
+        for model in (ours, other):
+            agree(compiled(model, X[:2]), model(X[:2]), 0)
+    for model, y in ((ours, compiled(ours, X[:2])), (theirs, theirs(X[:2]))):
+        y.sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1, fused=True).step()
+    with torch.no_grad():
+        agree((ours(X), compiled(ours, X[:2])), (theirs(X), theirs(X[:2])))

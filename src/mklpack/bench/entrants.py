@@ -55,6 +55,8 @@ class Entrant(NamedTuple):
     @property
     def tolerance(self) -> float:
         """The error allowed against float64, relative to max(1, largest value)."""
+        if self == ("torch", "int8"):  # quantize_dynamic has 7-bit inputs, and one scale for a whole matrix
+            return 0.15
         return _TOLERANCES[self.precision] if self.precision else 1e-4
 
     def runs(self, case: Case) -> Case:

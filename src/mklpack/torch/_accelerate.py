@@ -53,7 +53,8 @@ def accelerate(
         if kind is None:
             served |= isinstance(module, Recurrent)
             reason = _disguise(module)
-        elif kind is LinearSwap and not linear:
+        # For one output, a packed product would compute a vector's width of them.
+        elif kind is LinearSwap and not (linear and module.out_features != 1):
             if swap is not None:
                 swap.frozen = False  # for whoever still holds its forward
                 swap.remove(vars(module))
@@ -91,4 +92,5 @@ def _disguise(module: nn.Module) -> str | None:
 def _why_nothing(model: nn.Module, linear: bool) -> str:
     if isinstance(model, torch.jit.ScriptModule):
         return "TorchScript cannot call mklpack"
-    return f"it has no nn.RNN, nn.LSTM or nn.GRU, and none of their cells{', and no nn.Linear' * linear}"
+    nor_linear = ", and no nn.Linear with several outputs" if linear else ""
+    return f"it has no nn.RNN, nn.LSTM or nn.GRU, and none of their cells{nor_linear}"

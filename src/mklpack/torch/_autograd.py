@@ -1,11 +1,12 @@
 """A recurrent call as a node of the autograd graph.
 
-The engine's tape hangs on the storage of a one-byte tensor, its ticket, which is saved for the backward pass
+The engine's tape hangs on the storage of a tiny tensor, its ticket, which is saved for the backward pass
 like any other. So it is freed with the graph, and `torch.utils.checkpoint` drops it and makes it again.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from ._call import Call, Results, Unfit
 from ._design import KINDS, Design, Stack, describe, stack_for
 from ._door import need_gradient
 
+_requires_grad = operator.attrgetter("requires_grad")
+
 _FROZEN = "this module was accelerated with frozen=True, which is for inference only; to train, leave it out"
 
 
@@ -27,22 +30,24 @@ def run(
     if not need_gradient(weights, x, h, c):
         return stack.forward(weights, x, h, c, call)
     # Whatever PyTorch would copy, or would not keep, the caller is free to change before the backward pass.
-    kept = all(weight.requires_grad for weight in weights)
+    kept = all(map(_requires_grad, weights))
     steps = x.transpose(0, 1) if call.batch_first and x.dim() == 3 else x
     if not (kept and steps.is_contiguous()):
         x = x.clone(memory_format=torch.contiguous_format)
-    h, c = (part if part is None or (kept and part.is_contiguous()) else part.clone() for part in (h, c))
-    results: Results = _Recurrent.apply(stack, call, x, h, c, *weights)  # type: ignore[no-untyped-call]
+    if h is not None and not (kept and h.is_contiguous()):
+        h = h.clone()
+    if c is not None and not (kept and c.is_contiguous()):
+        c = c.clone()
+    results: Results = _apply(stack, call, x, h, c, *weights)
     return results
 
 
-def record(stack: Stack, call: Call, inputs: Sequence[Any]) -> tuple[Results, Tensor]:
-    """A training pass on x, h, c and the weights. Returns its results and its ticket."""
+def record(stack: Stack, call: Call, inputs: Sequence[Any], ticket: Any) -> Results:
+    """A training pass on x, h, c and the weights."""
     x, h, c, *weights = inputs
     results, tape = stack.record(weights, x, h, c, call)
-    ticket = x.new_zeros(1, dtype=torch.uint8)
     ticket.untyped_storage().mklpack_tape = tape
-    return results, ticket
+    return results
 
 
 def redeem(
@@ -96,8 +101,9 @@ def differentiate_in_pytorch(
 
 class _Recurrent(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stack: Stack, call: Call, *inputs: Tensor | None) -> Results:
-        results, ticket = record(stack, call, inputs)
+    def forward(ctx: Any, stack: Stack, call: Call, *inputs: Any) -> Results:
+        ticket = inputs[0].new_empty(1)
+        results = record(stack, call, inputs, ticket)
         ctx.stack, ctx.call = stack, call
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(ticket, *inputs)
@@ -107,7 +113,7 @@ class _Recurrent(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         ticket, *inputs = ctx.saved_tensors
         needed = ctx.needs_input_grad[2:]
-        if all(dy is None for dy in upstream):
+        if upstream[0] is upstream[1] is upstream[2] is None:
             return (None,) * len(ctx.needs_input_grad)
         if not (torch.is_grad_enabled() or _private.observer()):
             try:
@@ -115,6 +121,9 @@ class _Recurrent(torch.autograd.Function):
             except Unfit:  # batched gradients, for one
                 pass
         return None, None, *differentiate_in_pytorch(ctx.stack, ctx.call, inputs, upstream, needed)
+
+
+_apply = _private.applier(_Recurrent)
 
 
 class _Frozen(torch.autograd.Function):

@@ -5,7 +5,9 @@ Whatever does not fit raises Unfit before anything is computed, so that PyTorch 
 
 cimport cython
 cimport mklpack._core.interface as c
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport Py_EQ, PyObject_RichCompareBool
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 from mklpack._core.engine cimport Backend, Stack, check_status, own_threads
@@ -18,7 +20,6 @@ import torch
 from mklpack._base import system
 from mklpack._base import threads as our_count
 
-from . import _private
 from ._call import Unfit
 
 include "_tensors.pxi"

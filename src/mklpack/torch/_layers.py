@@ -16,7 +16,7 @@ from .._base.arrays import as_integers
 from .._base.options import fraction
 from ..recurrent.design import norm_start
 from . import _autograd, _equations, _operator, _private, _sequences
-from ._call import Call, Results, Unfit
+from ._call import BATCH_FIRST, TIME_FIRST, Call, Results, Unfit
 from ._design import KINDS, describe, design_from, stack_for
 
 # The options that may be set after construction, with their checks.
@@ -113,8 +113,20 @@ class Recurrent(nn.Module):
         `resets` are booleans, shaped as x without I: where one is true, the state is zero before that step.
         For a PackedSequence they are packed as x is.
         """
-        if isinstance(x, PackedSequence) and is_dynamo_compiling():  # its sizes are data
-            return _private.uncompiled(self._forward, x, state, lengths, resets)  # type: ignore[no-any-return]
+        if is_dynamo_compiling():
+            if isinstance(x, PackedSequence):  # its sizes are data
+                return _private.uncompiled(self._forward, x, state, lengths, resets)  # type: ignore[no-any-return]
+        elif lengths is resets is None and not (self.training and (self.dropout or self.recurrent_dropout)):
+            # The engine's own checks are quicker than those below, which are there for their messages.
+            weights = _private.stored_weights(self, self._names)
+            if weights and type(x) is Tensor and not _private.observer():
+                try:
+                    h, c = _sequences.parts_of(state, len(self._state_sizes) == 2)
+                    call = BATCH_FIRST if self.batch_first else TIME_FIRST
+                    y, h, c = _autograd.run(stack_for(self._design, x), weights, x, h, c, call)
+                    return y, h if c is None else (h, c)
+                except Unfit:
+                    pass
         return self._forward(x, state, lengths, resets)
 
     def _forward(self, x: Any, state: Any, lengths: Any, resets: Any) -> tuple[Any, Any]:

@@ -18,7 +18,7 @@ from torch import nn
 from . import _private
 from ._call import Unfit
 from ._design import pack, precision_obstacle
-from ._door import addresses
+from ._door import fingerprint
 
 ATTRIBUTE = "_mklpack"
 NOT_ITS_OWN = "its weights are computed for each call, or are not those that it had at `accelerate`"
@@ -85,12 +85,12 @@ class Swap:
                 raise Unfit("it has its own forward")
             self._class = type(module)
 
-    def packed(self, weights: list[Any], design: str | None, edits: object) -> Any:
+    def packed(self, weights: list[Any], design: str | None, count_edits: Any) -> Any:
         """The weights of a stack or a Linear, packed; or None if they are not the module's own.
 
-        They are packed again if one has moved, or if `design` or `edits` is not what it was.
+        They are packed again if one has moved, if `design` is another, or if `count_edits` sees a change.
         """
-        source = addresses(weights), design, edits
+        source = fingerprint(weights, count_edits), design
         packed_from, packed = self._packed
         if source == packed_from:
             return packed

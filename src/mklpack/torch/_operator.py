@@ -50,10 +50,11 @@ def _forward(
 ) -> list[Tensor]:
     """Returns y, h, an LSTM's c, and a ticket."""
     stack, call = stack_for(design, x), _call(lengths, resets, seed, batch_first, recurrent_dropout)
+    ticket = x.new_zeros(1, dtype=torch.uint8)
     if record:
-        results, ticket = _autograd.record(stack, call, (x, h, c, *weights))
+        results = _autograd.record(stack, call, (x, h, c, *weights), ticket)
     else:
-        results, ticket = stack.forward(weights, x, h, c, call), x.new_zeros(1, dtype=torch.uint8)
+        results = stack.forward(weights, x, h, c, call)
     return [*(result for result in results if result is not None), ticket]
 
 

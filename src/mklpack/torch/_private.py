@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +11,17 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from ._door import find_threads, look_up
+
 # The methods through which `to` and `load_state_dict` reach each module of a model.
 WEIGHT_SETTERS = ("_apply", "_load_from_state_dict")
 # The method with which DataParallel makes its shallow copies.
 REPLICATOR = "_replicate_for_data_parallel"
 
-# Python's way into PyTorch's libraries.
-LIBRARY = torch._C.__file__
+find_threads(torch._C.__file__)
+
+# A tensor's changes in place, but for those through `.data` and by fused optimisers.
+count_edits = operator.attrgetter("_version")
 
 _is_tracing = torch._C._is_tracing
 _is_transforming = torch._C._are_functorch_transforms_active
@@ -42,15 +47,7 @@ def takes_operators() -> bool:
 def stored_weights(module: nn.Module, names: Sequence[str]) -> list[Any] | None:
     """The attributes so named that are not None, in a tenth of `getattr`'s time. None if one is computed."""
     attributes = module.__dict__
-    parameters = attributes["_parameters"]
-    weights = []
-    for name in names:
-        weight = attributes[name] if name in attributes else parameters.get(name, module)
-        if weight is module:
-            return None
-        if weight is not None:
-            weights.append(weight)
-    return weights
+    return look_up(attributes, attributes["_parameters"], names)
 
 
 def recurrent_weights(module: nn.RNNBase) -> list[Any]:
@@ -63,12 +60,9 @@ def recurrent_weights(module: nn.RNNBase) -> list[Any]:
     return weights
 
 
-def edits(tensors: list[torch.Tensor]) -> list[int]:
-    """Count changes in place, but for those through `.data` and by fused optimisers."""
-    try:
-        return [tensor._version for tensor in tensors]
-    except RuntimeError:  # tensors made in inference mode keep no count
-        return []
+def applier(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply`, less the microseconds that it spends on transforms, which `observer` rules out."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def compiler_takes_rnns() -> bool:

@@ -1,4 +1,4 @@
-"""What `accelerate` and our own modules do alike around a call: packed order, and dropout between layers."""
+"""What `accelerate` and our own modules do alike: states, packed order, and dropout between layers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,16 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from ._call import Call, Results
+from ._call import Call, Results, Unfit
+
+
+def parts_of(state: Any, has_c: bool) -> tuple[Any, Any]:
+    """h and c."""
+    if state is None or not has_c:
+        return state, None
+    if not isinstance(state, (tuple, list)) or len(state) != 2 or state[0] is None or state[1] is None:
+        raise Unfit
+    return state[0], state[1]
 
 
 def reorder(part: Any, indices: Tensor | None) -> Any:

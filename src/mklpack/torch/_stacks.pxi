@@ -115,17 +115,17 @@ cdef class Weights:
         cdef Runner runner = self.runner
         cdef list copies = []
         cdef c.Forward forward
-        cdef View view
         cdef Layout layout = runner.read(x, h, cell, call, &forward, copies)
         cdef Size width = runner.sizes.directions * runner.sizes.outputs, count = layout.batch.count
-        if layout.cell:
-            y = None
-        elif layout.step_axis == 1:  # PyTorch's is a transposed view, and programs count on its strides
+        cdef Size row = width * runner.sizes.itemsize
+        y = None
+        if layout.step_axis == 1:  # PyTorch's is a transposed view, and programs count on its strides
             y = x.new_empty_strided(layout.rows + (width,), (width, count * width, 1))
-        else:
+        elif not layout.cell:
             y = new_like(x, layout.rows + (width,))
-        runner.look(y, None, &view, copies)
-        forward.y = layout.series(&view, runner.sizes.outputs * runner.sizes.itemsize)
+        if y is not None:
+            forward.y = c.Series(address(y), row if layout.batch.step_starts else count * row, row,
+                                 runner.sizes.outputs * runner.sizes.itemsize)
         h = runner.new_state(x, layout, runner.sizes.outputs, &forward.final[0])
         cell = runner.new_state(x, layout, runner.sizes.cells, &forward.final[1])
 
@@ -148,6 +148,7 @@ cdef class Runner:
     cdef c.Sizes sizes
     cdef object dtype
     cdef list shapes
+    cdef bint widened
 
     def __init__(self, Stack stack not None, dtype, list shapes not None):
         self.stack, self.sizes, self.dtype, self.shapes = stack, stack.sizes, dtype, shapes
@@ -192,6 +193,7 @@ cdef class Runner:
         cdef list dweights = [None] * len(weights)
         cdef Memory pointers = Memory(len(weights) * sizeof(void*))
         if any(needed[3:]):
+            self.widen_heap(weights)
             backward.parameters = <void**>pointers.data
             for i, shape in enumerate(self.shapes):
                 dweights[i] = new_like(like, shape)
@@ -203,6 +205,17 @@ cdef class Runner:
             status = c.mp_backward(live.weights, tape.tape, &backward, &threads)
         check_status(status, "for the gradients of this batch")
         return [dx, dh, dcell, *[each if need else None for each, need in zip(dweights, needed[3:])]]
+
+    cdef widen_heap(self, list weights):
+        """Once, allocates and frees as much as two sets of gradients, without touching it.
+
+        glibc gives memory back to the system when twice the largest block that it has seen, up to 32 MB, is free.
+        A cell frees all its gradients at every step, and would fault their pages in again at the next.
+        """
+        if not self.widened:
+            self.widened = True
+            values = 2 * sum([weight.numel() for weight in weights])
+            new_like(weights[0], (min(values, 31 * 2**20 // self.sizes.itemsize),))
 
     cdef Weights weigh(self, list tensors, bint pack):
         cdef Size i, count = len(self.shapes)
@@ -232,8 +245,8 @@ cdef class Runner:
         memset(forward, 0, sizeof(c.Forward))
         batch_first, is_cell, batch_sizes, lengths, resets, forward.dropout, forward.recurrent_dropout, forward.seed = (
             call)
-        self.look(x, None, &view, copies)
         cdef Layout layout = lay_out(&self.sizes, x, batch_first, is_cell, batch_sizes, lengths)
+        self.look(x, None, &view, copies)
         forward.batch, forward.x = layout.batch, layout.series(&view, 0)
         self.read_states(h, cell, layout, forward.initial, copies)
         if resets is not None:

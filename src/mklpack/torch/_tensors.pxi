@@ -60,15 +60,44 @@ cdef char* address(tensor) except NULL:
     return <char*>number
 
 
-def addresses(list tensors):
-    """What tells these tensors, as they lie now, from any others."""
-    return [(<size_t><void*>tensor, <size_t>address(tensor)) for tensor in tensors]
+def look_up(dict first, dict second, names):
+    """The values so named in either, less any that is None. None if one is in neither."""
+    cdef list values = []
+    for name in names:
+        value = first[name] if name in first else second.get(name, second)
+        if value is second:
+            return None
+        if value is not None:
+            values.append(value)
+    return values
+
+
+def fingerprint(list tensors, count_edits):
+    """What tells these tensors, as they lie now, from any others; and from their past, unless given None."""
+    cdef Size i
+    cdef bytes marks = PyBytes_FromStringAndSize(NULL, 3 * len(tensors) * sizeof(size_t))
+    cdef size_t* numbers = <size_t*><char*>marks
+    for i, tensor in enumerate(tensors):
+        numbers[3 * i], numbers[3 * i + 1], numbers[3 * i + 2] = <size_t><void*>tensor, <size_t>address(tensor), 0
+        if count_edits is not None:
+            try:
+                numbers[3 * i + 2] = count_edits(tensor)
+            except RuntimeError:  # tensors made in inference mode keep no count
+                pass
+    return marks
 
 
 cdef tuple shape_of(tensor):
-    if not is_plain(tensor) or tensor.is_nested:
-        raise unfit(tensor)
-    return tuple(tensor.shape)
+    if is_plain(tensor):
+        try:
+            return <tuple>tensor.shape
+        except RuntimeError:  # a nested tensor has none
+            pass
+    raise unfit(tensor)
+
+
+cdef bint has_shape(tensor, tuple shape) except -1:
+    return PyObject_RichCompareBool(shape, shape_of(tensor), Py_EQ)
 
 
 cdef struct View:
@@ -92,16 +121,14 @@ cdef contiguous(tensor):
 
 
 cdef look(tensor, dtype, Size itemsize, tuple shape, View* view, list copies):
-    """Views a tensor of up to three axes, or a copy if its rows are not contiguous. `shape` may be None."""
+    """Views a tensor of up to three axes, or a copy if its rows are not contiguous. `shape` is None if it is known."""
     view[0] = View(NULL, [0, 0, 0])
     if tensor is None:
         return
     view.data = typed_address(tensor, dtype)
-    if shape is not None and shape_of(tensor) != shape:
+    if shape is not None and not has_shape(tensor, shape):
         raise Unfit
-    cdef tuple strides = tensor.stride() if shape is not None or not tensor.is_nested else ()
-    if not 1 <= len(strides) <= 3:
-        raise unfit(tensor)
+    cdef tuple strides = tensor.stride()
     if strides[-1] != 1 or <size_t>view.data % itemsize or tensor.is_neg():
         copies.append(contiguous(tensor))
         view.data, strides = address(copies[-1]), copies[-1].stride()
@@ -112,7 +139,7 @@ cdef look(tensor, dtype, Size itemsize, tuple shape, View* view, list copies):
 cdef char* dense_address(tensor, dtype, Size itemsize, tuple shape, list copies) except NULL:
     """Of a tensor's values, or of a contiguous copy. `shape` may be None."""
     cdef char* data = typed_address(tensor, dtype)
-    if shape is not None and shape_of(tensor) != shape:
+    if shape is not None and not has_shape(tensor, shape):
         raise Unfit
     if tensor.is_contiguous() and not (<size_t>data % itemsize or tensor.is_neg()):
         return data

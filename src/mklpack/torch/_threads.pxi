@@ -63,12 +63,12 @@ def _in_child():
     can_borrow, can_pause, paused = False, paused, False
 
 
-cdef find_threads():
+def find_threads(library):
+    """Looks for OpenMP through one of PyTorch's libraries, so as to get the one that it uses, whatever its name."""
     global omp_parallel, omp_thread_number, omp_pause, can_borrow, can_pause
     cdef size_t parallel, thread_number, pause
-    # Looked up through PyTorch's own library, so as to get the OpenMP that it uses, whatever its name.
     parallel, thread_number, pause = system.function_addresses(
-        _private.LIBRARY, "GOMP_parallel", "omp_get_thread_num", "omp_pause_resource_all")
+        library, "GOMP_parallel", "omp_get_thread_num", "omp_pause_resource_all")
     omp_parallel = <Parallel>parallel
     omp_thread_number = <ThreadNumber>thread_number
     omp_pause = <Pause>pause
@@ -76,6 +76,3 @@ cdef find_threads():
     can_borrow = parallel != 0 and thread_number != 0 and not system.is_forked()
     can_pause = can_borrow and pause != 0
     os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
-
-
-find_threads()
