@@ -87,9 +87,11 @@ def test_all_of_sileros_files(best_engine, frames):
                 assert_close(*states, 1e-4)
 
 
-def test_command_line_runs_the_onnx_file(frames, capsys):
+def test_command_line_runs_the_onnx_file(frames, capfd):
     detect_speech.main([str(RECORDING), "--onnx"])
-    assert re.match(rf"{RECORDING.name}: 0\.\d\d-\d\.\d\d s", capsys.readouterr().out)
+    output, logged = capfd.readouterr()
+    assert re.match(rf"{RECORDING.name}: 0\.\d\d-\d\.\d\d s", output)
+    assert "initializer" not in logged
 
 
 @pytest.mark.parametrize("precision", ["int16", "bfloat16", "int8"])

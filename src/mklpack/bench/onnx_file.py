@@ -133,9 +133,11 @@ def compare(
     times: dict[str, list[float]] = {name: [] for name in sessions}
     for turn in range(rounds):
         for name in list(sessions)[:: -1 if turn % 2 else 1]:
+            run = partial(sessions[name].run, None, feed)
             if threads > 1:
                 wait_until_idle()  # each session has threads of its own, which spin
-            times[name].append(time_calls(partial(sessions[name].run, None, feed), seconds / rounds))
+                time_calls(run, seconds / rounds)  # the kernel is slow to spread threads that have slept
+            times[name].append(time_calls(run, seconds / rounds))
     return [
         Timing(
             name,

@@ -23,6 +23,13 @@ _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
 Shape = list[int | None]
 
 
+def _reads(node: onnx.NodeProto) -> list[str]:
+    """Return the names that a node and its subgraphs take, once for each use."""
+    nodes = list(nested([node]))
+    results = [value.name for each in nodes for graph in subgraphs(each) for value in graph.output]
+    return [name for each in nodes for name in each.input] + results
+
+
 class Graph:
     """A graph, as it was before any node was swapped. Names that it lacks belong to the graphs around it."""
 
@@ -61,9 +68,7 @@ class Graph:
         self._uses = Counter(value.name for value in proto.output)
         self._readers = defaultdict(list)
         for node in self.nodes:
-            inner = [each for graph in subgraphs(node) for each in nested(graph.node)]
-            reads = [name for each in (node, *inner) for name in each.input]
-            reads += [v.name for each in (node, *inner) for graph in subgraphs(each) for v in graph.output]
+            reads = _reads(node)
             self._uses.update(reads)
             for name in node.input:
                 self._readers[name].append(node)
@@ -113,6 +118,17 @@ class Graph:
         if value and name not in self._declared:
             self.proto.value_info.append(value)
             self._declared.add(name)
+
+    def remove(self, ids: set[int]) -> None:
+        """Take out the nodes with these ids, and unused constants, of which ONNX Runtime would warn."""
+        for index, node in reversed(list(enumerate(self.nodes))):
+            if id(node) in ids:
+                del self.proto.node[index]
+        needed = {name for node in self.proto.node for name in _reads(node)}
+        needed |= {value.name for value in (*self.proto.input, *self.proto.output)}
+        for index, tensor in reversed(list(enumerate(self.proto.initializer))):
+            if tensor.name not in needed:
+                del self.proto.initializer[index]
 
     def is_raw(self, name: str) -> bool:
         """Tell whether a value comes from the model's inputs through no activation or normalisation."""

@@ -78,9 +78,7 @@ class _Rewriter:
                     self._replace(node, rule(node, graph, self._settings), graph, node.op_type)
                 except Left as reason:
                     self.outcome.left[node.op_type, str(reason)] += 1
-        for index, node in reversed(list(enumerate(graph.nodes))):
-            if id(node) in self._absorbed:
-                del graph.proto.node[index]
+        graph.remove(self._absorbed)
 
     def _replace(self, node: onnx.NodeProto, swap: Swap, graph: Graph, what: str) -> None:
         self.outcome.taken[what] += 1

@@ -30,7 +30,7 @@ def swap_recurrent(node: onnx.NodeProto, graph: Graph, settings: Settings) -> Sw
     direction = given.get("direction", b"forward")
     precision, input_precision = precisions(
         "int8" if quantized else settings.precision,
-        graph.is_raw(node.input[0]),
+        graph.is_raw(node.input[0]) and not quantized,  # which rounds its input to int8 as it is
         longest_sum=max(length for tensor in tensors[:2] if tensor for length in tensor.dims),
     )
     attributes = {

@@ -24,7 +24,8 @@ void transpose_matrix(Rows from, Size rows, Size columns, Rows to) {
     };
     const auto walk = [=](auto visit, Size step, bool along_rows) MKLPACK_LAMBDA {
         for (Size i = 0; i < (along_rows ? rows : columns); i += step)
-            for (Size j = 0; j < (along_rows ? columns : rows); j += step) visit(along_rows ? i : j, along_rows ? j : i);
+            for (Size j = 0; j < (along_rows ? columns : rows); j += step)
+                visit(along_rows ? i : j, along_rows ? j : i);
     };
     // Rows that lie far apart may share their cache sets, so each is finished before the next is begun.
     if (rows >= side && columns >= side) walk(square, side, from.stride > to.stride);

@@ -41,13 +41,17 @@ struct Job {
     Size result_stride() const { return stride_for(filters.matrix.units * item) / item; }
     Size window_values() const { return times(task_rows, window_stride()); }
     Size result_values() const { return times(task_rows, result_stride()); }
-    Size staged_values() const { return times(times(std::min(task_rows, outputs), stride) + run(), filters.channels); }
-    Size thread_values() const { return round_up(window_values() + result_values() + staged_values(), line_bytes / item); }
+    Size staged_values() const {
+        const Size positions = times(std::min(task_rows, outputs) - 1, stride) + run();
+        return round_up(times(positions, filters.channels), line_bytes / item);
+    }
+    Size thread_values() const { return window_values() + result_values() + staged_values(); }
 
     // Calls part(sequence, its first output, count, rows so far) for each sequence that has some of these rows.
     template <class Part>
     void each_sequence(Size first, Size count, Part part) const {
-        for (Size done = 0, sequence = first / outputs, output = first % outputs; done < count; ++sequence, output = 0) {
+        Size sequence = first / outputs, output = first % outputs;
+        for (Size done = 0; done < count; ++sequence, output = 0) {
             const Size some = std::min(count - done, outputs - output);
             part(sequence, output, some, done);
             done += some;
@@ -61,8 +65,8 @@ struct Job {
         for (Size i = 0; i < begin; ++i) std::fill_n(to + i * to_stride, channels, 0.f);
         for (Size i = end; i < count; ++i) std::fill_n(to + i * to_stride, channels, 0.f);
         if (begin == end) return;
-        transpose(filters.matrix.kernels, x + sequence * channels * length + first + begin, length, channels, end - begin,
-                  to + begin * to_stride, to_stride);
+        const float* from = x + sequence * channels * length + first + begin;
+        transpose(filters.matrix.kernels, from, length, channels, end - begin, to + begin * to_stride, to_stride);
     }
 
     void gather(Size sequence, Size output, Size count, float* windows, float* staged) const {
@@ -92,7 +96,8 @@ struct Job {
         });
         // With one output for each sequence, the two layouts are the same.
         const Rows products = outputs == 1 ? rows_of(y + first * units, units) : rows_of(results, result_stride());
-        if (!matrix.multiply(count, rows_of(windows, window_stride()), products, false, bias, activation, false, product_threads))
+        const Rows gathered = rows_of(windows, window_stride());
+        if (!matrix.multiply(count, gathered, products, false, bias, activation, false, product_threads))
             out_of_memory = true;
         if (outputs == 1) return;
         each_sequence(first, count, [&](Size sequence, Size output, Size some, Size done) {
@@ -105,9 +110,10 @@ struct Job {
 void run(Job& job, const Threads* threads) {
     const PackedMatrix& matrix = job.filters.matrix;
     const int worthwhile = threads_for_product(threads, double(job.rows) * double(matrix.k) * double(matrix.units));
-    const Size sharers = std::min<Size>({threads->count, std::max(worthwhile, 1), divide_up(job.rows, least_task_rows)});
+    const Size sharers = std::min<Size>(std::clamp(worthwhile, 1, threads->count), divide_up(job.rows, least_task_rows));
     job.task_rows = divide_up(job.rows, divide_up(job.rows, most_task_rows * sharers) * sharers);
-    if (job.task_rows > 2 * most_lanes) job.task_rows = round_up(job.task_rows, most_lanes);  // whole squares to transpose
+    // Whole squares are the quickest to transpose.
+    if (job.task_rows > 2 * most_lanes) job.task_rows = round_up(job.task_rows, most_lanes);
     const Size tasks = divide_up(job.rows, job.task_rows);
     need_memory(tasks < TEAM_MOST_TASKS);
 
@@ -151,7 +157,7 @@ public:
         }
         if (length + before + after < reach) {
             throw Error{ort::invalid_argument,
-                        "X is shorter than the kernel's " + std::to_string(reach) + " steps: its shape is " + text(x.dims)};
+                        "X is shorter than the kernel's " + std::to_string(reach) + " steps: " + text(x.dims)};
         }
 
         const Size outputs = (length + before + after - reach) / stride_ + 1;

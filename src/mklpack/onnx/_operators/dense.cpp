@@ -25,7 +25,7 @@ public:
         if (gemm_) a.need_axes(2, ort::fail);
         if (a.dims.empty() || a.dims.back() != matrix.k) {
             throw Error{gemm_ ? ort::invalid_argument : ort::fail,
-                        "A must have " + std::to_string(matrix.k) + " values on its last axis, got shape " + text(a.dims)};
+                        "A must have " + std::to_string(matrix.k) + " columns, got shape " + text(a.dims)};
         }
         const Size rows = a.size() / matrix.k, units = matrix.units;
         const Size c_rows = c.dims.size() == 2 ? c.dims[0] : 1, c_columns = c.dims.empty() ? 1 : c.dims.back();
@@ -48,7 +48,8 @@ private:
         const Tensor b = call.input(B);
         b.need_axes(2);
         const Size k = b.dims[transposed_], units = b.dims[!transposed_];
-        if (transposed_ && alpha_ == 1) return std::make_unique<PackedMatrix>(backend_, b.floats(), k, units, call.threads());
+        if (transposed_ && alpha_ == 1)
+            return std::make_unique<PackedMatrix>(backend_, b.floats(), k, units, call.threads());
         std::vector<float> by_unit(size_t(b.size()));
         if (transposed_) std::copy_n(b.floats(), b.size(), by_unit.data());
         else if (b.size() > 0) transpose(*backend_.kernels, b.floats(), units, k, units, by_unit.data(), k);

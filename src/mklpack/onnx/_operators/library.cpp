@@ -45,7 +45,9 @@ ort::CustomOp table() {
     t.GetInputMemoryType = [](Op, size_t) { return ort::default_memory; };
     t.GetOutputTypeCount = [](Op op) { return definition(op).outputs; };
     t.GetOutputType = [](Op, size_t) { return ort::float32; };
-    t.GetOutputCharacteristic = [](Op op, size_t) { return definition(op).outputs > 1 ? ort::optional : ort::required; };
+    t.GetOutputCharacteristic = [](Op op, size_t) {
+        return definition(op).outputs > 1 ? ort::optional : ort::required;
+    };
     t.CreateKernelV2 = [](Op op, const OrtApi*, const OrtKernelInfo* info, void** node) {
         return reporting([&] {
             const Attributes attributes(info);
@@ -69,10 +71,12 @@ bool read_entries(const void* entries) {
 
 // Sessions keep pointers to the domain and its tables, so they last as long as the process.
 OrtCustomOpDomain* make_domain() {
-    static const Registered all[] = {{table(), &recurrent}, {table(), &cell}, {table(), &dense}, {table(), &convolution}};
+    static const Registered all[] = {
+        {table(), &recurrent}, {table(), &cell}, {table(), &dense}, {table(), &convolution}};
     OrtCustomOpDomain* domain;
     check(api.CreateCustomOpDomain(domain_name, &domain));
-    for (const Registered& each : all) check(api.CustomOpDomain_Add(domain, reinterpret_cast<const OrtCustomOp*>(&each)));
+    for (const Registered& each : all)
+        check(api.CustomOpDomain_Add(domain, reinterpret_cast<const OrtCustomOp*>(&each)));
     return domain;
 }
 

@@ -86,7 +86,8 @@ Tensor Call::input(size_t index) const {
     check(api.KernelContext_GetInputCount(context_, &count));
     if (index < count) check(api.KernelContext_GetInput(context_, index, &value));
     if (!value) {
-        if (declared.presence == ort::required) throw Error{ort::invalid_argument, tensor.name + std::string(" is missing")};
+        if (declared.presence == ort::required)
+            throw Error{ort::invalid_argument, tensor.name + std::string(" is missing")};
         return tensor;
     }
 

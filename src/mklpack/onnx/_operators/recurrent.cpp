@@ -11,7 +11,8 @@ enum { X, W, R, B, LENGTHS, INITIAL_H, INITIAL_C, P, W_SCALE, R_SCALE = W_SCALE 
 using Floats = std::vector<float>;
 
 // The places of our gates in ONNX's order, which has z r n for our r z n, and i o f g for our i f g o.
-const std::vector<Size> rnn_places = {0}, gru_places = {1, 0, 2}, lstm_places = {0, 2, 3, 1}, peephole_places = {0, 2, 1};
+const std::vector<Size> rnn_places = {0}, gru_places = {1, 0, 2}, lstm_places = {0, 2, 3, 1};
+const std::vector<Size> peephole_places = {0, 2, 1};
 
 // The (directions, columns, rows) integers of DynamicQuantizeLSTM, as the (directions, rows, columns) values of LSTM.
 Floats dequantize(const Tensor& weight, const Tensor& scale, const Tensor& zero) {
@@ -72,7 +73,8 @@ std::unique_ptr<Layer> pack(LayerOptions options, bool coupled, const Call& call
     Parameters parameters;
     const auto add = [&](const float* all, Size index, const std::vector<Size>& places, Size each) {
         float* added = parameters.add(all + index * Size(places.size()) * each, places, each).data();
-        if (coupled) std::transform(added, added + each, added + each, std::negate<>());  // 1 - sigmoid(z) is sigmoid(-z)
+        // 1 - sigmoid(z) is sigmoid(-z).
+        if (coupled) std::transform(added, added + each, added + each, std::negate<>());
     };
     for (Size d = 0; d < directions; ++d) {
         add(input_weights, d, gates, hidden * design.inputs);
@@ -159,7 +161,8 @@ private:
         shape[size_t(direction_axis)] = layer.directions;
         const Size row = layer.hidden * item, plane = times(shape[2], row);
         const Size strides[] = {times(shape[1], plane), plane, row};
-        return Series{bytes(call.output(0, shape)), strides[step_axis_], strides[sequence_axis_], strides[direction_axis]};
+        char* y = bytes(call.output(0, shape));
+        return Series{y, strides[step_axis_], strides[sequence_axis_], strides[direction_axis]};
     }
 
     LayerOptions options_;

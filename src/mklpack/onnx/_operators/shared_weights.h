@@ -1,6 +1,6 @@
 // Packed weights, made at a node's first call and freed with the last node that has them.
 //
-// ONNX Runtime shows a new kernel only the constants of its own graph, not those of the graphs around it. A call sees all.
+// ONNX Runtime shows a new kernel only the constants of its own graph, not those around it. A call sees all.
 #pragma once
 
 #include <atomic>
