@@ -11,20 +11,10 @@ import os, signal, sys, threading
 import numpy as np
 import mklpack as mp
 import workload
+from workload import in_child
 
 def check():
     workload.assert_as_saved(sys.argv[1])
-
-def in_child(work):
-    if (child := os.fork()) == 0:
-        signal.alarm(120)  # a deadlock must not outlive the test
-        try:
-            work()
-        except BaseException as error:
-            sys.excepthook(type(error), error, error.__traceback__)
-            os._exit(1)
-        os._exit(0)
-    assert os.waitpid(child, 0)[1] == 0
 
 mp.set_num_threads(3)
 """

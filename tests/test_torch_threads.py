@@ -4,10 +4,10 @@ import pytest
 from workload import run
 
 START = """
-import copy, os, signal, sys, time
+import copy
 import torch
 import mklpack as mp
-from workload import count_threads
+from workload import count_threads, in_child
 
 torch.set_num_threads(1)
 plain, x = torch.nn.LSTM(256, 256), torch.randn(256, 16, 12).permute(2, 1, 0)
@@ -21,17 +21,6 @@ def check():
     y, _ = model(x)
     torch.testing.assert_close(y, want, atol=1e-5, rtol=0)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), model.weight_hh_l0)[0], slope, atol=1e-3, rtol=0)
-
-def in_child(work):
-    if (child := os.fork()) == 0:
-        signal.alarm(120)  # a deadlock must not outlive the test
-        try:
-            work()
-        except BaseException as error:
-            sys.excepthook(type(error), error, error.__traceback__)
-            os._exit(1)
-        os._exit(0)
-    assert os.waitpid(child, 0)[1] == 0
 """
 
 SHARING = """

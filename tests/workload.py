@@ -7,6 +7,7 @@ processes only need to show that they do not change.
 import ctypes
 import functools
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -67,6 +68,18 @@ def assert_as_saved(path):
 
 def count_threads():
     return len(os.listdir("/proc/self/task"))
+
+
+def in_child(work):
+    if (child := os.fork()) == 0:
+        signal.alarm(120)  # a deadlock must not outlive the test
+        try:
+            work()
+        except BaseException as error:
+            sys.excepthook(type(error), error, error.__traceback__)
+            os._exit(1)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def run(script, *arguments, **variables):
