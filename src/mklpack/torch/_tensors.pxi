@@ -79,11 +79,8 @@ def fingerprint(list tensors, count_edits):
     cdef size_t* numbers = <size_t*><char*>marks
     for i, tensor in enumerate(tensors):
         numbers[3 * i], numbers[3 * i + 1], numbers[3 * i + 2] = <size_t><void*>tensor, <size_t>address(tensor), 0
-        if count_edits is not None:
-            try:
-                numbers[3 * i + 2] = count_edits(tensor)
-            except RuntimeError:  # tensors made in inference mode keep no count
-                pass
+        if count_edits is not None and not tensor.is_inference():  # those keep no count
+            numbers[3 * i + 2] = count_edits(tensor)
     return marks
 
 
