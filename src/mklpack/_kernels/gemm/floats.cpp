@@ -135,17 +135,27 @@ void outer_product(const Outer* outer, void* scratch) {
 // Short runs are summed as they are, and the runs in double.
 template <class T>
 void column_sums(Rows a, Rows b, Size rows, Size m, double* totals) {
-    constexpr Size run = 32;
-    for (Size start = 0; start < rows; start += run) {
-        const Size end = lesser(start + run, rows);
-        for_vectors<T>(m, [&](Size i, auto count) {
-            Vec<T> sum{};
-            for (Size r = start; r < end; ++r) {
-                const Vec<T> value = load(row_of<const T>(a, r) + i, count);
-                sum += b.data ? value * load(row_of<const T>(b, r) + i, count) : value;
+    constexpr Size run = 32, width = 4096 / sizeof(T);
+    // Along the rows, which is the order that memory serves best.
+    for (Size first = 0; first < m; first += width) {
+        const Size columns = lesser(width, m - first);
+        for (Size start = 0; start < rows; start += run) {
+            alignas(64) T sums[width];
+            for_vectors<T>(columns, [&](Size i, auto) { store(sums + i, Vec<T>{}); });
+            for (Size r = start; r < lesser(start + run, rows); ++r) {
+                const T *left = row_of<const T>(a, r) + first, *right = b.data ? row_of<const T>(b, r) + first : nullptr;
+                for_vectors<T>(columns, [&](Size i, auto count) {
+                    __builtin_prefetch(reinterpret_cast<const char*>(left + i) + 2 * a.stride);
+                    Vec<T> value = load(left + i, count);
+                    if (right) {
+                        __builtin_prefetch(reinterpret_cast<const char*>(right + i) + 2 * b.stride);
+                        value *= load(right + i, count);
+                    }
+                    store(sums + i, load(sums + i) + value);
+                });
             }
-            for (Size lane = 0; lane < lanes_in<T>(count); ++lane) totals[i + lane] += sum[lane];
-        });
+            for (Size i = 0; i < columns; ++i) totals[first + i] += sums[i];
+        }
     }
 }
 
