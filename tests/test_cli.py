@@ -99,6 +99,37 @@ def test_a_missing_peer_is_one_line(capsys, monkeypatch):
     ]
 
 
+def overview_of(capsys, *flags):
+    """What a run with no suite prints, which must fit a screen."""
+    assert main(["bench", *BRIEFLY, *flags]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) <= 24
+    assert max(map(len, lines)) <= 100
+    return lines
+
+
+def test_with_no_suite_one_screen_shows_a_model_the_precisions_and_named_shapes(capsys, tmp_path):
+    lines = overview_of(capsys, *NATIVE, "--peers", "numpy", "--json", str(tmp_path / "speed.json"))
+    assert any(line.split()[:4] == ["speaker", "model", "N=1", "H=256"] for line in lines)
+
+    rows = json.loads((tmp_path / "speed.json").read_text())["rows"]
+    rows = [row for row in rows if (row["layer"], row["shape"]) == ("gru", [150, 1, 256, 256])]
+    peer = min(row["seconds"] for row in rows if row["runtime"] in PEERS)
+    ours = {row["variant"]: row["seconds"] for row in rows if row["runtime"] == "native"}
+    line = next(line for line in lines if "gru inference" in line and "T=150 N=1 I=256 H=256" in line)
+    assert line.split()[9:13] == [f"{peer / ours[each]:.1f}x" for each in ("", "int16", "bfloat16", "int8")]
+
+
+def test_the_one_screen_needs_no_peer(capsys, monkeypatch):
+    monkeypatch.setattr(entrants, "find_spec", lambda module: None)
+    lines = overview_of(capsys)
+    header = next(line for line in lines if "shape" in line)
+    assert header.split()[3:] == ["native", "int16", "bfloat16", "int8"] + ["mkl"] * HAS_MKL
+    assert "torch is left out: to time it, pip install torch" in lines
+    assert not any("speaker" in line for line in lines)
+    assert "numpy" in next(line for line in lines if "lstm training" in line)
+
+
 def test_flags_pick_among_a_suites_cases():
     cases = plan_of("training", "--layers", "gru", "--lengths", "spread").entrants()
     assert {(case.layer, case.spread) for case in cases} == {("gru", True)}

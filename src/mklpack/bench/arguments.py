@@ -36,6 +36,7 @@ class Plan:
     json: Path | None
     plot: Path | None
     absent: list[str]  # a line for each runtime that is left out
+    overview: bool  # one screen, in place of every row
 
     def entrants(self) -> dict[Case, list[Entrant]]:
         """Each case once, with everyone who runs it: mklpack first."""
@@ -88,7 +89,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help="default: quick; or one ONNX file, to see what it would gain",
+        help="default: quick, on one screen; or one ONNX file, to see what it would gain",
     )
     add(
         "--inputs", type=Path, metavar="FILE", help="an .npz file of the ONNX file's inputs; default: made up"
@@ -168,6 +169,7 @@ def to_plan(options: argparse.Namespace) -> Plan:
         json=options.json,
         plot=options.plot,
         absent=[],
+        overview=not (options.suites or _describes_cases(options)),
     )
     used = dict.fromkeys(entrant.runtime for entrants in wanted.entrants().values() for entrant in entrants)
     absent = {runtime: reason for runtime in used if (reason := _why_absent(runtime))}
@@ -198,17 +200,28 @@ def _why_absent(runtime: str) -> str | None:
     return None
 
 
+def _describes_cases(options: argparse.Namespace) -> bool:
+    return bool(options.layers or options.modes or options.shapes or options.lengths)
+
+
+def _suite(name: str) -> list[Comparison]:
+    """The default suite does without its whole model if PyTorch is missing."""
+    if name == "quick" and missing_packages("torch"):
+        return [comparison for comparison in SUITES[name] if comparison.variant not in ACCELERATED]
+    return SUITES[name]
+
+
 def _comparisons(options: argparse.Namespace) -> list[Comparison]:
     for name in options.suites:
         if name not in SUITES:
             raise ValueError(f"there is no suite {name!r} (choose from {', '.join(SUITES)})")
-    if not options.suites and (options.layers or options.modes or options.shapes or options.lengths):
+    if not options.suites and _describes_cases(options):
         comparisons = _own_comparisons(options)
     else:
         comparisons = [
             replace(comparison, cases=[case for case in comparison.cases if _is_picked(case, options)])
             for name in dict.fromkeys(options.suites or ["quick"])
-            for comparison in SUITES[name]
+            for comparison in _suite(name)
         ]
         if not any(comparison.cases for comparison in comparisons):
             raise ValueError(

@@ -71,13 +71,25 @@ class Case:
     option: str = ""  # "layer_norm", "recurrent_dropout" or "resets", for training
 
     def __str__(self) -> str:
+        return self.described(",".join(map(str, self.shape)))
+
+    def described(self, shape: str) -> str:
         layer = self.layer if self.depth == 1 else f"{self.depth}-layer {self.layer}"
         layer += f" with {self.option}" * bool(self.option)
-        return f"{layer} {self.mode} {','.join(map(str, self.shape))}{' spread' * self.spread}"
+        return f"{layer} {self.mode} {shape}{' spread' * self.spread}"
 
     @property
     def family(self) -> str:
         return LAYERS[self.layer]
+
+    @property
+    def named_shape(self) -> str:
+        """Such as "T=100 N=1 I=64 H=64". Sizes go unnamed where their number varies."""
+        family = FAMILIES[self.family]
+        if len(family.ranks) > 1:
+            return ",".join(map(str, self.shape))
+        axes = family.axes.split(",")
+        return " ".join(f"{axis}={size}" for axis, size in zip(axes, self.shape, strict=True))
 
     @property
     def steps_per_call(self) -> int:

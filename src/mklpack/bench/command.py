@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 import mklpack
-from mklpack.bench import report
+from mklpack.bench import overview, report
 from mklpack.bench.arguments import STDOUT, Plan, write_json
 from mklpack.bench.harness import Harness, measure_peak
 from mklpack.bench.results import Results
@@ -30,14 +30,19 @@ def run(plan: Plan) -> int:
     with closing(harness), progress:
         task = progress.add_task("loading", total=len(entrants))
         versions = harness.versions()
-        report.show_heading(console, machine, versions, results)
+        if not plan.overview:
+            report.show_heading(console, machine, versions, results)
         for done, case in enumerate(entrants):
             progress.update(task, description=str(case), completed=done, refresh=True)
             results.rows[case] = harness.run(case, entrants[case])
-            report.show_case(console, case, results)
+            if not plan.overview:
+                report.show_case(console, case, results)
 
     summaries = results.summaries(plan.comparisons, plan.backends)
-    report.show_summaries(console, summaries)
+    if plan.overview:
+        overview.show(console, machine, plan.backends, results)
+    else:
+        report.show_summaries(console, summaries)
     if plan.json:
         document = {"machine": machine, "versions": versions, **report.as_json(results, summaries)}
         write_json(document, plan.json)

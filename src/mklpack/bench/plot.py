@@ -19,14 +19,17 @@ _COLOURS = {
     "onnxruntime": "#009E73",
     "openvino": "#E69F00",
 }
+# The variants of `native` differ in colour too: a run of one backend is mostly about them.
+_VARIANT_COLOURS = {"frozen": "#56B4E9", "int16": "#117733", "int8": "#882255"}
 _PEER_MARKERS = {"torch": "^", "onnxruntime": "s", "openvino": "D", "numpy": "v", "sgemm": "p"}
 _OUR_MARKERS = {
     "": "o",
+    "accelerate": "o",
     "bfloat16": "P",
     "int16": "d",
     "int8": "X",
     "all int8": "h",
-    "frozen": "*",
+    "frozen": "s",
     "frozen int16": "d",
     "frozen int8": "X",
 }
@@ -35,14 +38,13 @@ _NAMES = {"torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVI
 
 def draw(results: Results, processor: str, path: Path) -> None:
     cases = list(results.rows)
-    has_peers = all(
-        any(not row.entrant.is_ours and row.failure is None for row in rows) for rows in results.rows.values()
-    )
+    baselines = [results.baseline(case, threads) for case in cases for threads in results.peaks]
+    peers = {row.entrant.runtime for row in baselines if row} if all(baselines) else set()
     figure = Figure(figsize=(4 + 4 * len(results.peaks), 1.9 + 0.26 * len(cases)), layout="constrained")
     panels = figure.subplots(1, len(results.peaks), sharex=True, sharey=True, squeeze=False)[0]
     for axes, threads in zip(panels, results.peaks, strict=True):
-        _draw_panel(axes, results, threads, has_peers)
-    panels[0].set_yticks(range(len(cases)), [str(case) for case in cases])
+        _draw_panel(axes, results, threads, peers)
+    panels[0].set_yticks(range(len(cases)), [case.described(case.named_shape) for case in cases])
     panels[0].set_ylim(len(cases) - 0.4, -0.6)
     figure.suptitle(processor, parse_math=False)
     handles, labels = panels[0].get_legend_handles_labels()
@@ -50,18 +52,31 @@ def draw(results: Results, processor: str, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def _draw_panel(axes: Axes, results: Results, threads: int, has_peers: bool) -> None:
+def _label(entrant: Entrant, names_backend: bool) -> str:
+    if entrant.is_ours:
+        return f"mklpack {entrant if names_backend else entrant.variant}".strip()
+    return f"{_NAMES.get(entrant.runtime, entrant.runtime)} {entrant.variant}".strip()
+
+
+def _colour(entrant: Entrant) -> str:
+    own = _VARIANT_COLOURS.get(entrant.precision or entrant.variant) if entrant.runtime == "native" else None
+    return own or _COLOURS.get(entrant.runtime, "#666666")
+
+
+def _draw_panel(axes: Axes, results: Results, threads: int, peers: set[str]) -> None:
+    """`peers` are those that are the fastest on some case; none if a case has no peer."""
     # Entrant -> line -> speed. A peer's ways of running in float32 are one mark, at the fastest.
     marks: dict[Entrant, dict[int, float]] = {}
-    for line, rows in enumerate(results.rows.values()):
+    for line, (case, rows) in enumerate(results.rows.items()):
         timed = [row for row in rows if row.threads == threads and row.failure is None]
-        peers = [row.seconds for row in timed if has_peers and not row.entrant.is_ours]
+        baseline = results.baseline(case, threads) if peers else None
         for row in timed:
             plain_torch = row.entrant.runtime == "torch" and not row.entrant.precision
             entrant = Entrant("torch") if plain_torch else row.entrant
             speeds = marks.setdefault(entrant, {})
-            speeds[line] = max(speeds.get(line, 0), min(peers, default=timed[0].seconds) / row.seconds)
+            speeds[line] = max(speeds.get(line, 0), (baseline or timed[0]).seconds / row.seconds)
 
+    backends = {entrant.runtime for entrant in marks if entrant.is_ours}
     for entrant, speeds in marks.items():
         runtime, ours = entrant.runtime, entrant.is_ours
         axes.plot(
@@ -70,12 +85,10 @@ def _draw_panel(axes: Axes, results: Results, threads: int, has_peers: bool) -> 
             linestyle="",
             marker=_OUR_MARKERS.get(entrant.variant, "h") if ours else _PEER_MARKERS[runtime],
             markersize=8 if ours else 6,
-            color=_COLOURS.get(runtime, "#666666"),
+            color=_colour(entrant),
             fillstyle="full" if ours else "left" if entrant.variant else "none",
             zorder=4 if ours else 3,
-            label=f"mklpack {entrant}"
-            if ours
-            else f"{_NAMES.get(runtime, runtime)} {entrant.variant}".strip(),
+            label=_label(entrant, names_backend=len(backends) > 1),
         )
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
@@ -83,9 +96,8 @@ def _draw_panel(axes: Axes, results: Results, threads: int, has_peers: bool) -> 
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:.3g}\N{MULTIPLICATION SIGN}"))
     axes.update_datalim([(0.5, 0), (2, 0)])
-    axes.set_xlabel(
-        f"speed relative to {'the fastest peer' if has_peers else 'the first row'} (right is faster)"
-    )
+    names = [_NAMES.get(peer, peer) for peer in peers] or ["the first row"]
+    axes.set_xlabel(f"speed-up over {names[0] if len(names) == 1 else 'the fastest peer'} (right is faster)")
     axes.set_title(f"{threads} thread{'s' * (threads > 1)}")
     axes.grid(color="#e6e6e6")
     axes.tick_params(length=0)

@@ -28,6 +28,10 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.2f} {unit}"
 
 
+def failure(row: Row) -> str:
+    return f"{row.entrant}, threads {row.threads}: {row.failure}"
+
+
 def _figure(value: float | None, form: str) -> str:
     return "-" if value is None else form.format(value)
 
@@ -44,7 +48,7 @@ def show_heading(
 
 
 def show_case(console: Console, case: Case, results: Results) -> None:
-    console.print(str(case), style="bold")
+    console.print(case.described(case.named_shape), style="bold")
     table = _table(_ROW_COLUMNS, header=False)
     for row in results.rows[case]:
         if row.failure is None:
@@ -63,9 +67,7 @@ def show_case(console: Console, case: Case, results: Results) -> None:
         console.print(table)
     for row in results.rows[case]:
         if row.failure is not None:
-            console.print(
-                f" {row.entrant}, threads {row.threads}: {row.failure}", style="red", soft_wrap=True
-            )
+            console.print(f" {failure(row)}", style="red", soft_wrap=True)
 
 
 def show_summaries(console: Console, summaries: list[Summary]) -> None:

@@ -68,6 +68,12 @@ class Results:
         rows = [row for row in self.rows[case] if row.entrant in wanted and row.threads == threads]
         return min((row.seconds for row in rows if row.failure is None), default=None)
 
+    def baseline(self, case: Case, threads: int) -> Row | None:
+        """The fastest peer in float32."""
+        timed = [row for row in self.rows[case] if row.threads == threads and row.failure is None]
+        peers = [row for row in timed if not row.entrant.is_ours and not row.entrant.precision]
+        return min(peers, key=lambda row: row.seconds, default=None)
+
     def share_of_peak(self, row: Row) -> float | None:
         speed = row.flops_per_second
         return speed and speed / self.peaks[row.threads]

@@ -164,6 +164,19 @@ def _grid(
     ]
 
 
+def _quick() -> list[Comparison]:
+    model = whole_models(_grid(["speaker"], "inference", [(1, 256)]))
+    layers = _grid(["lstm", "gru"], "inference", [(150, 1, 256, 256), (100, 16, 128, 128)])
+    return [
+        *(comparison for comparison in model if comparison.against == TORCH),
+        Comparison("inference", layers),
+        *(Comparison(f"inference, {precision}", layers, ITSELF, precision) for precision in PRECISIONS),
+        Comparison("one streaming step", _grid(["lstm"], "streaming", [(100, 1, 64, 64)])),
+        Comparison("training step", _grid(["lstm", "gru"], "training", [(100, 16, 128, 128)])),
+        Comparison("packed product", _grid(["matmul"], "inference", [(4, 256, 1024)])),
+    ]
+
+
 def _training(title: str, shapes: list[Shape]) -> list[Comparison]:
     return [
         Comparison(f"{title}, {names}, {lengths} lengths", _grid(layers, "training", shapes, spread), TORCH)
@@ -224,15 +237,11 @@ def _deepbench(mode: str, problems: _Problems) -> list[Case]:
 
 
 SUITES: dict[str, list[Comparison]] = {
-    "quick": [
-        Comparison(
-            "inference", _grid(["lstm", "gru"], "inference", [(150, 1, 256, 256), (100, 16, 128, 128)])
-        ),
-        Comparison("one streaming step", _grid(["lstm"], "streaming", [(100, 1, 64, 64)])),
-        Comparison("training step", _grid(["lstm", "gru"], "training", [(100, 16, 128, 128)])),
-        Comparison("packed product", _grid(["matmul"], "inference", [(4, 256, 1024)])),
+    "quick": _quick(),
+    "inference": [
+        Comparison("inference", _grid(RECURRENT, "inference")),
+        *(Comparison(f"{layer.upper()} inference", _grid([layer], "inference")) for layer in RECURRENT),
     ],
-    "inference": [Comparison("inference", _grid(RECURRENT, "inference"))],
     # With several thread counts, the summary has what each gains.
     "one-sequence": [
         Comparison(
