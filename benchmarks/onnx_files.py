@@ -105,18 +105,18 @@ def silero(streams: int, _: Path) -> tuple[Path, Feed]:
 
 GROUPS: dict[str, dict[str, Callable[[Path], tuple[Path, Feed]]]] = {
     "recurrent": {
-        "speaker, 1": partial(exported, torch_models.Speaker, 1, 256, ["spectra"]),
-        "speaker, 16": partial(exported, torch_models.Speaker, 16, 256, ["spectra"]),
-        "tagger, 1": partial(exported, torch_models.Tagger, 1, 256, ["words", "lengths"]),
-        "tagger, 32": partial(exported, torch_models.Tagger, 32, 256, ["words", "lengths"]),
-        "GRU masker, 1": partial(exported, Masker, 1, 256, ["spectra"]),
-        "GRU masker, 16": partial(exported, Masker, 16, 256, ["spectra"]),
+        "speaker, N=1": partial(exported, torch_models.Speaker, 1, 256, ["spectra"]),
+        "speaker, N=16": partial(exported, torch_models.Speaker, 16, 256, ["spectra"]),
+        "tagger, N=1": partial(exported, torch_models.Tagger, 1, 256, ["words", "lengths"]),
+        "tagger, N=32": partial(exported, torch_models.Tagger, 32, 256, ["words", "lengths"]),
+        "GRU masker, N=1": partial(exported, Masker, 1, 256, ["spectra"]),
+        "GRU masker, N=16": partial(exported, Masker, 16, 256, ["spectra"]),
     },
-    "silero": {"silero, 1": partial(silero, 1), "silero, 64": partial(silero, 64)},
+    "silero": {"silero, N=1": partial(silero, 1), "silero, N=64": partial(silero, 64)},
     "other": {
-        "transformer, 1": partial(exported, Transformer, 1, 256, ["tokens"]),
-        "transformer, 8": partial(exported, Transformer, 8, 256, ["tokens"]),
-        "line reader, 1": partial(exported, Reader, 1, 48, ["image"]),
+        "transformer, N=1": partial(exported, Transformer, 1, 256, ["tokens"]),
+        "transformer, N=8": partial(exported, Transformer, 8, 256, ["tokens"]),
+        "line reader, N=1": partial(exported, Reader, 1, 48, ["image"]),
     },
 }
 
@@ -147,9 +147,9 @@ def main() -> None:
                     if quantized:
                         sessions[THEIR_INT8] = onnxruntime.InferenceSession(quantized, options_for(threads))
                     plain, *rows = compare(sessions, feed, threads, args.time, args.rounds)
-                    figures = (f"{row.name} {row.speedup:5.2f}x ({row.difference:.0e})" for row in rows)
+                    figures = (f"{row.name} {row.speedup:5.2f}x, off by {row.difference:.0e}" for row in rows)
                     print(
-                        f"{title:15} {threads} threads  {PLAIN} {duration(plain.seconds):>10} ",
+                        f"{title:17} {threads} threads  {PLAIN} {duration(plain.seconds):>10} ",
                         *figures,
                         sep="  ",
                     )

@@ -49,7 +49,7 @@ def tiny_streams() -> None:
 
 
 def calls_on_rows() -> None:
-    print("\n| LSTM(32, 32), 4 rows | µs | In plain steps |\n|---|--:|--:|")
+    print("\n| LSTM(32, 32), 4 rows | µs a call | In plain steps |\n|---|--:|--:|")
     stream, x, rows = mp.LSTM(32, 32).stream(4), noise(4, 32), [2, 0, 3, 1]
     calls = {
         "step(x)": partial(stream.step, x),
@@ -63,7 +63,8 @@ def calls_on_rows() -> None:
 
 
 def cells() -> None:
-    print(f"\n| Share of the peak | {' | '.join(map(str, SHAPES))} |\n|---|{'--:|' * len(SHAPES)}")
+    print(f"\n| Share of the peak, by (T, N, I, H) | {' | '.join(map(str, SHAPES))} |")
+    print(f"|---|{'--:|' * len(SHAPES)}")
     peak = measure_peak(1)
     shares: dict[str, list[str]] = {name: [] for name in CELLS}
     for steps, batch, inputs, hidden in SHAPES:

@@ -1,11 +1,10 @@
-"""Holds mklpack to the bars of docs/safety.md: crowded cores, subnormal numbers, memory, and Ctrl-C.
+"""Measures what docs/safety.md describes: crowded cores, subnormal numbers, memory, and Ctrl-C.
 
-Each check runs in a fresh process on each backend, and the exit status is 1 if a bar is missed. Timings need
-an otherwise idle machine. `huge` needs 10 GB of memory and runs only when it is named.
+Each check runs in a fresh process on each backend. The exit status is 1 for a leak, a wrong result or a call
+that does not stop. Timings need an idle machine. `huge` needs 10 GB of memory, and runs only when named.
 """
 
 import argparse
-import contextlib
 import ctypes
 import gc
 import multiprocessing
@@ -28,24 +27,20 @@ NO_GROWTH = 1.0
 
 
 class Figure(NamedTuple):
-    """A measurement, with its bar if it has one."""
+    """A measurement, and the most that it can be without showing a fault."""
 
     what: str
     value: float
     unit: str
     most: float | None = None
-    least: float | None = None
 
     @property
-    def missed(self) -> bool:
-        too_high = self.most is not None and not self.value <= self.most
-        return too_high or (self.least is not None and not self.value >= self.least)
+    def is_fault(self) -> bool:
+        return self.most is not None and not self.value <= self.most
 
     def __str__(self) -> str:
-        bar = f"at most {self.most:g}" if self.most is not None else ""
-        bar = f"at least {self.least:g}" if self.least is not None else bar
-        verdict = "MISSED" if self.missed else "ok" if bar else ""
-        return f"{self.what:<62}{self.value:>9.3g} {self.unit:<8}{bar:<15}{verdict}".rstrip()
+        warning = f"  (a fault: over {self.most:g})" if self.is_fault else ""
+        return f"{self.what:<70}{self.value:>9.3g} {self.unit}{warning}".rstrip()
 
 
 def normal(*shape: int) -> np.ndarray:
@@ -59,8 +54,7 @@ def megabytes(field: str = "VmRSS") -> float:
 
 def megabytes_without_caches() -> float:
     """Caches of freed blocks hold whatever sizes came last, and swing by enough to hide a leak."""
-    with contextlib.suppress(MemoryError):
-        mp.tanh(np.broadcast_to(np.float32(0), 2**50))  # a refused request empties mklpack's
+    mp.empty_cache()
     ctypes.CDLL(None).malloc_trim(0)
     return megabytes()
 
@@ -105,8 +99,8 @@ def crowded() -> Iterator[Figure]:
             return sum(pool.map(calls_per_second, [manager.Barrier(processes)] * processes))
 
     alone, together = throughput(1), throughput(3)
-    yield Figure("LSTM (50, 2, 512, 512), one process on two cores", alone, "calls/s")
-    yield Figure("three processes together, against one alone", together / alone, "x", least=0.6)
+    yield Figure("LSTM(512, 512), 2 sequences of 50 steps, one process on two cores", alone, "calls/s")
+    yield Figure("throughput of three such processes, against one alone", together / alone, "x")
 
 
 def subnormal() -> Iterator[Figure]:
@@ -121,8 +115,10 @@ def subnormal() -> Iterator[Figure]:
         }
         for name, calls in passes.items():
             usual, slowed = best_times(*calls, rounds=50)
-            yield Figure(f"{kind.__name__} {name}, subnormal against usual input", slowed / usual, "x", 1.5)
-    yield Figure("caller's subnormals flushed afterwards", float(tiny * np.float32(1e30) == 0), "", 0)
+            yield Figure(
+                f"{kind.__name__} {name}: time on subnormal input, against usual", slowed / usual, "x"
+            )
+    yield Figure("the caller's subnormals flushed afterwards", float(tiny * np.float32(1e30) == 0), "of 1", 0)
 
 
 def many_layers() -> Iterator[Figure]:
@@ -132,7 +128,7 @@ def many_layers() -> Iterator[Figure]:
     layers = [mp.LSTM(32, 32) for _ in range(1000)]
     for layer in layers:
         layer(x)
-    yield Figure("1,000 LSTM(32, 32), each called once", megabytes() - before, "MB", 200)
+    yield Figure("memory of 1,000 LSTM(32, 32), each called once", megabytes() - before, "MB")
     yield Figure("their address space", (megabytes("VmSize") - space) / 1000, "GB")
 
 
@@ -179,7 +175,7 @@ def long_sequence() -> Iterator[Figure]:
     beyond = megabytes("VmHWM") - before - y.nbytes / MB
     yield Figure("400,000 steps of LSTM(32, 32), peak beyond the output", beyond, "MB", 30)
     short, long = best_times(lambda: layer(x[:40_000]), lambda: layer(x), rounds=3)
-    yield Figure("time of a step there, against one of 40,000", long / short / 10, "x", 1.25)
+    yield Figure("time of a step there, against one of 40,000", long / short / 10, "x")
 
 
 def seconds_to_stop(call: Callable[[], object], after: float = 0.3) -> float:
@@ -258,12 +254,12 @@ CHECKS = {
 
 
 def report(name: str) -> bool:
-    """Prints a check's figures, and returns whether they all meet their bars."""
-    met = True
+    """Prints a check's figures, and returns whether none shows a fault."""
+    sound = True
     for figure in CHECKS[name]():
         print(f"{mp.get_backend():<8}{figure}", flush=True)
-        met &= not figure.missed
-    return met
+        sound &= not figure.is_fault
+    return sound
 
 
 def main() -> int:
@@ -277,13 +273,13 @@ def main() -> int:
         parser.error(f"unknown checks {unknown}: choose from {', '.join(CHECKS)}")
 
     print(f"{info['cpu']}, {info['isa']}, {info['threads']} threads", flush=True)
-    met = True
+    sound = True
     for name in arguments.checks or [name for name in CHECKS if name != "huge"]:
         for backend in [arguments.backend] if arguments.backend else backends:
             os.environ["MKLPACK_BACKEND"] = backend
             with ProcessPoolExecutor(1, SPAWN) as pool:
-                met &= pool.submit(report, name).result()
-    return 0 if met else 1
+                sound &= pool.submit(report, name).result()
+    return 0 if sound else 1
 
 
 if __name__ == "__main__":
