@@ -59,7 +59,7 @@ typedef struct {
 
 /* A matrix that multiplies straight from b, in full precision: the quickest way for a few rows. It needs no freeing. */
 Matrix mp_matrix(Backend backend, Rows b, int transposed, ptrdiff_t k, ptrdiff_t units, ptrdiff_t gates);
-/* Packs it, in the backend's precision; a narrow one needs it transposed. b is not read after this. */
+/* Packs it, in the backend's precision; a narrow one needs it transposed. b is not read after this. A narrow precision needs it transposed. */
 int mp_matrix_pack(Matrix* matrix, const Threads* threads);
 void mp_matrix_free(Matrix* matrix);
 

@@ -9,12 +9,14 @@ cdef extern from *:
     extern const MklKernels* const mklpack_mkl_kernels[2];"""
     const char mklpack_mkl_kernels
 
-cdef extern from "mkl.h" nogil:
+cdef extern from "mkl_service.h" nogil:
+    void mkl_get_version_string(char*, int)
+
+cdef extern from "mkl_cblas.h" nogil:
     enum:
         CblasRowMajor, CblasNoTrans
     void cblas_sgemm_64(int, int, int, long long, long long, long long, float, const float*, long long,
                         const float*, long long, float, float*, long long)
-    void mkl_get_version_string(char*, int)
 
 kernels = PyCapsule_New(<void*>&mklpack_mkl_kernels, b"mklpack.MklKernels", NULL)
 

@@ -7,12 +7,12 @@ namespace MKLPACK_ISA {
 namespace {
 
 struct Bfloat16 : NarrowScheme {
-    using Sum = Floats;
+    using Sum = Singles;
     static constexpr Size depth = 2, span = 256, header = 0, left_header = 0;
     static constexpr int sums = registers * 3 / 4, rows = lesser(6, sums / line_vectors);
 
-    static MKLPACK_INLINE Floats low_halves(Words pairs) { return Floats(Vec<uint32_t>(pairs) << 16); }
-    static MKLPACK_INLINE Floats result(Sum sum, const char*, const char*) { return sum; }
+    static MKLPACK_INLINE Singles low_halves(Words pairs) { return Singles(Vec<uint32_t>(pairs) << 16); }
+    static MKLPACK_INLINE Singles result(Sum sum, const char*, const char*) { return sum; }
 
     static void round_unit(const float* weights, Size k, char* values, char*) {
         round_to_bfloat16(weights, k, reinterpret_cast<uint16_t*>(values));
@@ -21,7 +21,7 @@ struct Bfloat16 : NarrowScheme {
 #ifdef MKLPACK_DOT
     static MKLPACK_INLINE Sum step(Sum sum, Words a, Words b) {
 #ifdef MKLPACK_EMULATED
-        return fma(low_halves(a), low_halves(b), fma(Floats(a & -0x10000), Floats(b & -0x10000), sum));
+        return fma(low_halves(a), low_halves(b), fma(Singles(a & -0x10000), Singles(b & -0x10000), sum));
 #else
         return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 #endif
@@ -32,12 +32,12 @@ struct Bfloat16 : NarrowScheme {
     static constexpr Size left_bytes = 8;
     static constexpr int parts = 2;
 
-    static MKLPACK_INLINE Floats left(const char* p) { return splat(read<float>(p)); }
-    static MKLPACK_INLINE Floats right(const char* p, int part) {
+    static MKLPACK_INLINE Singles left(const char* p) { return splat(read<float>(p)); }
+    static MKLPACK_INLINE Singles right(const char* p, int part) {
         static const volatile Words high = Words{} - 0x10000;  // read each time: a full tile has no register for it
-        return part ? Floats(read<Words>(p) & high) : low_halves(read<Words>(p));
+        return part ? Singles(read<Words>(p) & high) : low_halves(read<Words>(p));
     }
-    static MKLPACK_INLINE Sum step(Sum sum, Floats a, Floats b) { return fma(a, b, sum); }
+    static MKLPACK_INLINE Sum step(Sum sum, Singles a, Singles b) { return fma(a, b, sum); }
     static void round_row(const float* row, Size k, char* out) {
         float* copy = reinterpret_cast<float*>(out);
         for_vectors<float>(k, [&](Size i, auto count) { store(copy + i, load(row + i, count)); });

@@ -107,8 +107,8 @@ struct Int16 : NarrowScheme {
 #endif
 
     static MKLPACK_INLINE Sum step(Sum sum, Words a, Words b) { return add_halves(sum, a, b); }
-    static MKLPACK_INLINE Floats result(Sum sum, const char* a, const char* b) {
-        return int16_value(sum, read<Floats>(b), read<Floats>(b + line_bytes), read<float>(a - sizeof(float)));
+    static MKLPACK_INLINE Singles result(Sum sum, const char* a, const char* b) {
+        return int16_value(sum, read<Singles>(b), read<Singles>(b + line_bytes), read<float>(a - sizeof(float)));
     }
 };
 
@@ -133,8 +133,8 @@ struct Int8 : NarrowScheme {
     }
 
     static MKLPACK_INLINE Sum step(Sum sum, Words a, Words b) { return add_bytes(sum, a, b); }
-    static MKLPACK_INLINE Floats result(Sum sum, const char* a, const char* b) {
-        return int8_value(sum, read<Floats>(b), read<Words>(b + line_bytes), read<Levels>(a - sizeof(Levels)));
+    static MKLPACK_INLINE Singles result(Sum sum, const char* a, const char* b) {
+        return int8_value(sum, read<Singles>(b), read<Words>(b + line_bytes), read<Levels>(a - sizeof(Levels)));
     }
 };
 

@@ -2,7 +2,9 @@
 //
 // The _64 entry points do not depend on MKL_INTERFACE_LAYER. This file is compiled for the baseline and for AVX2,
 // which halves the time of rounding and scaling around a narrow product.
-#include <mkl.h>
+#include <mkl_cblas.h>
+#include <mkl_service.h>
+#include <mkl_vml.h>
 
 #include <cstdlib>
 

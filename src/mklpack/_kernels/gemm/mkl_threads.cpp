@@ -1,6 +1,7 @@
 #include "_kernels/gemm/mkl_threads.h"
 
-#include <mkl.h>
+#include <mkl_cblas.h>
+#include <mkl_service.h>
 
 #include <cstdlib>
 

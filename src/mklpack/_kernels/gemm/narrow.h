@@ -8,7 +8,7 @@
 
 namespace MKLPACK_ISA {
 
-using Floats = Vec<float>;
+using Singles = Vec<float>;
 using Words = Vec<int32_t>;
 
 template <class T>
@@ -21,7 +21,7 @@ MKLPACK_INLINE T read(const char* p) {
 // Copies four bytes to every lane: as a float, which takes no arithmetic unit on AMD processors.
 template <size_t... i>
 MKLPACK_INLINE Words splat_word(float word, std::index_sequence<i...>) {
-    return Words(in_register(Floats{(void(i), word)...}));
+    return Words(in_register(Singles{(void(i), word)...}));
 }
 
 // What most of these Schemes share: a lane is a word of Scheme::depth values, and so is a row's part of a line.
