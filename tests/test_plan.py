@@ -2,12 +2,17 @@
 
 import functools
 import itertools
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import CELLS, STEP, Problem, assert_all_close, assert_all_equal, gradients_of
+from workload import SANITIZED
 
 import mklpack as mp
 from mklpack._base import backends
@@ -128,6 +133,41 @@ def test_every_way_of_sharing_gives_the_reference(engine, on_threads, problem):
         assert_all_close(shared, problem.expected, 1e-5)
         if engine.backend == "native":
             assert_all_equal(shared, alone)
+
+
+@pytest.mark.parametrize(
+    ("cls", "sizes"), [(mp.GRU, (256, 64, 5)), (mp.LSTM, (161, 32, 5)), (mp.RNN, (900, 48, 7))]
+)
+def test_a_pipeline_with_one_heavy_station_on_any_number_of_threads(native, on_threads, cls, sizes):
+    layer = cls(*sizes, rng=0)
+    x = np.random.default_rng(0).standard_normal((1000, sizes[0]), np.float32)
+    alone = on_threads(1, layer, x)[0]
+    for count in range(2, 17):
+        assert np.array_equal(on_threads(count, layer, x)[0], alone), count
+
+
+def test_gradients_do_not_depend_on_who_has_the_pool(native, on_threads):
+    problem = Problem.of("lstm", 64, 64, [10] * 64)
+    layer = problem.layer()
+
+    def contend():
+        with ThreadPoolExecutor(3) as pool:
+            return list(pool.map(lambda _: problem.train(layer)[1], range(12)))
+
+    first, *others = on_threads(2, contend)
+    for gradients in others:
+        assert_all_equal(gradients, first)
+
+
+@pytest.mark.skipif(SANITIZED or platform.machine() != "x86_64", reason="a thread needs a larger stack there")
+def test_a_stream_runs_on_the_smallest_stack():
+    script = """
+import threading, numpy as np, mklpack as mp
+stream, x = mp.LSTM(8, 16, backend="native").stream(2), np.ones((2, 8), np.float32)
+threading.stack_size(32768)
+threading.Thread(target=lambda: print(stream.step(x).shape)).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "(2, 16)\n"
 
 
 @pytest.mark.parametrize("counts", [(1, 4), (4, 1), (3, 2)])

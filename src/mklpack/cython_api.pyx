@@ -8,6 +8,7 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.math cimport isfinite
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
+from posix.unistd cimport getpid
 
 # Cython leaves `from ._core cimport module` out of its dependency file, and a rebuild would then be stale.
 cimport mklpack._core.engine as engine

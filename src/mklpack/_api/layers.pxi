@@ -11,7 +11,7 @@ cdef struct Version:
 
 cdef struct Layer:
     Version* current
-    int changing  # held for the few instructions that it takes to swap `current`, or to join its users
+    int changing  # the process that is swapping `current` or joining its users, which takes a few instructions
     bint trains, runs_forward
     double dropout, recurrent_dropout
 
@@ -75,7 +75,8 @@ cdef Version* new_version(const core.Stack* stack, const void* values) noexcept 
 cdef Version* acquire(const Layer* shared, Version* replacement) noexcept nogil:
     """Makes the caller a user of the layer's weights. With a replacement, it takes the layer's place as one."""
     cdef Layer* layer = <Layer*>shared
-    while atomic_exchange(&layer.changing, 1, ACQUIRE):
+    cdef int process = getpid()
+    while atomic_exchange(&layer.changing, process, ACQUIRE) == process:  # a fork inherits no lock
         pass
     cdef Version* v = layer.current
     if replacement:

@@ -91,6 +91,7 @@ cdef extern from "_core/engine.h" nogil:
     const InstructionSet* mp_instruction_sets()
     const InstructionSet* mp_instruction_set()
     void mp_set_instruction_set(const InstructionSet*)
+    bint mp_has_mkl()
     void mp_install_mkl(const MklKernels**)
     Backend mp_backend(int which, Size itemsize, int precision)
 

@@ -9,7 +9,6 @@ ACTIVATIONS = {
     "elu": c.ACT_ELU, "hard_sigmoid": c.ACT_HARD_SIGMOID, "gelu": c.ACT_GELU, "gelu_tanh": c.ACT_GELU_TANH,
 }
 
-cdef bint has_mkl = False
 cdef int chosen = c.MP_NATIVE
 
 
@@ -39,9 +38,7 @@ def get_instruction_set():
 
 
 def install_mkl(capsule):
-    global has_mkl
     c.mp_install_mkl(<const c.MklKernels**>PyCapsule_GetPointer(capsule, b"mklpack.MklKernels"))
-    has_mkl = True
 
 
 def set_default_backend(int which):
@@ -67,6 +64,6 @@ cdef class Backend:
     """The kernels of one backend, element type and precision, on the current instruction set."""
 
     def __cinit__(self, int which, Size itemsize, int precision=c.MP_FULL):
-        if which == c.MP_MKL and not has_mkl:
+        if which == c.MP_MKL and not c.mp_has_mkl():
             raise RuntimeError("MKL has not been loaded")
         self.backend = c.mp_backend(which, itemsize, precision)

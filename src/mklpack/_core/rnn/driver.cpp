@@ -12,7 +12,11 @@ Driver::Driver(const Weights& weights, Pass pass, const Schedule& schedule, cons
                ? int(plan.workers())
                : std::max(int(plan.workers()), mp_threads_for(double(workload.rows) * stack.costs[pass].step)),
            true) {
-    if (team.size < plan.workers()) plan = make_plan(costs_, workload, team.size, core_cache_bytes());
+    if (team.size >= plan.workers()) return;
+    // The lanes order a tape's rows, and with them its sums, which must not depend on who else wants the pool.
+    Workload fewer = workload;
+    if (training) fewer.lanes = plan.lanes;
+    plan = make_plan(costs_, fewer, team.size, core_cache_bytes());
 }
 
 // Packing comes first, since it takes the threads for itself.
@@ -30,13 +34,15 @@ Plan Driver::prepare(const Weights& weights, Pass pass, const Workload& workload
 int Driver::reserve(Size bytes, void* given) {
     if (!sweeps || schedule_.failed) return MP_NO_MEMORY;
     crew_bytes_ = round_up(bytes, alignof(Crew::Part));
-    const Size total = parts_bytes(plan) + (plan.lanes << plan.directions_apart) * crew_bytes_;
+    const Size crews_bytes = parts_bytes(plan) + (plan.lanes << plan.directions_apart) * crew_bytes_;
+    const Size total = crews_bytes + (plan.lanes > 1 ? plan.lanes * Size(sizeof(Group)) : 0);
     if (given || total <= Size(sizeof small_scratch_)) {
         scratch_ = given ? static_cast<char*>(given) : small_scratch_;
-        return MP_OK;
+    } else {
+        if (!(block_ = new_block(total + line_bytes))) return MP_NO_MEMORY;
+        // Blocks are aligned to only one line.
+        scratch_ = block_.get() + reinterpret_cast<uintptr_t>(block_.get()) % alignof(Crew::Part);
     }
-    if (!(block_ = new_block(total + line_bytes))) return MP_NO_MEMORY;
-    scratch_ =
-        block_.get() + reinterpret_cast<uintptr_t>(block_.get()) % alignof(Crew::Part);  // blocks are aligned to a line
+    if (plan.lanes > 1) groups = reinterpret_cast<Group*>(scratch_ + crews_bytes);
     return MP_OK;
 }

@@ -71,11 +71,12 @@ private:
 public:
     Plan plan;
     ScopedTeam team;
-    Group groups[TEAM_MOST_THREADS];
+    Group* groups = &only_group_;  // one for each lane, after `reserve`
 
 private:
+    Group only_group_;
     Block block_;
     char* scratch_ = nullptr;
     Size crew_bytes_ = 0;
-    alignas(128) char small_scratch_[16 * 1024];  // spares a short call the allocator
+    alignas(128) char small_scratch_[5 * 1024];  // spares a short call the allocator, and fits a small stack
 };

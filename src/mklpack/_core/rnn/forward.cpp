@@ -260,10 +260,10 @@ int mp_forward(const Weights* weights, const Forward* call, Tape** tape, void* s
         if (!(spare[i] = new_block(driver.round_rows(), stride))) return MP_NO_MEMORY;
         between[i] = {spare[i].get(), stride};
     }
-    const bool flipped = weights->descending.load(std::memory_order_relaxed);
+    const bool flipped = weights->flipped.load(std::memory_order_relaxed);
     // Threads that share small weights would lose more by passing this flag around than they gain.
     if (schedule.workload.steps % 2 && stack.costs[FORWARD].step > 8192)
-        weights->descending.store(!flipped, std::memory_order_relaxed);
+        weights->flipped.store(!flipped, std::memory_order_relaxed);
 
     const int status = driver.each_round([&](Size, Size) {
         for (Size turn = 0; turn < turns; ++turn) {

@@ -117,7 +117,8 @@ void assign_stations(const Costs& costs, Size crew, Size* members) {
     double before = 0;
     for (Size station = 0; station < 2 * costs.layers; ++station) {
         const double cycles = station % 2 ? step : station ? later : first;
-        members[station] = Size((before + cycles / 2) * members_per_cycle);
+        const Size by_cycles = Size((before + cycles / 2) * members_per_cycle);
+        members[station] = station ? std::min(by_cycles, members[station - 1] + 1) : 0;
         before += cycles;
     }
 }

@@ -30,7 +30,7 @@ struct Plan {
     Size chunk_rows;  // whose inputs are multiplied at once
     Size slab_rows;   // that go through one layer before the next begins on them
     double cycles;    // an estimate
-    double longest;   // the multiply-adds of the busiest thread
+    double longest;   // the multiply-adds of the busiest thread; both are 0 if there was nothing to choose
 
     Size workers() const { return lanes * crew * (directions_apart ? 2 : 1); }
 };
@@ -41,5 +41,6 @@ constexpr Size most_pipeline_threads = 16;
 // may outnumber the threads.
 Plan make_plan(const Costs& costs, const Workload& workload, Size threads, Size cache_bytes);
 
-// A pipeline's stations are each layer's input product and then its steps. This gives each its member.
+// A pipeline's stations are each layer's input product and then its steps. This gives each its member: that of the
+// station before, or the next. None may be skipped, since what a station hands on is kept for only one wave.
 void assign_stations(const Costs& costs, Size crew, Size* members);

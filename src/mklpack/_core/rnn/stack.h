@@ -65,7 +65,7 @@ struct Weights {
     const void* const* arrays;
     bool packs;
     mutable std::atomic<Sweeps*> packed[2];  // for each Pass; backward's is made on first use
-    mutable std::atomic<bool> descending;    // how the last call ended its walk; it changes no result
+    mutable std::atomic<bool> flipped;       // the next call starts at the other end of each matrix; it changes no result
 
     // NULL if there is no memory.
     const Sweeps* packed_for(Pass pass, const Threads* threads) const;

@@ -28,11 +28,10 @@ typedef struct {
 
 /* ---- What a step computes on ----
  *
- * All of it is the engine's own memory, and every row is padded to whole vectors. "Interleaved" rows have their gates
- * alternate vector by vector; the others have them one after another, as PyTorch does. */
+ * Every row but STEP_OUTPUT's is padded to whole vectors. "Interleaved" rows have their gates alternate vector by
+ * vector; the others have them one after another, as PyTorch does. */
 
-/* The buffers of a step. Going back, each holds the gradient of what it holds going forward, unless it says otherwise.
- */
+/* The buffers of a step. Going back, each holds the gradient of what it held, unless it says otherwise. */
 typedef enum {
     STEP_H,       /* the state, updated in place */
     STEP_C,
@@ -43,7 +42,7 @@ typedef enum {
     STEP_INNER,   /* the operand of a second matrix */
     STEP_PARKED,  /* a value that waits for a later stage */
     STEP_INPUT,   /* the input's product with its biases, interleaved; going back dy, which may be absent */
-    STEP_OUTPUT,
+    STEP_OUTPUT,  /* it may be the caller's y, so nothing may be written beyond its units */
     STEP_CELLS,   /* c again, if the caller wants it */
     STEP_BUFFERS
 } StepBuffer;
@@ -75,8 +74,7 @@ typedef struct {
     const void* vectors[PARAMETER_COUNT];
 } Constants;
 
-/* The context of a cell's Pointwise functions. Row r belongs to the r-th live sequence; what is absent has NULL data.
- */
+/* The context of a cell's Pointwise functions. Row r belongs to the r-th live sequence; absent data are NULL. */
 typedef struct {
     const Constants* constants;
     Rows buffers[STEP_BUFFERS];
