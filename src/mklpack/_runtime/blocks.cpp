@@ -13,6 +13,7 @@ struct alignas(64) Header {
     size_t bytes;   // what follows the header
     size_t mapped;  // the size of the mapping; 0 if the block came from malloc
     bool sparse;
+    void* allocation = nullptr;  // what malloc gave
 };
 
 constexpr size_t huge_page = 2 << 20, cache_bytes = 256 << 20;
@@ -104,10 +105,14 @@ void keep(Header* block) {
 void* mp_block_new(size_t bytes, int sparse) {
     if (bytes > PTRDIFF_MAX / 2) return nullptr;
     if (!sparse && (plain_malloc || bytes < BLOCK_LARGE_BYTES)) {
-        void* memory;
-        if (posix_memalign(&memory, alignof(Header), sizeof(Header) + bytes) != 0) return nullptr;
-        Header* block = static_cast<Header*>(memory);
-        *block = Header{bytes, 0, false};
+        // Aligned by hand: posix_memalign takes several times as long, which a short call feels. The sanitizer must
+        // see the block's true end.
+        const size_t slack = plain_malloc ? 0 : alignof(Header);
+        void* memory = plain_malloc ? nullptr : std::malloc(sizeof(Header) + bytes + slack);
+        if (plain_malloc ? posix_memalign(&memory, alignof(Header), sizeof(Header) + bytes) != 0 : !memory)
+            return nullptr;
+        Header* block = reinterpret_cast<Header*>((reinterpret_cast<uintptr_t>(memory) + slack) & -alignof(Header));
+        *block = Header{bytes, 0, false, memory};
         return block + 1;
     }
     Header* block = reuse(bytes, sparse);
@@ -124,7 +129,7 @@ size_t mp_block_bytes(const void* block) { return (static_cast<const Header*>(bl
 void mp_block_free(void* memory) {
     if (!memory) return;
     Header* block = static_cast<Header*>(memory) - 1;
-    if (!block->mapped) std::free(block);
+    if (!block->mapped) std::free(block->allocation);
     else if (block->mapped > cache_bytes / 4) unmap(block);
     else keep(block);
 }

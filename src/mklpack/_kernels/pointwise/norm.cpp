@@ -46,7 +46,7 @@ Size bytes_ahead(const NormTile& t, Size count) {
 
 template <bool with_dy>
 struct Sums {
-    Wide plain{}, products{};
+    Wide plain, products;
 
     template <class T, class Count>
     MKLPACK_INLINE void add(const T* x, const T* dy, Wide shift, Count count) {
@@ -64,19 +64,21 @@ void sum_columns(const NormTile t, const double* shift, double* plain, double* p
     memset(products, 0, size_t(t.slots) * sizeof(double));
     const auto add_rows = [&](Size first, auto rows) MKLPACK_LAMBDA {
         const T *x = start_of<T>(t.x, t, first), *dy = start_of<T>(t.dy, t, first);
-        const Size step = t.stride / Size(sizeof(T));
+        const Size step = t.stride / Size(sizeof(T)), height = rows;
         const auto add = [&](Size i, auto count) MKLPACK_LAMBDA {
             Sums<with_dy> sums{load(plain + i, count), load(products + i, count)};
             const Wide centre = load(shift + i, count);
-            for (Size r = 0; r < rows; ++r) sums.add(x + r * step + i, dy + r * step + i, centre, count);
+            _Pragma("GCC unroll 4")
+            for (Size r = 0; r < height; ++r) sums.add(x + r * step + i, dy + r * step + i, centre, count);
             store(plain + i, sums.plain, count);
             store(products + i, sums.products, count);
         };
         Size i = 0;
         for (; i + line<T> <= t.slots; i += line<T>) {
-            for (Size r = 0; r < rows; ++r) {
+            _Pragma("GCC unroll 4")
+            for (Size r = 0; r < height; ++r) {
                 // Rows that touch are fetched in the order of their addresses, which memory serves faster.
-                const Size at = step == t.slots ? i * rows + r * line<T> : r * step + i;
+                const Size at = step == t.slots ? i * height + r * line<T> : r * step + i;
                 fetch(ahead, x + at);
                 if (with_dy) fetch(ahead, dy + at);
             }
@@ -98,6 +100,8 @@ MKLPACK_INLINE void sum_slot(const NormTile& t, Size slot, Size first, Size end,
     constexpr Size chains = 4;  // to cover the latency of an addition
     const Wide centre = splat(shift);
     Sums<with_dy> sums[chains];
+    MKLPACK_UNROLL
+    for (Size c = 0; c < chains; ++c) sums[c].plain = sums[c].products = Wide{};
     double last_plain = 0, last_products = 0;
     for (Size r = first; r < end; ++r) {
         const T *x = start_of<T>(t.x, t, r) + slot * t.run, *dy = start_of<T>(t.dy, t, r) + slot * t.run;
@@ -106,11 +110,12 @@ MKLPACK_INLINE void sum_slot(const NormTile& t, Size slot, Size first, Size end,
             if (with_dy) fetch(ahead, dy + i);
         };
         Size i = 0;
-        while (i + chains * wide_lanes <= t.run) {
+        for (; i + chains * wide_lanes <= t.run; i += chains * wide_lanes) {
             MKLPACK_UNROLL
-            for (Size c = 0; c < chains; ++c, i += wide_lanes) {
-                sums[c].add(x + i, dy + i, centre, Whole{});
-                if (c * wide_lanes % line<T> == 0) fetch_for(i);
+            for (Size c = 0; c < chains; ++c) {
+                const Size at = i + c * wide_lanes;
+                sums[c].add(x + at, dy + at, centre, Whole{});
+                if (c * wide_lanes % line<T> == 0) fetch_for(at);
             }
         }
         fetch_for(i);
