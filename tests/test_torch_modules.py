@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_twins import STRICT, agree, gradients, leaves, loss, random_state, second_gradients
 
 import mklpack as mp
+from mklpack._core import engine as core
 from mklpack.convert import from_torch
 from mklpack.torch import GRU, LSTM, RNN, accelerate
 
@@ -190,6 +191,14 @@ def test_it_compiles_as_one_graph(name):
     )
     with torch.no_grad():
         agree(compiled.eval()(x), module(x), 0)
+
+
+def test_an_operators_backward_pass_stays_on_the_engine_of_its_forward_pass(native):
+    module, x = LSTM(3, 21), torch.randn(5, 3, 3)
+    want = gradients(module, x)
+    total = loss(torch.export.export(module, (x,)).module()(x))
+    core.set_instruction_set("generic")
+    agree(torch.autograd.grad(total, list(module.parameters())), want, 0)
 
 
 def test_a_packed_batch_breaks_the_graph():

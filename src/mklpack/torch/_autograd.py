@@ -63,7 +63,8 @@ def redeem(
     tape = getattr(ticket.untyped_storage(), "mklpack_tape", None)
     if tape is None:  # a hook on saved tensors has put a copy in the ticket's place
         tape = stack.record(weights, x, h, c, call)[1]
-    return stack.backward(tape, weights, upstream, needed)
+    # `stack` may have been looked up again, after a change of the backend.
+    return tape.runner.backward(tape, weights, upstream, needed)
 
 
 def _masks(design: Design, x: Tensor, call: Call) -> Tensor:

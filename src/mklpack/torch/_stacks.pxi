@@ -88,6 +88,7 @@ cdef class Tape:
     """What a training pass leaves for backward ones."""
 
     cdef c.Tape* tape
+    cdef readonly Runner runner  # the only one that can read it
     cdef Layout layout
     cdef object __weakref__
 
@@ -133,7 +134,7 @@ cdef class Weights:
         cdef c.Tape** record = NULL
         cdef int status
         if tape is not None:
-            tape.layout, record = layout, &tape.tape
+            tape.runner, tape.layout, record = runner, layout, &tape.tape
         with nogil:
             status = c.mp_forward(self.weights, &forward, record, NULL, &threads)
         check_status(status, "to run this batch")
