@@ -126,6 +126,23 @@ def test_a_forward_that_is_wrapped_afterwards(clone):
     agree(other(X), 2 * theirs(X)[0])
 
 
+def doubled_from_attribute(module, x):
+    return doubled(module.old_forward, x)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, pickled, accelerate])
+@pytest.mark.parametrize("cls", [nn.GRU, nn.Linear])
+@torch.no_grad()
+def test_a_wrapper_that_keeps_the_old_forward_on_the_module(cls, clone):
+    ours, theirs = twins(cls(5, 5), frozen=True, linear=True)
+    model = nn.Sequential(ours, nn.GRUCell(5, 5))
+    ours.old_forward, ours.forward = ours.forward, functools.partial(doubled_from_attribute, ours)
+    other = clone(model)[0]
+    for module in other, theirs:
+        module.load_state_dict({name: -value for name, value in module.state_dict().items()})
+    agree(other(X), 2 * theirs(X)[0])
+
+
 def test_a_module_that_was_parametrized_first():
     ours, theirs = twins(parametrizations.weight_norm(nn.LSTM(5, 5), "weight_hh_l0"))
     agree(gradients(ours, X), gradients(theirs, X))

@@ -22,6 +22,11 @@ from ._door import fingerprint
 
 ATTRIBUTE = "_mklpack"
 NOT_ITS_OWN = "its weights are computed for each call, or are not those that it had at `accelerate`"
+# Every attribute that `Swap.install` may set.
+_SHADOWS = (
+    *(ATTRIBUTE, "forward", "__reduce_ex__", "__prepare_scriptable__"),
+    *(_private.REPLICATOR, *_private.WEIGHT_SETTERS),
+)
 
 
 def name_of(module: nn.Module) -> str:
@@ -65,8 +70,9 @@ class Swap:
         self.refresh()
 
     def remove(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        """Take ours out of a module's attributes, and return them."""
-        for name, value in list(attributes.items()):
+        """Take ours out of a module's attributes, and return them. Any other name is the user's."""
+        for name in _SHADOWS:
+            value = attributes.get(name)
             if value is self or (type(value) is partial and value.args and value.args[0] is self):
                 del attributes[name]
         return attributes
