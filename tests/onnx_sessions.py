@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from support import assert_close
 
 from mklpack.onnx import accelerate
-from mklpack.onnx._constants import nested
+from mklpack.onnx._protos import nested
 
 
 def options_with(threads=1, **settings):

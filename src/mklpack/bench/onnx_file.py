@@ -21,7 +21,7 @@ from mklpack._base.arrays import Array
 from mklpack.bench.worker import time_calls, wait_until_idle
 from mklpack.onnx import accelerate
 from mklpack.onnx._accelerate import optimized
-from mklpack.onnx._constants import nested, subgraphs
+from mklpack.onnx._protos import nested, subgraphs
 from mklpack.onnx._rewrite import Outcome, rewrite
 from mklpack.onnx._swap import Settings
 

@@ -18,6 +18,7 @@ from onnx.external_data_helper import uses_external_data
 from onnx.reference import ReferenceEvaluator
 
 from .._base.arrays import Array
+from ._protos import subgraphs
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
@@ -151,20 +152,6 @@ def _extent(shape: Iterable[int]) -> int:
 
 def _broadcast_extent(shapes: Sequence[Sequence[int]]) -> int:
     return _extent(map(max, zip_longest(*map(reversed, shapes), fillvalue=1)))
-
-
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    """Yield the branches of an If, the body of a Loop, and the like."""
-    for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
-
-
-def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """Yield the nodes, each followed by those of its subgraphs."""
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from nested(graph.node)
 
 
 class Scope:

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 import onnx
 import onnx.inliner
 
-from ._constants import nested
 from ._nodes import is_recurrent
+from ._protos import nested
 
 # Functions that each call the next twice would let a small file fill memory.
 _FREE_BYTES = 2**24

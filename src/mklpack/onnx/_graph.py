@@ -9,7 +9,7 @@ import onnx
 from onnx import TensorProto
 from onnx.helper import get_node_attr_value
 
-from ._constants import nested, subgraphs
+from ._protos import nested, subgraphs
 
 # Features are raw, and of any range, until they pass one of these.
 _TAMING = frozenset({

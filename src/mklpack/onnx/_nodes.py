@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, helper
+from onnx import AttributeProto
 
 from .._base.layer import Layer
 from ..convert._weights import Arrays, build, reorder_gates
 from ..recurrent import GRU, LSTM, RNN
 from ._constants import STANDARD_DOMAINS, Reader, Scope
+from ._protos import attributes_of, input_of
 
 
 class _Kind(NamedTuple):
@@ -127,15 +128,15 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
     for attribute in node.attribute:
         if attribute.type != _ATTRIBUTE_TYPES.get(attribute.name) or attribute.ref_attr_name:
             raise ValueError(f"its attribute {attribute.name!r} is unknown or has the wrong type")
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    return attributes_of(node)
 
 
 def _weights(node: onnx.NodeProto, kind: _Kind, scope: Scope) -> Arrays:
     """Return those of W, R, B and P that the node has."""
     weights = {}
     for name, position in kind.inputs.items():
-        if position < len(node.input) and node.input[position]:
-            weight = scope.constant(node.input[position])
+        if source := input_of(node, position):
+            weight = scope.constant(source)
             if weight.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
                 raise ValueError(f"{name} must be floating-point, got {weight.dtype}; is it quantised?")
             weights[name] = weight

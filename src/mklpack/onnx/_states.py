@@ -13,7 +13,8 @@ import numpy as np
 import onnx
 
 from .._base.arrays import Array
-from ._constants import Scope, nested
+from ._constants import Scope
+from ._protos import input_of, nested
 
 _LENGTHS_INPUT, _STATE_INPUTS = 4, (5, 6)  # the positions of sequence_lens, initial_h and initial_c
 _SHAPE_INPUTS = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Tile": 1}
@@ -24,9 +25,8 @@ class States:
 
     def __init__(self, nodes: Iterable[tuple[onnx.NodeProto, Scope]]) -> None:
         self._values: dict[tuple[Scope, str, bool], Array] = {}
-        self._fixed: set[tuple[Scope, str]] = (
-            set()
-        )  # results that depend on no more of an input than its shape
+        # The results that depend on no more of an input than its shape.
+        self._fixed: set[tuple[Scope, str]] = set()
         for node, scope in nodes:
             inputs = [] if node.op_type in ("Shape", "Size") else filter(None, _outer_inputs(node))
             if all(self._is_fixed(scope, name) for name in inputs):
@@ -37,14 +37,14 @@ class States:
 
         N is 1 if every sequence starts alike. Raises `ValueError` for a stored state that cannot be had.
         """
-        names = [_input(node, position) for position in _STATE_INPUTS]
+        names = [input_of(node, position) for position in _STATE_INPUTS]
         return [
             self._part(scope, name, layer) if name and self._is_fixed(scope, name) else None for name in names
         ]
 
     def lengths(self, node: onnx.NodeProto, scope: Scope) -> Array | None:
         """Return `sequence_lens` if it is stored and uneven. Exporters write an even one for every step."""
-        name = _input(node, _LENGTHS_INPUT)
+        name = input_of(node, _LENGTHS_INPUT)
         with contextlib.suppress(ValueError):
             if name and self._is_fixed(scope, name) and len(np.unique(scope.constant(name))) > 1:
                 return scope.constant(name)
@@ -84,10 +84,6 @@ class States:
                     inputs[source] = self._for_one_sequence(scope, source, shapes)
             self._values[scope, name, is_shape] = scope.evaluate(node, inputs)[name]
         return self._values[scope, name, is_shape]
-
-
-def _input(node: onnx.NodeProto, position: int) -> str:
-    return str(node.input[position]) if position < len(node.input) else ""
 
 
 def _outer_inputs(node: onnx.NodeProto) -> set[str]:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from .._base import activation_spec, backends
 from .._base.activation_spec import ActivationLike
@@ -34,15 +34,6 @@ class Swap(NamedTuple):
 
 class Left(Exception):
     """A node stays as it is. The text completes "it is left because"."""
-
-
-def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-
-def input_of(node: onnx.NodeProto, position: int) -> str:
-    """Return an input's name, which is empty if the node lacks it."""
-    return str(node.input[position]) if position < len(node.input) else ""
 
 
 def weight(graph: Graph, name: str, types: Sequence[int] = (TensorProto.FLOAT,)) -> TensorProto:

@@ -14,7 +14,8 @@ import onnx
 from onnx import numpy_helper
 
 from ._graph import Graph
-from ._swap import Left, Settings, Swap, attributes_of, input_of, precisions, weight
+from ._protos import attributes_of, input_of
+from ._swap import Left, Settings, Swap, precisions, weight
 
 
 class _Mismatch(Exception):
@@ -178,13 +179,10 @@ def swap_cell(node: onnx.NodeProto, graph: Graph, settings: Settings) -> Swap | 
     nodes = list({id(each): each for each in matcher.nodes}.values())
     inputs = [x.operand, h.operand, cell.c, x.weights, h.weights, *cell.biases]
     outputs = [node.output[0], *filter(None, [cell.new_c])]
-    made, read = (
-        {name for each in nodes for name in each.output},
-        Counter(n for each in nodes for n in each.input),
-    )
-    if not made.isdisjoint(inputs) or any(
-        graph.uses(name) != read[name] for name in made.difference(outputs)
-    ):
+    made = {name for each in nodes for name in each.output}
+    read = Counter(name for each in nodes for name in each.input)
+    inner = made.difference(outputs)
+    if not made.isdisjoint(inputs) or any(graph.uses(name) != read[name] for name in inner):
         return None  # something else needs one of its gates
 
     precision, input_precision = precisions(settings.precision, graph.is_raw(x.operand), max(x.k, h.k))

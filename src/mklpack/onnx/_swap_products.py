@@ -10,7 +10,8 @@ from onnx import TensorProto
 from .._base.activation_spec import ActivationLike
 from .._core.engine import FULL
 from ._graph import Graph
-from ._swap import Left, Settings, Swap, activation_attributes, attributes_of, input_of, precisions, weight
+from ._protos import attributes_of, input_of
+from ._swap import Left, Settings, Swap, activation_attributes, precisions, weight
 
 # ONNX's name -> ours, and its parameters with their defaults.
 _ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
@@ -105,10 +106,8 @@ def swap_convolution(node: onnx.NodeProto, graph: Graph, settings: Settings) -> 
     if steps[0] > 2 * (taps if steps[1] == 1 else 1):
         raise Left("its stride skips most of its input")
     length = (graph.shape(node.input[0]) or [None])[-1]
-    short, narrow = (
-        length and length <= _MOST_POINTWISE_STEPS,
-        precision != FULL and units * channels >= _LEAST_WEIGHTS,
-    )
+    short = length and length <= _MOST_POINTWISE_STEPS
+    narrow = precision != FULL and units * channels >= _LEAST_WEIGHTS
     if taps == steps[0] == 1 and not (short or narrow):
         raise Left("it has one tap, and its input may be long")
 

@@ -10,10 +10,13 @@ from onnx import TensorProto
 
 from ._graph import Graph
 from ._nodes import activations_of
-from ._swap import Left, Settings, Swap, activation_attributes, attributes_of, input_of, precisions, weight
+from ._protos import attributes_of, input_of
+from ._swap import Left, Settings, Swap, activation_attributes, precisions, weight
 
 _WEIGHTS = (1, 2, 3, 7, 8, 9, 10, 11)  # W, R, B and P, then a quantised node's scales and zero points
 _TYPES = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8)
+# What each entry of a node's `activations` is to our cell.
+_ROLES = {"RNN": ["candidate"], "GRU": ["gate", "candidate"], "LSTM": ["gate", "candidate", "output"]}
 
 
 def swap_recurrent(node: onnx.NodeProto, graph: Graph, settings: Settings) -> Swap:
@@ -68,10 +71,6 @@ def _activations(kind: str, given: dict[str, Any], directions: int) -> dict[str,
         raise Left("ONNX Runtime has its own defaults for Affine")
     if given.get("input_forget") and listed[0] != "sigmoid":
         raise Left("it has input_forget with a gate that is not Sigmoid")
-    roles = {"RNN": ["candidate"], "GRU": ["gate", "candidate"], "LSTM": ["gate", "candidate", "output"]}[
-        kind
-    ]
-    chosen = {"gate": "sigmoid", "candidate": "tanh", "output": "tanh"} | dict(
-        zip(roles, listed, strict=True)
-    )
+    chosen = {"gate": "sigmoid", "candidate": "tanh", "output": "tanh"}
+    chosen.update(zip(_ROLES[kind], listed, strict=True))
     return {k: v for role, each in chosen.items() for k, v in activation_attributes(role, each).items()}
