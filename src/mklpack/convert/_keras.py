@@ -119,9 +119,8 @@ def _bidirectional(layer: Any) -> tuple[Description, Arrays]:
         )
     arrays |= {f"{name}_reverse": array for name, array in backward_arrays.items()}
     size = options["hidden_size"]
-    for k in range(
-        1, options["num_layers"]
-    ):  # ours read both directions of the layer below, Keras's their own
+    # Ours read both directions of the layer below, Keras's their own.
+    for k in range(1, options["num_layers"]):
         for name, padding in (f"weight_ih_l{k}", (0, size)), (f"weight_ih_l{k}_reverse", (size, 0)):
             arrays[name] = np.pad(arrays[name], [(0, 0), padding])
     return (cls, {**options, "bidirectional": True}), arrays

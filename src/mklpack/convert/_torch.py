@@ -58,16 +58,16 @@ def from_torch(module_or_state_dict: Any, *, prefix: str = "", **options: Any) -
     return build(cls, options, arrays)
 
 
-def describe_recurrent(module: Any) -> Description:
-    """Return the class and options that match an `nn.RNN`, `nn.LSTM` or `nn.GRU`."""
+def _recurrent_options(module: Any) -> dict[str, Any]:
+    """Return the options that match an `nn.RNN`, `nn.LSTM` or `nn.GRU`."""
     names = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional")
     options = {name: getattr(module, name) for name in names}
     options["bidirectional"] = bool(module.bidirectional)  # PyTorch takes any truth value
     if module.mode == "LSTM":
-        return LSTM, {**options, "proj_size": module.proj_size}
+        return {**options, "proj_size": module.proj_size}
     if module.mode == "GRU":
-        return GRU, options
-    return RNN, {**options, "nonlinearity": module.nonlinearity}
+        return options
+    return {**options, "nonlinearity": module.nonlinearity}
 
 
 def has_own_forward(module: Any) -> bool:
@@ -103,7 +103,7 @@ def _read_module(model: Any, prefix: str) -> tuple[Arrays, dict[str, Any]]:
     kind = type(module).__name__
     options: dict[str, Any] = {}
     if isinstance(module, nn.RNNBase):
-        names, options = module._flat_weights_names, describe_recurrent(module)[1]
+        names, options = module._flat_weights_names, _recurrent_options(module)
     elif any(cls.__module__ == "mklpack.torch._layers" for cls in type(module).__mro__):
         names, options = module._names, module.options
         options["backend"] = options["backend"] and surviving(options["backend"])

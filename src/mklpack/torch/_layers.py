@@ -203,10 +203,8 @@ class Recurrent(nn.Module):
             parts = list(state)
         for index, size in enumerate(self._state_sizes):
             if parts[index] is not None:
-                name, shape = (
-                    f"state {'hc'[index]}",
-                    (self.num_layers * (1 + self.bidirectional), *batch, size),
-                )
+                name = f"state {'hc'[index]}"
+                shape = self.num_layers * (1 + self.bidirectional), *batch, size
                 parts[index] = _checked_tensor(name, parts[index], weight)
                 if parts[index].shape != shape:
                     raise ValueError(f"{name} must have shape {shape}, got {tuple(parts[index].shape)}")
