@@ -151,6 +151,11 @@ def test_a_module_that_was_parametrized_first():
     agree(copy.deepcopy(ours)(X), theirs(X))
 
 
+def test_a_nonlinearity_that_pytorch_lacks_gets_its_error():
+    with pytest.raises(RuntimeError, match="Unknown nonlinearity"):
+        accelerate(nn.RNNCell(5, 5, nonlinearity="sigmoid"))(X[0])
+
+
 def test_a_lazy_linear():
     model = accelerate(nn.Sequential(nn.LazyLinear(5), nn.GRUCell(5, 5)), frozen=True, linear=True)
     with torch.no_grad():

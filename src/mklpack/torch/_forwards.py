@@ -35,6 +35,8 @@ _structure = operator.itemgetter(
 @functools.lru_cache(maxsize=1024)
 def _design(mode: str, inputs: int, hidden: int, layers: int, bias: bool, both: Any, projection: int) -> str:
     kind, _, nonlinearity = mode.lower().partition("_")
+    if kind == "rnn" and nonlinearity not in ("tanh", "relu"):  # the engine has others, which PyTorch refuses
+        raise Unfit
     own = {"nonlinearity": nonlinearity} if kind == "rnn" else {"proj_size": projection} if projection else {}
     try:
         sizes = {"input_size": inputs, "hidden_size": hidden, "num_layers": layers}
