@@ -48,7 +48,7 @@ def draw(results: Results, processor: str, path: Path) -> None:
     panels[0].set_ylim(len(cases) - 0.4, -0.6)
     figure.suptitle(processor, parse_math=False)
     handles, labels = panels[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=1 + 2 * len(panels), frameon=False)
+    figure.legend(handles, labels, loc="outside lower center", ncols=3 * len(panels), frameon=False)
     figure.savefig(path, dpi=120)
 
 
@@ -84,10 +84,10 @@ def _draw_panel(axes: Axes, results: Results, threads: int, peers: set[str]) -> 
             list(speeds),
             linestyle="",
             marker=_OUR_MARKERS.get(entrant.variant, "h") if ours else _PEER_MARKERS[runtime],
-            markersize=8 if ours else 6,
+            markersize=7 if ours else 6,
             color=_colour(entrant),
             fillstyle="full" if ours else "left" if entrant.variant else "none",
-            zorder=4 if ours else 3,
+            zorder=3 if entrant.variant == "frozen" else 4,  # its square would hide the others
             label=_label(entrant, names_backend=len(backends) > 1),
         )
     axes.axvline(1, color="black", linewidth=0.8)
