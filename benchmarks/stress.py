@@ -149,10 +149,14 @@ def churn() -> Iterator[Figure]:
     # Without the collector, a reference cycle that kept weights alive would show as growth.
     gc.disable()
     make_train_and_drop(500)
-    before = megabytes_without_caches()
-    cached = make_train_and_drop(3000)
     after = megabytes_without_caches()
-    yield Figure("growth over 3,000 layers made, trained and dropped", after - before, "MB", NO_GROWTH)
+    # A leak would go on at the same rate, where the allocators' high-water marks settle.
+    for span, most in ("first", None), ("second", None), ("third", NO_GROWTH):
+        before, cached = after, make_train_and_drop(3000)
+        after = megabytes_without_caches()
+        yield Figure(
+            f"growth over the {span} 3,000 layers made, trained and dropped", after - before, "MB", most
+        )
     yield Figure("freed memory then waiting for reuse", cached - after, "MB")
 
 
