@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def python(*arguments, cwd):
-    variables = os.environ | {"CFLAGS": "-O0"}  # only to compile sooner
+    variables = os.environ | {"CFLAGS": "-O0 -Werror=incompatible-pointer-types"}  # as newer compilers do
     command = [sys.executable, *arguments]
     return subprocess.run(
         command, cwd=cwd, env=variables, stdout=subprocess.PIPE, text=True, check=True

@@ -42,7 +42,10 @@ cdef enum:
 cdef struct Weight
 cdef struct Stream
 cdef struct Layer
-cdef struct Tape
+
+# Opaque too. Without a body, C would first meet it in a list of parameters, and take it for a new type in each.
+cdef struct Tape:
+    char opaque
 
 # A static string, for any number.
 cdef const char* status_message(int status) noexcept nogil

@@ -15,7 +15,8 @@ cdef struct Layer:
     bint trains, runs_forward
     double dropout, recurrent_dropout
 
-cdef struct Tape:
+# What a Tape* points to.
+cdef struct Recording:
     core.Tape* tape
     Version* version
     Size steps, batch
@@ -192,14 +193,14 @@ cdef int forward_on(const Layer* layer, Version* v, core.Forward* call, Extent x
     if not tape:
         return status_of(core.mp_forward(v.weights, call, NULL, NULL, &threads))
 
-    cdef Tape* made = <Tape*>calloc(1, sizeof(Tape))
+    cdef Recording* made = <Recording*>calloc(1, sizeof(Recording))
     call.dropout, call.recurrent_dropout = layer.dropout, layer.recurrent_dropout
     if not made or core.mp_forward(v.weights, call, &made.tape, NULL, &threads):
         free(made)
         return STATUS_NO_MEMORY
     atomic_add(&v.users, 1, RELAXED)
     made.version, made.steps, made.batch = v, call.batch.steps, batch
-    tape[0] = made
+    tape[0] = <Tape*>made
     return STATUS_OK
 
 
@@ -231,8 +232,9 @@ cdef int layer_forward_f64(const Layer* layer, const double* x, Py_ssize_t steps
     return forward(layer, x, steps, batch, ldx, lengths, resets, y, ldy, h, c, seed, tape, 8)
 
 
-cdef int backward(const Tape* tape, const void* dy, Size lddy, void* dx, Size lddx, void* dh, void* dc, void* dweights,
-                  Size itemsize) noexcept nogil:
+cdef int backward(const Tape* handle, const void* dy, Size lddy, void* dx, Size lddx, void* dh, void* dc,
+                  void* dweights, Size itemsize) noexcept nogil:
+    cdef const Recording* tape = <const Recording*>handle
     if not tape:
         return STATUS_NULL_POINTER
     cdef const Version* v = tape.version
@@ -272,6 +274,6 @@ cdef int tape_backward_f64(const Tape* tape, const double* dy, Py_ssize_t lddy, 
 
 cdef void tape_free(Tape* tape) noexcept nogil:
     if tape:
-        core.mp_tape_free(tape.tape)
-        release(tape.version)
+        core.mp_tape_free((<Recording*>tape).tape)
+        release((<Recording*>tape).version)
         free(tape)
