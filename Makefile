@@ -50,7 +50,7 @@ clang: export CC = clang
 clang: export CXX = clang++
 clang:
 	$(call build-wheel,build/clang,$(TEST_BUILD))
-	$(MAKE) test WHEEL="$$(echo build/clang/*.whl)"
+	env -u CC -u CXX $(MAKE) test WHEEL="$$(echo build/clang/*.whl)" # the consumers need the usual OpenMP
 	rm .venv-test/ready # so that the next test is of the usual build
 
 # The numeric tests on every kernel build, in emulators where need be. OPTIONS=--emulate-x86 emulates all.
