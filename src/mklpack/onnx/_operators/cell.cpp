@@ -4,7 +4,7 @@
 #include "onnx/_operators/transpose.h"
 
 namespace operators {
-namespace {
+namespace cell_node {
 
 // The weights and the biases each have the input's side first.
 enum { X, H, C, WEIGHTS, BIASES = WEIGHTS + 2 };
@@ -82,7 +82,7 @@ private:
     const SharedWeights<Layer> weights_;
 };
 
-}  // namespace
+}  // namespace cell_node
 
 const Operator cell{"Cell",
                     {{"X", ort::float32, ort::required},
@@ -93,6 +93,6 @@ const Operator cell{"Cell",
                      {"W_bias", ort::float32, ort::optional},
                      {"R_bias", ort::float32, ort::optional}},
                     2,
-                    make<CellKernel>};
+                    make<cell_node::CellKernel>};
 
 }  // namespace operators

@@ -7,7 +7,7 @@
 #include "onnx/_operators/transpose.h"
 
 namespace operators {
-namespace {
+namespace convolution_node {
 
 enum { X, W, B };
 enum Padding { EXPLICIT, SAME_UPPER, SAME_LOWER };
@@ -185,12 +185,12 @@ private:
     const SharedWeights<Filters> weights_;
 };
 
-}  // namespace
+}  // namespace convolution_node
 
 const Operator convolution{
     "Convolution",
     {{"X", ort::float32, ort::required}, {"W", ort::float32, ort::required}, {"B", ort::float32, ort::optional}},
     1,
-    make<ConvolutionKernel>};
+    make<convolution_node::ConvolutionKernel>};
 
 }  // namespace operators

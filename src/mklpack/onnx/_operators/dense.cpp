@@ -4,7 +4,7 @@
 #include "onnx/_operators/transpose.h"
 
 namespace operators {
-namespace {
+namespace dense_node {
 
 enum { A, B, C };
 
@@ -72,12 +72,12 @@ private:
     const SharedWeights<PackedMatrix> weights_;
 };
 
-}  // namespace
+}  // namespace dense_node
 
 const Operator dense{
     "Dense",
     {{"A", ort::float32, ort::required}, {"B", ort::float32, ort::required}, {"C", ort::float32, ort::optional}},
     1,
-    make<DenseKernel>};
+    make<dense_node::DenseKernel>};
 
 }  // namespace operators

@@ -7,7 +7,7 @@ py.extension_module(
   link_with: engine,
   link_args: '-Wl,-z,nodelete',  # sessions may outlive the options that loaded it
   install_rpath: '$ORIGIN',
-  override_options: ['cpp_eh=default'],
+  override_options: ['cpp_eh=default', 'unity=on', 'unity_size=100'],
   install: true,
   subdir: 'mklpack/_core',
 )

@@ -3,7 +3,7 @@
 #include "onnx/_operators/shared_weights.h"
 
 namespace operators {
-namespace {
+namespace recurrent_node {
 
 // Each scale is followed by its zero point.
 enum { X, W, R, B, LENGTHS, INITIAL_H, INITIAL_C, P, W_SCALE, R_SCALE = W_SCALE + 2 };
@@ -171,7 +171,7 @@ private:
     const SharedWeights<Layer> weights_;
 };
 
-}  // namespace
+}  // namespace recurrent_node
 
 const Operator recurrent{"Recurrent",
                          {{"X", ort::float32, ort::required},
@@ -187,6 +187,6 @@ const Operator recurrent{"Recurrent",
                           {"R_scale", ort::float32, ort::optional},
                           {"R_zero_point", ort::any_type, ort::optional}},
                          3,
-                         make<RecurrentKernel>};
+                         make<recurrent_node::RecurrentKernel>};
 
 }  // namespace operators
