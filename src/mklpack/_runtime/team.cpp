@@ -24,6 +24,11 @@ constexpr int64_t poll_nanoseconds = std::chrono::nanoseconds(poll_interval).cou
 // Several times what it costs to wake a worker.
 constexpr double work_per_thread = 1e6;
 
+// See mp_team_begin_timed. The rate is in multiply-adds a nanosecond, and waiting then takes a twentieth of the time.
+constexpr double short_work = 5e7, slowest_rate = 10;
+constexpr int64_t late_nanoseconds = 1000000, rest_per_delay = 20, longest_rest_nanoseconds = 200000000;
+std::atomic<int64_t> lenders_rest_until{0};
+
 // Cheap enough to read at every time step.
 int64_t roughly_now() {
     timespec time;
@@ -233,7 +238,7 @@ int mp_threads_for(double work) {
 }
 
 void mp_team_begin(Team* team, const Threads* threads, int wanted, int flush) {
-    *team = Team{1, 0, threads->lender, threads->poll, 0, float_mode()};
+    *team = Team{1, 0, threads->lender, threads->poll, 0, float_mode(), 0, 0};
     wanted = std::min({wanted, threads->count, int(TEAM_MOST_THREADS)});
     if (wanted > 1 && team->lender) {
         team->size = wanted;
@@ -243,6 +248,14 @@ void mp_team_begin(Team* team, const Threads* threads, int wanted, int flush) {
         if (team->size == 1) taken = false;
     }
     if (flush) set_float_mode(team->callers_mode | flush_subnormals);
+}
+
+void mp_team_begin_timed(Team* team, const Threads* threads, int wanted, int flush, double work) {
+    if (!threads->lender || std::min(wanted, threads->count) <= 1 || work > short_work)
+        return mp_team_begin(team, threads, wanted, flush);
+    const int64_t time = now();
+    mp_team_begin(team, threads, time < lenders_rest_until.load(std::memory_order_relaxed) ? 1 : wanted, flush);
+    if (team->size > 1) team->began = time, team->due = time + late_nanoseconds + int64_t(work / slowest_rate);
 }
 
 void mp_team_run(Team* team, Task task, void* context, ptrdiff_t count) {
@@ -280,6 +293,8 @@ int mp_team_stopped(Team* team, int thread) {
 }
 
 void mp_team_end(Team* team) {
+    if (const int64_t time = team->due ? now() : 0; time > team->due)
+        lenders_rest_until = time + std::min(rest_per_delay * (time - team->began), longest_rest_nanoseconds);
     if (float_mode() != team->callers_mode) set_float_mode(team->callers_mode);
     if (team->size > 1 && !team->lender) taken = false;
 }

@@ -44,6 +44,7 @@ typedef struct {
     Poll poll;
     int64_t next_poll;
     uint64_t callers_mode;
+    int64_t began, due; /* of a short call on borrowed threads, else 0 */
 } Team;
 
 /* thread is below the team's size, and no two tasks that run at once have the same. */
@@ -54,6 +55,9 @@ int mp_threads_for(double work);
 /* Takes up to `wanted` threads. With flush, subnormal numbers are zero on all of them until mp_team_end.
  * A team of one neither allocates nor locks. */
 void mp_team_begin(Team* team, const Threads* threads, int wanted, int flush);
+/* As that, for a call of so many multiply-adds. A lender may wait for every thread, and on a crowded machine that holds
+ * a short call up for a whole time slice. So for a while after one has come back late, short calls borrow nothing. */
+void mp_team_begin_timed(Team* team, const Threads* threads, int wanted, int flush, double work);
 /* Runs tasks 0 to count - 1 and returns when all are done. A stopped team skips them. */
 void mp_team_run(Team* team, Task task, void* context, ptrdiff_t count);
 int mp_team_stopped(Team* team, int thread);

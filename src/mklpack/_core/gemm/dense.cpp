@@ -33,7 +33,7 @@ int mp_multiply(const Matrix* matrix, const Dense* dense, const Threads* threads
     if (d.rows == 0 || w.blocks == 0) return MP_OK;
     // Fewer than four rows wait for the weights, and take about as long as four.
     const double work = values_in(w) * double(std::max<Size>(d.rows, 4));
-    ScopedTeam team(threads, threads_for_product(threads, work), false);
+    ScopedTeam team(threads, threads_for_product(threads, work), false, work);
     const Size narrowed = narrowed_stride(w.backend.format, w.k);
 
     Size row_parts = divide_up(d.rows, most_rows), column_parts = 1, run = 1;

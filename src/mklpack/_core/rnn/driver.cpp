@@ -11,7 +11,7 @@ Driver::Driver(const Weights& weights, Pass pass, const Schedule& schedule, cons
            pass == FORWARD
                ? int(plan.workers())
                : std::max(int(plan.workers()), mp_threads_for(double(workload.rows) * stack.costs[pass].step)),
-           true) {
+           true, work_of(costs_, workload)) {
     if (team.size >= plan.workers()) return;
     // The lanes order a tape's rows, and with them its sums, which must not depend on who else wants the pool.
     Workload fewer = workload;
@@ -36,13 +36,7 @@ int Driver::reserve(Size bytes, void* given) {
     crew_bytes_ = round_up(bytes, alignof(Crew::Part));
     const Size crews_bytes = parts_bytes(plan) + (plan.lanes << plan.directions_apart) * crew_bytes_;
     const Size total = crews_bytes + (plan.lanes > 1 ? plan.lanes * Size(sizeof(Group)) : 0);
-    if (given || total <= Size(sizeof small_scratch_)) {
-        scratch_ = given ? static_cast<char*>(given) : small_scratch_;
-    } else {
-        if (!(block_ = new_block(total + line_bytes))) return MP_NO_MEMORY;
-        // Blocks are aligned to only one line.
-        scratch_ = block_.get() + reinterpret_cast<uintptr_t>(block_.get()) % alignof(Crew::Part);
-    }
+    if (!(scratch_ = memory_.reserve(total, given))) return MP_NO_MEMORY;
     if (plan.lanes > 1) groups = reinterpret_cast<Group*>(scratch_ + crews_bytes);
     return MP_OK;
 }

@@ -15,6 +15,21 @@ struct Assignment {
     char* scratch;
 };
 
+// A call's scratch.
+class Scratch {
+public:
+    // Unless it is `given`, the memory is aligned for a Crew::Part. NULL if there is none.
+    char* reserve(Size bytes, void* given) {
+        if (given || bytes <= Size(sizeof small_)) return given ? static_cast<char*>(given) : small_;
+        if (!(block_ = new_block(bytes + line_bytes))) return nullptr;
+        return block_.get() + reinterpret_cast<uintptr_t>(block_.get()) % alignof(Crew::Part);  // a block is to a line
+    }
+
+private:
+    Block block_;
+    alignas(Crew::Part) char small_[5 * 1024];  // spares a short call the allocator, and fits a small stack
+};
+
 class Driver {
 public:
     Driver(const Weights& weights, Pass pass, const Schedule& schedule, const Workload& workload,
@@ -75,8 +90,7 @@ public:
 
 private:
     Group only_group_;
-    Block block_;
     char* scratch_ = nullptr;
     Size crew_bytes_ = 0;
-    alignas(128) char small_scratch_[5 * 1024];  // spares a short call the allocator, and fits a small stack
+    Scratch memory_;
 };

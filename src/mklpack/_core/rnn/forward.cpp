@@ -237,9 +237,45 @@ struct ForwardRunner {
     }
 };
 
-}  // namespace
+// Whether this call starts at the far end of each matrix. The next starts where this one ends.
+bool take_turn(const Weights& weights, Size steps) {
+    const bool flipped = weights.flipped.load(std::memory_order_relaxed);
+    // Threads that share small weights would lose more by passing this flag around than they gain.
+    if (steps % 2 && weights.stack->costs[FORWARD].step > 8192)
+        weights.flipped.store(!flipped, std::memory_order_relaxed);
+    return flipped;
+}
 
-int mp_forward(const Weights* weights, const Forward* call, Tape** tape, void* scratch, const Threads* threads) {
+// One step of one group on this thread, as a stream takes it. That may be less work than making a plan, so the plan is
+// spelt out, for the compiler to fold into the runner.
+__attribute__((flatten, noinline)) int step_alone(const Weights& weights, const Forward& call, void* given) {
+    const Stack& stack = *weights.stack;
+    const Size count = call.batch.count;
+    const Plan plan{1, 1, false, false, count, count, count, count, 0, 0};
+    const ForwardScratch layout(stack, plan);
+    Scratch scratch;
+    char* const base = scratch.reserve(layout.bytes, given);
+    if (!base) return MP_NO_MEMORY;
+    const Threads alone{1, nullptr, nullptr};
+    ScopedTeam team(&alone, 1, true);
+    Crew crew(&team, 0);
+    const Batch batch{count, 1, nullptr, nullptr, nullptr, call.batch.state_rows};
+    const Group group{&batch, nullptr, 0, 1, count, count, 0, 0};
+    const ForwardRunner runner{stack, *weights.packed[FORWARD].load(std::memory_order_relaxed), plan, call, nullptr,
+                               nullptr, group, layout, base, 0, take_turn(weights, 1), false};
+    const Slab slab{{{0, count, 0}, 1, 0, count}, 0};
+    for (Size layer = 0; layer < stack.design.layers; ++layer) {
+        runner.load_states(layer, Range(count, 0, 1));
+        runner.project(crew, layer, slab, slab.span);
+        runner.recur(crew, layer, slab, slab.span);
+        runner.store_states(layer, Range(count, 0, 1));
+    }
+    return MP_OK;
+}
+
+// Any call.
+__attribute__((noinline)) int run_planned(const Weights* weights, const Forward* call, Tape** tape, void* scratch,
+                                          const Threads* threads) {
     const Stack& stack = *weights->stack;
     std::unique_ptr<Tape> made(tape ? new (std::nothrow) Tape(stack, *call) : nullptr);
     if (tape && (!made || made->failed)) return MP_NO_MEMORY;
@@ -260,10 +296,7 @@ int mp_forward(const Weights* weights, const Forward* call, Tape** tape, void* s
         if (!(spare[i] = new_block(driver.round_rows(), stride))) return MP_NO_MEMORY;
         between[i] = {spare[i].get(), stride};
     }
-    const bool flipped = weights->flipped.load(std::memory_order_relaxed);
-    // Threads that share small weights would lose more by passing this flag around than they gain.
-    if (schedule.workload.steps % 2 && stack.costs[FORWARD].step > 8192)
-        weights->flipped.store(!flipped, std::memory_order_relaxed);
+    const bool flipped = take_turn(*weights, schedule.workload.steps);
 
     const int status = driver.each_round([&](Size, Size) {
         for (Size turn = 0; turn < turns; ++turn) {
@@ -290,6 +323,18 @@ int mp_forward(const Weights* weights, const Forward* call, Tape** tape, void* s
     });
     if (made && !status) made->lanes = plan.lanes, *tape = made.release();
     return status;
+}
+
+}  // namespace
+
+int mp_forward(const Weights* weights, const Forward* call, Tape** tape, void* scratch, const Threads* threads) {
+    const Stack& stack = *weights->stack;
+    const Batch& batch = call->batch;
+    const bool plain = !tape && weights->packs && !batch.lengths && !batch.sequence_starts && !batch.step_starts;
+    if (plain && batch.steps == 1 && stack.directions == 1 && batch.count > 0 &&
+        batch.count <= stack.lone_step[!scratch && threads->count > 1])
+        return step_alone(*weights, *call, scratch);
+    return run_planned(weights, call, tape, scratch, threads);
 }
 
 size_t mp_scratch_bytes(const Weights* weights, Size count) {

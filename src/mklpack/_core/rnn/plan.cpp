@@ -40,6 +40,8 @@ struct Estimator {
         return product(costs.step * share, rows, resident) + gates + step_overhead;
     }
 
+    bool is_short() const { return arithmetic(work_of(costs, load)) < 2 * start; }
+
     Plan sized(Size lanes, Size crew, bool apart, bool pipelined) const {
         Plan plan{lanes, crew, apart, pipelined, load.sequences, load.sequences, 0, 0, 0, 0};
         if (load.sequences > lanes * most_group)
@@ -123,16 +125,18 @@ void assign_stations(const Costs& costs, Size crew, Size* members) {
     }
 }
 
+Size most_in_lone_step(const Costs& costs, Size threads) {
+    Size count = most_group;
+    while (count && threads > 1 && !Estimator{costs, {count, 1, count, 0}, 0}.is_short()) count /= 2;
+    return count;
+}
+
 // Each count of workers is tried in turn, and replaces the plan so far only if it is quicker and gives no thread more
 // to do. The plan for some threads is thus the plan for one fewer, or else one that uses them all.
 Plan make_plan(const Costs& costs, const Workload& load, Size threads, Size cache_bytes) {
     const Estimator estimator{costs, load, double(cache_bytes)};
     const Size least = std::max<Size>(load.lanes, 1);
-    const double multiply_adds = double(costs.layers * costs.directions) *
-                                 std::max(double(load.rows), 4.0 * double(load.steps)) *
-                                 (costs.step + std::max(costs.first_input, costs.later_input));
-    if (threads <= least || load.rows == 0 || estimator.arithmetic(multiply_adds) < 2 * start)
-        return estimator.sized(least, 1, false, false);
+    if (threads <= least || load.rows == 0 || estimator.is_short()) return estimator.sized(least, 1, false, false);
 
     Plan best = estimator.estimated(least, 1, false, false);
     const double all_work = best.longest * double(load.sequences) / double(divide_up(load.sequences, least));

@@ -19,6 +19,12 @@ struct Workload {
     Size lanes;  // 0 if the plan may choose
 };
 
+// Roughly, in multiply-adds. Fewer than four rows wait for the weights, and take about as long as four.
+inline double work_of(const Costs& costs, const Workload& load) {
+    return double(costs.layers * costs.directions) * std::max(double(load.rows), 4.0 * double(load.steps)) *
+           (costs.step + std::max(costs.first_input, costs.later_input));
+}
+
 // The batch runs in rounds, and a round's sequences are dealt to lanes, which never wait for each other. With
 // `directions_apart`, each direction of a lane has threads of its own. Those threads are a crew, which shares out
 // either the units of every step or, if `pipelined`, the layers.
@@ -40,6 +46,9 @@ constexpr Size most_pipeline_threads = 16;
 // More threads never give a plan with fewer workers or a longer `longest`. With a fixed count of lanes, the workers
 // may outnumber the threads.
 Plan make_plan(const Costs& costs, const Workload& workload, Size threads, Size cache_bytes);
+
+// The most sequences of which one step is surely one group on one thread, whatever the cache.
+Size most_in_lone_step(const Costs& costs, Size threads);
 
 // A pipeline's stations are each layer's input product and then its steps. This gives each its member: that of the
 // station before, or the next. None may be skipped, since what a station hands on is kept for only one wave.

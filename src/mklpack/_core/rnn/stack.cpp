@@ -77,6 +77,7 @@ Stack* mp_stack_new(const Design* design, Backend backend, const Format* first_i
         strides[STEP_INPUT] = pass == FORWARD ? interleaved : output;
         stack.costs[pass] = costs_of(stack, pass);
     }
+    for (const Size more : {0, 1}) stack.lone_step[more] = most_in_lone_step(stack.costs[FORWARD], 1 + more);
     stack.narrowed_operand = narrowed_stride(backend.format, design->hidden);
     stack.narrowed_input = std::max(design->inputs ? narrowed_stride(first_input, design->inputs) : 0,
                                     design->layers > 1 ? narrowed_stride(backend.format, stack.features(1)) : 0);
@@ -154,7 +155,7 @@ Sweeps::Sweeps(const Stack& stack, const void* const* arrays, Pass pass, const W
         for (int i = 0; i < cell.matrix_count; ++i)
             bind(sweep.matrices[i], stack.backend, cell.matrices[i], once ? std::max(passes, once->steps) : 0);
     }
-    ScopedTeam team(threads, mp_threads_for(work), false);
+    ScopedTeam team(threads, mp_threads_for(work), false, work);
     status = packing ? pack_matrices(to_pack, packing, team) : MP_OK;
 }
 
