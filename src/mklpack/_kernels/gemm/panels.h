@@ -83,10 +83,7 @@ __attribute__((noinline)) void tile(const Span& span, const char* a, const char*
     const char* values = a + span.first * Scheme::left_bytes;
     const char* ahead = line + span.ahead;
     const Size ahead_step = span.ahead_step;
-    constexpr bool own_loop = has_own_loop<Scheme, rows, panels>;
-    if constexpr (own_loop) Scheme::sum_span(sums, span, a, b);
-    _Pragma("GCC unroll 4")
-    for (Size left = own_loop ? 0 : span.lines; left > 0; --left) {
+    [[maybe_unused]] const auto add_line = [&]() MKLPACK_LAMBDA {
         if constexpr (rows > 1 && panels < 8 && !Scheme::cached) {  // the widest keep memory busy by themselves
             MKLPACK_UNROLL
             for (int p = 0; p < panels; ++p) __builtin_prefetch(ahead + p * panel_stride);
@@ -125,6 +122,16 @@ __attribute__((noinline)) void tile(const Span& span, const char* a, const char*
             if constexpr (Scheme::parts > 1) asm("" : "+r"(line));
         }
         line += line_bytes, values += Scheme::left_bytes;
+    };
+    if constexpr (has_own_loop<Scheme, rows, panels>) {
+        Scheme::sum_span(sums, span, a, b);
+    } else if constexpr (rows * width > 16 && std::is_integral_v<Element<typename Scheme::Sum>>) {
+        // Copies of so large a tile of dot products only make it slower.
+        _Pragma("GCC unroll 1")
+        for (Size left = span.lines; left > 0; --left) add_line();
+    } else {
+        _Pragma("GCC unroll 4")
+        for (Size left = span.lines; left > 0; --left) add_line();
     }
 
     // All before any store, after which a Scheme's scales would have to be read again.

@@ -61,34 +61,42 @@ struct Winograd : Int16 {
 
         const char* line = b + header + span.first * line_bytes;
         const char* values = a + span.first * left_bytes;
+        const char* lower = values + 3 * a_stride;  // so that every row is one addressing mode away from a pointer
         const char* ahead = line + span.ahead;
         const Size ahead_step = span.ahead_step;
-        for (Size pairs = span.lines / 2; pairs > 0; --pairs) {
-            constexpr int passes = height == 6 ? 2 : 1;  // six rows leave registers for the weights of two panels
-            MKLPACK_UNROLL
-            for (int pass = 0; pass < passes; ++pass) {
-                Words first[4], second[4];
+        const auto add_pairs = [&](auto fetches_both) MKLPACK_LAMBDA {
+            for (const char* end = line + (span.lines & -2) * line_bytes; line < end;) {
+                constexpr int passes = height == 6 ? 2 : 1;  // six rows leave registers for the weights of two panels
                 MKLPACK_UNROLL
-                for (int v = pass; v < 4; v += passes) {
-                    __builtin_prefetch(ahead + v * panel_stride);
-                    if (ahead_step == line_bytes) __builtin_prefetch(ahead + line_bytes + v * panel_stride);
-                    first[v] = in_register(read<Words>(line + v * panel_stride));
-                    second[v] = in_register(read<Words>(line + line_bytes + v * panel_stride));
-                }
-                MKLPACK_UNROLL
-                for (int r = 0; r < height; ++r) {
-                    const Words x = left(values + r * a_stride), y = left(values + r * a_stride + left_bytes);
+                for (int pass = 0; pass < passes; ++pass) {
+                    // Else GCC keeps each address in a register of its own, or the rows from one pass to the next.
+                    asm volatile("" : "+r"(values), "+r"(lower), "+r"(line), "+r"(ahead));
+                    Words first[4], second[4];
                     MKLPACK_UNROLL
                     for (int v = pass; v < 4; v += passes) {
-                        Words& sum = sums[r][v];
-                        if (v < 2) sum = step(sum, plus(x, second[v]), plus(y, first[v]));
-                        else sum = step(step(sum, x, first[v]), y, second[v]);
+                        const char *weights = line + v * panel_stride, *next = ahead + v * panel_stride;
+                        __builtin_prefetch(next);
+                        if (fetches_both) __builtin_prefetch(next + line_bytes);
+                        first[v] = in_register(read<Words>(weights));
+                        second[v] = in_register(read<Words>(weights + line_bytes));
+                    }
+                    MKLPACK_UNROLL
+                    for (int r = 0; r < height; ++r) {
+                        const char* row = (r < 3 ? values : lower) + r % 3 * a_stride;
+                        const Words x = left(row), y = left(row + left_bytes);
+                        MKLPACK_UNROLL
+                        for (int v = pass; v < 4; v += passes) {
+                            Words& sum = sums[r][v];
+                            if (v < 2) sum = step(sum, plus(x, second[v]), plus(y, first[v]));
+                            else sum = step(step(sum, x, first[v]), y, second[v]);
+                        }
                     }
                 }
-                asm("" : "+r"(values));  // so that the next pass reads the rows again
+                line += 2 * line_bytes, values += 2 * left_bytes, lower += 2 * left_bytes, ahead += 2 * ahead_step;
             }
-            line += 2 * line_bytes, values += 2 * left_bytes, ahead += 2 * ahead_step;
-        }
+        };
+        if (ahead_step == line_bytes) add_pairs(std::true_type{});
+        else add_pairs(std::false_type{});
         if (span.lines % 2) {
             each([&](int r, int v) MKLPACK_LAMBDA {
                 sums[r][v] = step(sums[r][v], left(values + r * a_stride), read<Words>(line + v * panel_stride));
