@@ -3,13 +3,6 @@
 namespace {
 
 constexpr Size block_rows = 256;
-constexpr Size column_unit = 16;  // threads share the columns in multiples of this
-
-template <class T>
-void store_totals(const double* totals, Size count, bool accumulate, char* out) {
-    T* values = reinterpret_cast<T*>(out);
-    for (Size i = 0; i < count; ++i) values[i] = T(accumulate ? values[i] + totals[i] : totals[i]);
-}
 
 // A task has the same columns of every sum of one left side.
 struct Columns {
@@ -22,14 +15,20 @@ struct Columns {
     }
 };
 
-}  // namespace
-
 double work_of(const Sum* sums, Size count, Size rows) {
     double work = 0;
-    for (Size i = 0; i < count; ++i)
-        work +=
-            double(sums[i].count) * (sums[i].kind == GRADIENT_OUTER ? double(sums[i].inputs) : 8) * double(rows + 16);
+    for (Size i = 0; i < count; ++i) work += double(sums[i].count) * double(sums[i].inputs + 8) * double(rows + 16);
     return work;
+}
+
+}  // namespace
+
+void store_totals(const double* totals, Size count, Size itemsize, bool accumulate, char* out) {
+    const auto store = [=](auto* values) {
+        for (Size i = 0; i < count; ++i) values[i] = accumulate ? values[i] + totals[i] : totals[i];
+    };
+    if (itemsize == 4) store(reinterpret_cast<float*>(out));
+    else store(reinterpret_cast<double*>(out));
 }
 
 int add_up(const Backend& backend, const Sum* sums, Size count, Size rows, bool accumulate, Team& team) {
@@ -51,8 +50,8 @@ int add_up(const Backend& backend, const Sum* sums, Size count, Size rows, bool 
                 if (const Columns share(*sum, part, parts); share.count) body(*sum, share, totals);
         };
         each([&](const Sum& sum, Columns share, double* totals) {
-            if (sum.kind == GRADIENT_SUM) std::fill_n(totals, share.count, 0.0);
-            if (sum.kind == GRADIENT_OUTER && !rows && !accumulate)
+            if (sum.plain) std::fill_n(totals, share.count, 0.0);
+            if (!rows && !accumulate)
                 copy_row(sum.out + share.offset * sum.inputs * item, nullptr, share.count * sum.inputs * item);
         });
         for (Size block = 0, blocks = divide_up(rows, block_rows); block < blocks; ++block) {
@@ -60,22 +59,14 @@ int add_up(const Backend& backend, const Sum* sums, Size count, Size rows, bool 
             const Range these(rows, block, blocks);
             each([&](const Sum& sum, Columns share, double* totals) {
                 const Rows left = below(sum.left, these.first, (sum.first + share.offset) * item);
-                if (sum.kind == GRADIENT_SUM) {
-                    backend.kernels->column_sums(left, below(sum.right, these.first, share.offset * item), these.size(),
-                                                 share.count, totals);
-                } else if (sum.kind == GRADIENT_OUTER) {
-                    const Outer outer{these.size(), share.count, sum.inputs, left, below(sum.right, these.first),
-                                      below({sum.out, sum.inputs * item}, share.offset), accumulate || block};
-                    backend.outer(&outer, own);
-                }
+                const Outer outer{these.size(), share.count, sum.inputs, left, below(sum.right, these.first),
+                                  below({sum.out, sum.inputs * item}, share.offset), accumulate || block};
+                if (sum.inputs) backend.outer(&outer, own);
+                if (sum.plain) backend.kernels->column_sums(left, {}, these.size(), share.count, totals);
             });
         }
         each([&](const Sum& sum, Columns share, double* totals) {
-            const Size offset = share.offset * item;
-            if (sum.kind == GRADIENT_COPY) copy_row(sum.out + offset, sum.source + offset, share.count * item);
-            if (sum.kind == GRADIENT_SUM)
-                (item == 4 ? store_totals<float> : store_totals<double>)(totals, share.count, accumulate,
-                                                                         sum.out + offset);
+            if (sum.plain) store_totals(totals, share.count, item, accumulate, sum.plain + share.offset * item);
         });
     });
     return team.stopped ? MP_STOPPED : MP_OK;
@@ -83,9 +74,7 @@ int add_up(const Backend& backend, const Sum* sums, Size count, Size rows, bool 
 
 int mp_dense_gradients(const Backend* backend, Size rows, Size m, Size n, Rows a, Rows b, void* weight, void* bias,
                        const Threads* threads) {
-    const Sum sums[] = {{GRADIENT_OUTER, a, m, 0, m, b, n, static_cast<char*>(weight), nullptr},
-                        {GRADIENT_SUM, a, m, 0, m, {}, 0, static_cast<char*>(bias), nullptr}};
-    const Size count = bias ? 2 : 1;
-    ScopedTeam team(threads, mp_threads_for(work_of(sums, count, rows)), false);
-    return add_up(*backend, sums, count, rows, false, team);
+    const Sum sum{a, m, 0, m, b, n, static_cast<char*>(weight), static_cast<char*>(bias)};
+    ScopedTeam team(threads, mp_threads_for(work_of(&sum, 1, rows)), false);
+    return add_up(*backend, &sum, 1, rows, false, team);
 }

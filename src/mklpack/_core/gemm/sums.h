@@ -3,18 +3,20 @@
 
 #include "_core/rows.h"
 
-// Takes columns [first, first + count) of `left`, which has `width`.
+constexpr Size column_unit = 16;  // threads share a sum's columns in multiples of this
+
+// The outer product of columns [first, first + count) of `left`, which has `width`, with `right`, which has `inputs`.
 struct Sum {
-    int kind;  // a GradientKind
     Rows left;
     Size width, first, count;
-    Rows right;  // outer: `inputs` wide. Otherwise NULL data, or `count` wide.
+    Rows right;
     Size inputs;
-    char* out;           // contiguous
-    const char* source;  // to copy: the `out` of an earlier sum of the same columns
+    char* out;    // contiguous
+    char* plain;  // NULL, or for the sum of those columns by themselves
 };
 
 // Works through the rows in blocks, so that sums which share a left side read it from memory once.
 int add_up(const Backend& backend, const Sum* sums, Size count, Size rows, bool accumulate, Team& team);
 
-double work_of(const Sum* sums, Size count, Size rows);
+// out = totals, plus itself with `accumulate`.
+void store_totals(const double* totals, Size count, Size itemsize, bool accumulate, char* out);

@@ -1,13 +1,23 @@
 // The backward pass of a stack.
 //
-// Each round goes down the layers. In a layer, the lanes run back through time, and multiply each chunk's gradients by
-// W_ih while they are in cache; then all threads add up the gradients of the parameters.
+// Each round goes down the layers. In a layer, the lanes run back through time. While a chunk's gradients are in cache,
+// they add them to the totals of the biases and gains, and multiply them by W_ih. Then all threads add up the gradients
+// of the matrices.
 #include "_core/gemm/sums.h"
 #include "_core/rnn/driver.h"
 
 namespace {
 
 constexpr int derived_fields = TAPE_FIELDS - TAPE_KEPT;
+
+auto gradients_of(const Cell& cell) {
+    struct {
+        const Gradient *first, *last;
+        const Gradient* begin() const { return first; }
+        const Gradient* end() const { return last; }
+    } all{cell.gradients, cell.gradients + cell.gradient_count};
+    return all;
+}
 
 // What is derived for a round's rows: for each direction its fields, and dx of the even and the odd layers.
 class Derived {
@@ -34,6 +44,32 @@ private:
     Matrices matrices_;
 };
 
+// The running totals of a layer's GRADIENT_SUMs, one after another, for each lane and direction.
+class Totals {
+public:
+    Totals(const Stack& stack, Size lanes) : lanes_(lanes), directions_(stack.directions) {
+        for (const Gradient& g : gradients_of(stack.cells[1])) columns_ += g.kind == GRADIENT_SUM ? g.count : 0;
+        columns_ = round_up(columns_, column_unit);
+        memory_ = new_block(lanes * directions_, columns_ * Size(sizeof(double)));
+    }
+
+    bool failed() const { return !memory_; }
+    double* of(Size lane, Size direction) const {
+        return reinterpret_cast<double*>(memory_.get()) + (lane * directions_ + direction) * columns_;
+    }
+    void clear() const { std::fill(of(0, 0), of(lanes_, 0), 0.0); }
+    // Adds the others to those of lane 0.
+    void gather() const {
+        double* const first = of(0, 0);
+        for (Size lane = 1; lane < lanes_; ++lane)
+            std::transform(first, of(1, 0), of(lane, 0), first, std::plus<>());
+    }
+
+private:
+    Size lanes_, directions_, columns_ = 0;
+    Block memory_;
+};
+
 struct BackwardScratch {
     Carver carver;
     Carried carried;
@@ -57,6 +93,7 @@ struct BackwardRunner {
     const Group& group;
     const BackwardScratch& scratch;
     char* const base;
+    double* const totals;
     const Size layer, direction;
     const Size index = layer * stack.directions + direction, item = stack.itemsize;
     const bool descending = !(direction || stack.design.reverse), masked = tape.dropout.recurrent > 0;
@@ -105,6 +142,19 @@ struct BackwardRunner {
         return scratch.dy.in(base);
     }
 
+    void add_to_totals(const Rows* fields, Size rows, Size part, Size parts) const {
+        double* total = totals;
+        for (const Gradient& g : gradients_of(cell)) {
+            if (g.kind != GRADIENT_SUM) continue;
+            const Range units(divide_up(g.count, column_unit), part, parts);
+            const Size first = units.first * column_unit, count = std::min(units.end * column_unit, g.count) - first;
+            const Rows left = below(fields[g.left], 0, (g.left_first + first) * item);
+            const Rows right = below(g.right == TAPE_NONE ? Rows{} : fields[g.right], 0, (g.right_first + first) * item);
+            if (count > 0) stack.backend.kernels->column_sums(left, right, rows, count, total + first);
+            total += g.count;
+        }
+    }
+
     void run_chunk(Crew& crew, const Span& chunk) const {
         Rows fields[TAPE_FIELDS], moving[TAPE_FIELDS];
         for (int field = 0; field < TAPE_FIELDS; ++field) {
@@ -112,26 +162,15 @@ struct BackwardRunner {
                                                 ? below(tape.field(stack, index, field), group.tape_row + chunk.row)
                                                 : below(derived.field(direction, field), group.round_row + chunk.row);
         }
-        const TimeLoop loop{stack,
-                            cell,
-                            sweep,
-                            group,
-                            BACKWARD,
-                            descending,
-                            false,
-                            masked,
-                            scratch.carried,
-                            base,
-                            scratch.transient,
-                            base,
-                            nullptr,
+        const TimeLoop loop{stack, cell, sweep, group, BACKWARD, descending, false, masked, scratch.carried, base,
+                            scratch.transient, base, nullptr,
                             tape.resets ? tape.resets.get() + group.tape_row : nullptr};
         loop.run(crew, chunk, fetch_dy(crew, chunk), {}, {}, moving);
+        if (call.parameters) crew.share([&](int part) { add_to_totals(fields, chunk.rows, part, crew.size()); });
         const Stage& finish = cell.finish_input_backward;
         if (finish.pointwise)
             run_on_rows(crew, &finish, &finish + 1, {&sweep.constants, {}, fields}, chunk.rows, stack.design.hidden);
         if (!sweep.input.k || !(layer || call.dx.data)) return;
-        const Rows dproduct = fields[finish.pointwise ? TAPE_DPRODUCT_IH : TAPE_DZ];
         const Rows dx = below(derived.dx(direction, layer), group.round_row + chunk.row);
         crew.share([&](int part) {
             // A narrow input has too few blocks to go round.
@@ -139,8 +178,8 @@ struct BackwardRunner {
             const Range rows(chunk.rows, by_rows ? part : 0, by_rows ? crew.size() : 1);
             if (!rows.size()) return;
             multiply_blocks(sweep.input,
-                            {rows.size(), below(dproduct, rows.first), below(dx, rows.first), nullptr, false, false,
-                             true, nullptr, nullptr},
+                            {rows.size(), below(fields[TAPE_DZ], rows.first), below(dx, rows.first), nullptr, false,
+                             false, true, nullptr, nullptr},
                             Range(sweep.input.blocks, by_rows ? 0 : part, by_rows ? 1 : crew.size()));
         });
     }
@@ -189,26 +228,30 @@ struct BackwardRunner {
 };
 
 int add_parameter_gradients(const Stack& stack, const Backward& call, const Tape& tape, const Derived& derived,
-                            Size layer, Size tape_row, Size rows, bool accumulate, Team& team) {
+                            const Totals& totals, Size layer, Size tape_row, Size rows, bool accumulate, Team& team) {
     const Cell& cell = stack.cell(layer);
     const Size item = stack.itemsize;
     Sum sums[2 * MOST_GRADIENTS];
     Size count = 0;
+    totals.gather();
     for (Size direction = 0; direction < stack.directions; ++direction) {
         const auto field = [&](int which) {
-            if (which == TAPE_NONE) return Rows{};
             return which < TAPE_KEPT ? below(tape.field(stack, layer * stack.directions + direction, which), tape_row)
                                      : derived.field(direction, which);
         };
-        for (const Gradient* g = cell.gradients; g < cell.gradients + cell.gradient_count; ++g) {
-            const Size inputs = g->kind == GRADIENT_OUTER ? cell.shapes[g->parameter].columns : 1;
+        const double* total = totals.of(0, direction);
+        for (const Gradient& g : gradients_of(cell)) {
+            const Size inputs = g.kind == GRADIENT_OUTER ? cell.shapes[g.parameter].columns : 1;
             const auto place = [&](int parameter) {
                 return static_cast<char*>(call.parameters[stack.array_index(layer, direction, parameter)]) +
-                       g->first * inputs * item;
+                       g.first * inputs * item;
             };
-            sums[count++] = {g->kind, field(g->left), cell.widths[g->left], g->left_first, g->count,
-                             below(field(g->right), 0, g->right_first * item), inputs, place(g->parameter),
-                             g->kind == GRADIENT_COPY ? place(BIAS_IH) : nullptr};
+            char* const out = place(g.parameter);
+            if (g.kind == GRADIENT_SUM) store_totals(total, g.count, item, accumulate, out), total += g.count;
+            else if (g.kind == GRADIENT_COPY) copy_row(out, place(BIAS_IH), g.count * item);
+            else
+                sums[count++] = {field(g.left), cell.widths[g.left], g.left_first, g.count, field(g.right), inputs, out,
+                                 nullptr};
         }
     }
     return add_up(stack.backend, sums, count, rows, accumulate, team);
@@ -241,25 +284,31 @@ int mp_backward(const Weights* weights, const Tape* tape, const Backward* call, 
     const BackwardScratch layout(stack, plan);
     if (const int status = driver.reserve(layout.carver.used)) return status;
     const Derived derived(stack, driver.round_rows(), call->dx.data);
-    if (derived.failed()) return MP_NO_MEMORY;
+    const Totals totals(stack, plan.lanes);
+    if (derived.failed() || totals.failed()) return MP_NO_MEMORY;
+    const auto add_gradients = [&](Size layer, Size tape_row, Size rows, bool accumulate) {
+        return call->parameters ? add_parameter_gradients(stack, *call, *tape, derived, totals, layer, tape_row, rows,
+                                                          accumulate, driver.team)
+                                : MP_OK;
+    };
 
     // An empty batch has no round, and its gradients are zeros.
-    for (Size layer = 0; call->parameters && !workload.sequences && layer < stack.design.layers; ++layer)
-        if (const int status = add_parameter_gradients(stack, *call, *tape, derived, layer, 0, 0, false, driver.team))
-            return status;
+    for (Size layer = 0; !workload.sequences && layer < stack.design.layers; ++layer) {
+        totals.clear();
+        if (const int status = add_gradients(layer, 0, 0, false)) return status;
+    }
 
     return driver.each_round([&](Size first_rank, Size rows) {
         for (Size layer = stack.design.layers - 1; layer >= 0; --layer) {
+            totals.clear();
             driver.each_crew([&](Assignment& job) {
                 for (Size direction = job.first_direction; direction < job.end_direction; ++direction) {
-                    BackwardRunner{stack, *driver.sweeps, plan, *call, *tape, derived, job.group,
-                           layout, job.scratch, layer, direction}.run(job.crew);
+                    BackwardRunner{stack, *driver.sweeps, plan, *call, *tape, derived, job.group, layout, job.scratch,
+                                   totals.of(&job.group - driver.groups, direction), layer, direction}
+                        .run(job.crew);
                 }
             });
-            if (!call->parameters) continue;
-            if (const int status = add_parameter_gradients(
-                    stack, *call, *tape, derived, layer, driver.groups[0].tape_row, rows, first_rank > 0, driver.team))
-                return status;
+            if (const int status = add_gradients(layer, driver.groups[0].tape_row, rows, first_rank > 0)) return status;
         }
         const Size parts = plan.workers() / plan.lanes;
         if (call->dx.data) {

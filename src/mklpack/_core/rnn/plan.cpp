@@ -50,8 +50,10 @@ struct Estimator {
         // Enough rows to hide the fetching of the input's weights, and if possible few enough to stay in cache.
         Size chunk = pipeline_chunk;
         if (!pipelined) {
-            const Size fitting = load.rows <= least_chunk ? 0 : Size(cache) / 8 * crew / costs.projected_bytes;
-            chunk = costs.step * double(costs.weight_bytes) > cache * double(crew) / 2
+            // Going back, chunks order the sums of the biases, and so must not depend on who else wants the pool.
+            const Size caches = load.lanes ? 1 : crew;
+            const Size fitting = load.rows <= least_chunk ? 0 : Size(cache) / 8 * caches / costs.projected_bytes;
+            chunk = costs.step * double(costs.weight_bytes) > cache * double(caches) / 2
                         ? most_chunk
                         : std::clamp(fitting, least_chunk, most_chunk);
         }

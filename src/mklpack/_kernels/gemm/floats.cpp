@@ -18,11 +18,13 @@ template <class T>
 MKLPACK_INLINE void copy_strip(const char* a, Size stride, Size k, Size m, char* strip, Size tile_bytes) {
     constexpr Size bytes = Columns<T>::left_bytes;
     const Size tiles = m / Columns<T>::rows, rest = m % Columns<T>::rows;
-    const Size padded = bytes <= vector_bytes && m >= lanes<T> ? (m - lanes<T>) / Columns<T>::rows + 1 : 0;
+    constexpr Size moved = bytes <= 16 ? 16 : bytes <= 32 ? 32 : 64, values = moved / Size(sizeof(T));
+    const Size padded = moved <= vector_bytes && m >= values ? (m - values) / Columns<T>::rows + 1 : 0;
     for (Size line = 0; line < k; ++line, a += stride, strip += bytes) {
-        // Whole vectors where the row has them; the next line overwrites the excess.
+        // One move where the row has enough for it; the next line overwrites the excess.
+        using Moved = typename VectorOf<T, moved>::unaligned;
         for (Size t = 0; t < padded; ++t)
-            store(reinterpret_cast<T*>(strip + t * tile_bytes), load(reinterpret_cast<const T*>(a + t * bytes)));
+            *reinterpret_cast<Moved*>(strip + t * tile_bytes) = *reinterpret_cast<const Moved*>(a + t * bytes);
         for (Size t = padded; t < tiles; ++t) memcpy(strip + t * tile_bytes, a + t * bytes, bytes);
         if (rest) memcpy(strip + tiles * tile_bytes, a + tiles * bytes, size_t(rest) * sizeof(T));
     }
@@ -154,7 +156,12 @@ void column_sums(Rows a, Rows b, Size rows, Size m, double* totals) {
                     store(sums + i, load(sums + i) + value);
                 });
             }
-            for (Size i = 0; i < columns; ++i) totals[first + i] += sums[i];
+            for_vectors<double>(columns, [&](Size i, auto count) {
+                typename VectorOf<T, lanes<double> * sizeof(T)>::type part;
+                memcpy(&part, sums + i, sizeof part);
+                store(totals + first + i, load(totals + first + i, count) + __builtin_convertvector(part, Vec<double>),
+                      count);
+            });
         }
     }
 }

@@ -56,7 +56,7 @@ typedef enum {
     TAPE_OWN,                     /* a cell names these four itself */
     TAPE_KEPT = TAPE_OWN + 4,     /* backward derives the rest */
     TAPE_DZ = TAPE_KEPT,
-    TAPE_DPRODUCT_IH, TAPE_DPRODUCT_HH, /* the gradients of the products, where they are not dz */
+    TAPE_DPRODUCT_HH,             /* the gradient of the state's product, where that is not dz */
     TAPE_OWN_DERIVED,             /* and these two */
     TAPE_FIELDS = TAPE_OWN_DERIVED + 2,
     TAPE_NONE = -1
@@ -132,7 +132,7 @@ typedef struct {
      * matrix, in the kernels' own format and of at most LONE_MOST_BYTES. Each step's rows lie `rows_on` further. */
     void (*lone)(const Step* first, const void* packed, ptrdiff_t steps, ptrdiff_t rows_on);
     /* Unless these have a pointwise, the input's product just gets its bias. They see whole rows: of STEP_INPUT, and of
-     * the tape. */
+     * the tape. The second comes after the GRADIENT_SUMs, and turns TAPE_DZ into the gradient of that product. */
     Stage finish_input, finish_input_backward;
     ptrdiff_t widths[TAPE_FIELDS]; /* 0 for a field that is not used */
     int gradient_count;

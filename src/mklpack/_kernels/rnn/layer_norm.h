@@ -123,11 +123,11 @@ void normalise_products(Describer<T>& d) {
         };
         cell.finish_input_backward.pointwise = [](const void* context, const Tile* tile) {
             const Step& s = *static_cast<const Step*>(context);
-            normalise_backward<T, gates>(s, *tile, s.tape[TAPE_DZ], GAIN_IH, s.tape[TAPE_NORMAL_IH],
-                                         s.tape[TAPE_DPRODUCT_IH], Rows{});
+            const Rows dz = s.tape[TAPE_DZ];
+            normalise_backward<T, gates>(s, *tile, dz, GAIN_IH, s.tape[TAPE_NORMAL_IH], dz, Rows{});
         };
         cell.shapes[GAIN_IH] = {rows, 0};
-        cell.widths[TAPE_NORMAL_IH] = rows + 1, cell.widths[TAPE_DPRODUCT_IH] = rows;
+        cell.widths[TAPE_NORMAL_IH] = rows + 1;
     }
 
     // What reached a matrix now reaches its gain, and the matrix gets what comes out of the norm.
@@ -135,8 +135,9 @@ void normalise_products(Describer<T>& d) {
         Gradient& g = cell.gradients[i];
         if (g.parameter != WEIGHT_IH && g.parameter != WEIGHT_HH) continue;
         const bool input = g.parameter == WEIGHT_IH;
-        d.sum(input ? GAIN_IH : GAIN_HH, g.first, g.count, g.left, g.left_first, input ? TAPE_NORMAL_IH : TAPE_NORMAL_HH, g.first);
-        g.left = input ? TAPE_DPRODUCT_IH : TAPE_DPRODUCT_HH, g.left_first = g.first;
+        d.sum(input ? GAIN_IH : GAIN_HH, g.first, g.count, g.left, g.left_first,
+              input ? TAPE_NORMAL_IH : TAPE_NORMAL_HH, g.first);
+        if (!input) g.left = TAPE_DPRODUCT_HH, g.left_first = g.first;
     }
 }
 
