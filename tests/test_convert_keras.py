@@ -1,13 +1,15 @@
 """from_keras against Keras 3 itself, which runs on PyTorch here."""
 
 import os
+import pickle
 
 import numpy as np
 import pytest
 import torch
 from support import assert_close
 
-from mklpack.convert import from_keras
+import mklpack as mp
+from mklpack.convert import Chain, from_keras
 
 os.environ["KERAS_BACKEND"] = "torch"
 
@@ -18,9 +20,9 @@ X = np.random.default_rng(0).standard_normal((2, 4, 3)).astype(np.float32)
 EVERYTHING = {"return_sequences": True, "return_state": True}
 
 
-def trained(layer):
+def trained(layer, x=X):
     rng = np.random.default_rng(1)
-    layer.build(X.shape)
+    layer.build(x.shape)
     for weight in layer.weights:
         weight.assign(rng.uniform(0.2 if "variance" in weight.name else -0.7, 0.7, weight.shape))
     return layer
@@ -101,11 +103,47 @@ def test_an_rnn_of_cells(cell, stacked, direction):
     assert_close(y[:, ::-1] if direction == "backward" else y, run(source), 1e-5)
 
 
-def test_unlike_cells_convert_one_by_one():
-    source, y = trained(layers.RNN([layers.LSTMCell(5), layers.GRUCell(4)], return_sequences=True)), X
-    for cell in source.cell.cells:
-        y, _ = from_keras(cell)(y)
-    assert_close(y, run(source), 1e-5)
+def unlike_cells(**options):
+    cells = [layers.LSTMCell(5), layers.LSTMCell(2, use_bias=False), layers.GRUCell(4, "relu")]
+    return layers.RNN(cells, return_sequences=True, **options)
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward", "both"])
+def test_an_rnn_of_unlike_cells(direction):
+    source = unlike_cells(go_backwards=direction == "backward")
+    source = trained(layers.Bidirectional(source) if direction == "both" else source)
+    y, _ = from_keras(source)(X)
+    assert_close(y[:, ::-1] if direction == "backward" else y, run(source), 1e-5)
+
+
+def test_wrappers_inside_wrappers():
+    stack = layers.StackedRNNCells([layers.StackedRNNCells([layers.GRUCell(5)]), layers.GRUCell(5)])
+    source = trained(layers.RNN(stack, return_sequences=True))
+    for each in source, stack:
+        assert_close(from_keras(each)(X)[0], run(source), 1e-5)
+    source = trained(layers.TimeDistributed(layers.TimeDistributed(layers.Dense(5))), X[None])
+    assert_close(from_keras(source)(X[None]), run(source, X[None]), 1e-5)
+
+
+def test_a_chain_takes_lengths_and_carries_its_state():
+    source = trained(unlike_cells(return_state=True))
+    chain, (want, *states) = from_keras(source), run(source)
+    assert_close(from_keras(source.cell.cells[0])(X)[0], chain[0](X)[0], 0)
+    y, finals = chain(X[:, 2:], chain(X, lengths=[2, 2])[1])
+    assert_close(y, want[:, 2:], 1e-5)
+    for got, state in zip(keras.tree.flatten(finals), keras.tree.flatten(states), strict=True):
+        assert_close(got[0], state, 1e-5)
+    with pytest.raises(ValueError, match="state must have an entry for each of 3"):
+        chain(X, finals[0])
+    with pytest.raises(TypeError, match="state must be a tuple"):
+        chain(X, finals[2])
+
+
+def test_a_chain_is_pickled_and_saved(tmp_path):
+    chain = from_keras(trained(unlike_cells()))
+    mp.save(tmp_path / "chain", {"rnn": chain})
+    for other in pickle.loads(pickle.dumps(chain)), Chain(mp.load(tmp_path / "chain")["rnn"]):
+        assert_close(other(X)[0], chain(X)[0], 0)
 
 
 def test_dense_with_lora(engine):
@@ -157,7 +195,6 @@ def mixed(backward):
         (lambda: trained(layers.Dense(5, "selu")), ValueError, "selu"),
         (lambda: trained(layers.Dense(5, layers.ReLU(max_value=6))), ValueError, "ReLU"),
         (lambda: trained(layers.Dense(5, torch.nn.functional.gelu)), ValueError, "gelu"),
-        (lambda: trained(layers.RNN([layers.GRUCell(5), layers.GRUCell(4)])), ValueError, "cells differ"),
         (lambda: trained(layers.RNN(LearnedStart(5))), TypeError, "own get_initial_state"),
         (lambda: trained(layers.TimeDistributed(layers.Dropout(0.1))), TypeError, "got Dropout"),
         (lambda: trained(layers.Dense(5, "softmax")), ValueError, "apply mklpack.softmax"),

@@ -12,19 +12,22 @@ from .._base.extras import require
 from ..batchnorm import BatchNorm
 from ..linear import Linear
 from ..recurrent import GRU, LSTM, RNN
+from ._chain import Chain
 from ._keras_activations import activation_of
 from ._weights import Arrays, Description, build, reorder_gates
 
 _RECURRENT = "SimpleRNN", "LSTM", "GRU", "RNN"  # the last is the base of the others
-_CELLS = "SimpleRNNCell", "LSTMCell", "GRUCell"
+_CELLS = "SimpleRNNCell", "LSTMCell", "GRUCell", "StackedRNNCells"
+
+_Layers = list[tuple[Description, Arrays]]  # in the order that they run
 
 
 def from_keras(layer: Any) -> Any:
     """Return the layer that computes what a built Keras layer does, on a copy of its weights.
 
-    Takes `SimpleRNN`, `LSTM`, `GRU`, their cells, an `RNN` of one such cell or of several alike,
-    `Bidirectional`, `Dense`, `BatchNormalization`, and `TimeDistributed` around the last two. A recurrent
-    result is `batch_first` and returns every step and the state. With `go_backwards` its steps come in
+    Takes `SimpleRNN`, `LSTM`, `GRU`, their cells, an `RNN` of such cells, `Bidirectional`, `Dense`,
+    `BatchNormalization`, and `TimeDistributed` around the last two. A recurrent result is `batch_first` and
+    returns every step and the state; cells that differ give a `Chain`. With `go_backwards` its steps come in
     the order of the input, where Keras reverses them. Keras's dropout is not carried over.
     """
     readers = {
@@ -38,8 +41,8 @@ def from_keras(layer: Any) -> Any:
     try:
         if not layer.built:
             raise ValueError("it has no weights yet; build it or call it first")
-        (cls, options), arrays = read(layer)
-        return build(cls, options, arrays)
+        layers = [build(cls, options, arrays) for (cls, options), arrays in read(layer)]
+        return layers[0] if len(layers) == 1 else Chain(layers)
     except ValueError as error:
         raise ValueError(f"cannot convert Keras layer {layer.name!r}: {error}") from error
 
@@ -80,60 +83,68 @@ def _cell(cell: Any) -> tuple[Description, Arrays]:
     return (GRU, options), {name: reorder_gates(array, "zrn", "rzn") for name, array in arrays.items()}
 
 
-def _recurrent(layer: Any) -> tuple[Description, Arrays]:
-    cell = layer if _kind(layer, (*_RECURRENT, *_CELLS)) in _CELLS else layer.cell
-    cells = [cell] if _kind(cell, (*_CELLS, "StackedRNNCells")) in _CELLS else list(cell.cells)
+def _single_cells(cell: Any) -> list[Any]:
+    stacked = _kind(cell, _CELLS) == "StackedRNNCells"
+    return [single for each in cell.cells for single in _single_cells(each)] if stacked else [cell]
+
+
+def _recurrent(layer: Any) -> _Layers:
+    """Return one stack, or one for each cell if they differ."""
+    cells = _single_cells(layer if _kind(layer, (*_RECURRENT, *_CELLS)) in _CELLS else layer.cell)
     descriptions, weights = zip(*map(_cell, cells), strict=True)
-    if any(description != descriptions[0] for description in descriptions):
-        raise ValueError(
-            "its cells differ in kind, units or activations, which the layers of one stack share; "
-            "convert each of its cell.cells, and run them in turn"
-        )
-    (cls, options), bias = descriptions[0], any(cell.use_bias for cell in cells)
-    options |= {
-        "input_size": weights[0]["weight_ih"].shape[1],
-        "num_layers": len(cells),
-        "bias": bias,
-        "batch_first": True,
-        "reverse": bool(getattr(layer, "go_backwards", False)),
-    }
-    return (cls, options), {
-        f"{name}_l{k}": array
-        for k, arrays in enumerate(weights)
-        for name, array in arrays.items()
-        if bias or name.startswith("weight")
-    }
+    alike = all(description == descriptions[0] for description in descriptions)
+    stacks: _Layers = []
+    for indices in [range(len(cells))] if alike else [range(k, k + 1) for k in range(len(cells))]:
+        (cls, options), bias = descriptions[indices[0]], any(cells[k].use_bias for k in indices)
+        options |= {
+            "input_size": weights[indices[0]]["weight_ih"].shape[1],
+            "num_layers": len(indices),
+            "bias": bias,
+            "batch_first": True,
+            "reverse": bool(getattr(layer, "go_backwards", False)),
+        }
+        arrays = {
+            f"{name}_l{k - indices[0]}": array
+            for k in indices
+            for name, array in weights[k].items()
+            if bias or name.startswith("weight")
+        }
+        stacks.append(((cls, options), arrays))
+    return stacks
 
 
-def _bidirectional(layer: Any) -> tuple[Description, Arrays]:
+def _bidirectional(layer: Any) -> _Layers:
     if layer.merge_mode != "concat":
         raise ValueError(
             f'merge_mode must be "concat", got {layer.merge_mode!r}; '
             "convert its forward_layer and backward_layer, and merge their outputs"
         )
-    (cls, options), arrays = _recurrent(layer.forward_layer)
-    backward, backward_arrays = _recurrent(layer.backward_layer)
-    if options["reverse"] or backward != (cls, {**options, "reverse": True}):
+    forward, backward = _recurrent(layer.forward_layer), _recurrent(layer.backward_layer)
+    twins = [(cls, options | {"reverse": True}) for (cls, options), _ in forward if not options["reverse"]]
+    if twins != [description for description, _ in backward]:
         raise ValueError(
             "its backward_layer must be its forward_layer's twin, going backwards; convert each on its own"
         )
-    arrays |= {f"{name}_reverse": array for name, array in backward_arrays.items()}
-    size = options["hidden_size"]
-    # Ours read both directions of the layer below, Keras's their own.
-    for k in range(1, options["num_layers"]):
-        for name, padding in (f"weight_ih_l{k}", (0, size)), (f"weight_ih_l{k}_reverse", (size, 0)):
-            arrays[name] = np.pad(arrays[name], [(0, 0), padding])
-    return (cls, {**options, "bidirectional": True}), arrays
+    for index, ((_, options), arrays) in enumerate(forward):
+        arrays |= {f"{name}_reverse": array for name, array in backward[index][1].items()}
+        # Ours read both directions of the layer below, Keras's their own.
+        for k in range(0 if index else 1, options["num_layers"]):
+            size = arrays[f"weight_ih_l{k}"].shape[1]
+            for name, padding in (f"weight_ih_l{k}", (0, size)), (f"weight_ih_l{k}_reverse", (size, 0)):
+                arrays[name] = np.pad(arrays[name], [(0, 0), padding])
+        options |= {"bidirectional": True, "input_size": arrays["weight_ih_l0"].shape[1]}
+    return forward
 
 
-def _time_distributed(layer: Any) -> tuple[Description, Arrays]:
-    if _kind(layer.layer, ("Dense", "BatchNormalization")) == "Dense":
-        return _dense(layer.layer)
-    (cls, options), arrays = _batch_norm(layer.layer)
-    return (cls, options | {"axis": options["axis"] + (options["axis"] > 0)}), arrays
+def _time_distributed(layer: Any) -> _Layers:
+    readers = {"Dense": _dense, "BatchNormalization": _batch_norm, "TimeDistributed": _time_distributed}
+    [((cls, options), arrays)] = readers[_kind(layer.layer, readers)](layer.layer)
+    if options.get("axis", -1) > 0:
+        options["axis"] += 1
+    return [((cls, options), arrays)]
 
 
-def _dense(layer: Any) -> tuple[Description, Arrays]:
+def _dense(layer: Any) -> _Layers:
     if layer.quantization_mode is not None:
         raise ValueError("it is quantised; convert the float layer and call quantize() on the result")
     arrays = {"weight": _array(layer.kernel).T}
@@ -146,10 +157,10 @@ def _dense(layer: Any) -> tuple[Description, Arrays]:
         "bias": bool(layer.use_bias),
         "activation": None if activation == "identity" else activation,
     }
-    return (Linear, options), arrays
+    return [((Linear, options), arrays)]
 
 
-def _batch_norm(layer: Any) -> tuple[Description, Arrays]:
+def _batch_norm(layer: Any) -> _Layers:
     mean = _array(layer.moving_mean)
     arrays = {
         "running_mean": mean,
@@ -169,4 +180,4 @@ def _batch_norm(layer: Any) -> tuple[Description, Arrays]:
         "fix_gamma": affine and not layer.scale,
         "unbiased_running_var": False,
     }
-    return (BatchNorm, options), arrays
+    return [((BatchNorm, options), arrays)]
