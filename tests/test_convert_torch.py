@@ -255,3 +255,18 @@ GRU_WEIGHTS = nn.GRU(3, 5).state_dict()
 def test_errors(source, options, error, message):
     with pytest.raises(error, match=message):
         from_torch(source, **options)
+
+
+def test_an_rnn_goes_by_its_mode_as_pytorch_does():
+    module, x = nn.RNN(3, 5), torch.randn(4, 2, 3)
+    module.nonlinearity = "relu"
+    assert_close(from_torch(module)(x)[0], module(x)[0].detach().numpy(), 1e-5)
+
+
+def test_a_class_with_its_own_call_gets_a_warning():
+    class Doubled(nn.Linear):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    with pytest.warns(UserWarning, match="own __call__"):
+        from_torch(Doubled(3, 5))

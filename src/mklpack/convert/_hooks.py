@@ -26,6 +26,8 @@ def evaluation_weights(module: Any, names: Iterable[str], parent: Any) -> tuple[
         else:
             name = getattr(hook, "__qualname__", type(hook).__qualname__)
             doubts.append(f"its forward hook {name} is not carried over")
+    if type(module).__call__ is not everywhere.Module.__call__:
+        doubts.append("its own __call__ is not carried over")
 
     tensors = {}
     with _evaluating(module, known):

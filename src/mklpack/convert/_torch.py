@@ -67,7 +67,7 @@ def _recurrent_options(module: Any) -> dict[str, Any]:
         return {**options, "proj_size": module.proj_size}
     if module.mode == "GRU":
         return options
-    return {**options, "nonlinearity": module.nonlinearity}
+    return {**options, "nonlinearity": module.mode.removeprefix("RNN_").lower()}  # what it goes by
 
 
 def has_own_forward(module: Any) -> bool:
