@@ -410,7 +410,15 @@ def test_a_wrong_state_for_a_packed_batch_raises_where_pytorch_may_crash(dtype, 
         module(pack_sequence([Z(4, 3), Z(2, 3)]).to(dtype), tuple(Z(n, 2, 5, dtype=dtype) for n in layers))
 
 
-@pytest.mark.parametrize("sizes", [[1, 2], [2, 2], [2], [4, -1], [3, 0], []], ids=str)
+@pytest.mark.parametrize("cls", [nn.GRU, nn.LSTM])
+def test_batch_sizes_may_end_in_zeros(cls):
+    ours, theirs = twins(cls(3, 5, bidirectional=True))
+    packed = PackedSequence(torch.randn(5, 3), torch.tensor([3, 2, 0, 0]))
+    agree(ours(packed), theirs(packed))
+    agree(gradients(ours, packed), gradients(theirs, packed))
+
+
+@pytest.mark.parametrize("sizes", [[1, 2], [2, 2], [2], [4, -1], [2, 0, 1], [0], []], ids=str)
 def test_batch_sizes_that_do_not_fit_the_data(sizes):
     with pytest.raises(ValueError, match="batch_sizes"):
         accelerate(nn.GRU(3, 5))(PackedSequence(Z(3, 3), torch.tensor(sizes, dtype=torch.int64)))

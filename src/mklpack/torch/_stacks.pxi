@@ -31,6 +31,8 @@ cdef class Layout:
             look(batch_sizes, int64, sizeof(int64_t), (steps,), &view, copies)
             sizes = <const int64_t*>view.data
             count = sizes[0]
+        while steps and not sizes[steps - 1]:  # PyTorch allows last steps that no sequence reaches
+            steps -= 1
         cdef bint ordered = 0 < count <= self.rows[0]
         for t in range(steps if ordered else 0):
             ordered &= 0 < sizes[t] <= sizes[max(t - 1, 0)]
