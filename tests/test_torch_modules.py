@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch.func import functional_call
 from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 from torch_twins import STRICT, agree, gradients, leaves, loss, random_state, second_gradients
 
 import mklpack as mp
@@ -148,6 +150,17 @@ def test_resets_replace_a_loop_of_single_steps(engine):
     agree(ours(x, state, resets=resets.tolist()), loop(x, state))
     agree(gradients(ours, x, state, resets=resets), gradients(loop, x, state))
     agree(ours(x[:, 0], resets=resets[:, 0])[0], ours(x, resets=resets)[0][:, 0])
+
+
+def test_resets_and_lengths_may_be_any_view_of_an_array():
+    module, x = GRU(3, 5), torch.randn(4, 2, 3)
+    resets, lengths = np.eye(4, 2, dtype=bool)[::-1], np.array([3, 4])[::-1]
+    want = module(x, resets=resets.tolist(), lengths=[4, 3])
+    agree(module(x, resets=resets, lengths=lengths), want, 0)
+    with FlopCounterMode(display=False):
+        agree(module(x, resets=resets, lengths=lengths), want, 0)
+    with pytest.raises(TypeError, match="resets"):
+        module(x, resets=np.ma.array(resets, mask=resets))
 
 
 def test_recurrent_dropout_follows_the_seed_and_the_mode():

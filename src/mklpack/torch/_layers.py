@@ -6,13 +6,14 @@ import dataclasses
 import warnings
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from .._base import backends, checks
-from .._base.arrays import as_integers
+from .._base.arrays import as_array, as_integers
 from .._base.options import fraction
 from ..recurrent.design import norm_start
 from . import _autograd, _equations, _operator, _private, _sequences
@@ -214,7 +215,7 @@ class Recurrent(nn.Module):
         if packed is not None or not batch:
             raise ValueError("lengths is for a padded batch, not for a PackedSequence or one sequence alone")
         if is_dynamo_compiling() or _private.observer():  # the engine checks the values
-            checked = torch.as_tensor(lengths, device="cpu")
+            checked = _as_tensor("lengths", lengths).cpu()
             if checked.is_floating_point() or checked.dtype == torch.bool:
                 raise TypeError(f"lengths must be integers, got {checked.dtype}")
         else:
@@ -231,7 +232,7 @@ class Recurrent(nn.Module):
             if packed is None or _packing(resets) != _packing(packed):
                 raise ValueError("resets that are a PackedSequence must be packed as x is")
             resets = resets.data
-        checked = torch.as_tensor(resets, device=x.device)
+        checked = _as_tensor("resets", resets).to(x.device)
         if checked.dtype != torch.bool:
             raise TypeError(f"resets must be booleans, got {checked.dtype}")
         if checked.shape != x.shape[:-1]:
@@ -241,6 +242,15 @@ class Recurrent(nn.Module):
 
 def _packing(packed: PackedSequence) -> list[Any]:
     return [None if each is None else each.tolist() for each in (packed.batch_sizes, packed.sorted_indices)]
+
+
+def _as_tensor(name: str, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    # PyTorch takes no negative strides, warns of a read-only array, and reads what a mask hides.
+    if isinstance(value, np.ndarray) and not is_dynamo_compiling():
+        value = as_array(name, value).copy()
+    return torch.as_tensor(value, device="cpu")
 
 
 def _checked_tensor(name: str, value: Any, weight: Tensor) -> Tensor:
