@@ -151,6 +151,14 @@ def test_a_module_that_was_parametrized_first():
     agree(copy.deepcopy(ours)(X), theirs(X))
 
 
+def test_weights_put_straight_into_pytorchs_list():
+    """As hand-written weight drop and meta-learning do."""
+    modules = twins(nn.LSTM(5, 5))
+    for module in modules:
+        module._flat_weights[1] = 2 * module.weight_hh_l0
+    agree(*(gradients(module, X) for module in modules))
+
+
 def test_a_nonlinearity_that_pytorch_lacks_gets_its_error():
     with pytest.raises(RuntimeError, match="Unknown nonlinearity"):
         accelerate(nn.RNNCell(5, 5, nonlinearity="sigmoid"))(X[0])

@@ -53,8 +53,9 @@ def stored_weights(module: nn.Module, names: Sequence[str]) -> list[Any] | None:
 def recurrent_weights(module: nn.RNNBase) -> list[Any]:
     """The weights that a module's own `forward` would use, in its order."""
     weights = stored_weights(module, module._flat_weights_names)
-    if weights is None:
-        # A parametrization may keep state or draw numbers, so it must run as often as PyTorch runs it.
+    # A parametrization may keep state or draw numbers, so it must run as often as PyTorch runs it. And some
+    # programs put other weights straight into the list that PyTorch reads.
+    if weights is None or any(map(operator.is_not, weights, module._flat_weights)):
         module._update_flat_weights()
         return list(module._flat_weights)
     return weights
