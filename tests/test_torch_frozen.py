@@ -1,6 +1,7 @@
 """`frozen`, `precision` and `linear`: which weights a call sees, and in what precision."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -51,6 +52,34 @@ def test_what_brings_in_new_weights(packs, make, refresh):
     refresh(ours)
     agree(ours(X), theirs(X))
     assert len(packs) == 2 * first > 0
+
+
+@pytest.mark.parametrize("cls", [nn.GRU, nn.GRUCell])
+@pytest.mark.parametrize("refresh", ["load_state_dict", "to", "accelerate"])
+@torch.no_grad()
+def test_modules_that_share_a_weight_pack_again_together(cls, refresh):
+    pair = nn.ModuleList([nn.Linear(3, 15), cls(3, 5)])
+    pair[0].weight = next(pair[1].parameters())
+    ours, theirs = twins(pair, frozen=True, linear=True)
+    for model in ours, theirs:
+        model[1](X[0])
+        model[0].weight.data.neg_()
+    REFRESHES[refresh](ours[0])
+    agree(ours[1](X[0]), theirs[1](X[0]))
+
+
+@pytest.mark.parametrize("cls", [nn.GRU, nn.GRUCell, nn.Linear])
+@torch.no_grad()
+def test_new_data_never_passes_for_the_old_by_taking_its_address(cls):
+    ours, theirs = twins(cls(3, 5), frozen=True, linear=True)
+    ours(X[0])
+    packed_from = weakref.ref(next(ours.parameters()).untyped_storage())
+    for model in ours, theirs, ours, theirs:
+        weight = next(model.parameters())
+        weight.data = weight.data * 2
+    assert packed_from() is not None
+    agree(ours(X[0]), theirs(X[0]))
+    assert packed_from() is None
 
 
 @torch.no_grad()

@@ -185,7 +185,8 @@ class _Trainable(Swap):
                     part.grad_fn.register_prehook(self._note_training)
 
     def _note_training(self, _: object) -> None:
-        self._trained, self._packed = True, (None, None)
+        self._trained = True
+        self.drop_pack()
 
 
 class CellSwap(_Trainable):

@@ -28,6 +28,9 @@ _SHADOWS = (
     *(_private.REPLICATOR, *_private.WEIGHT_SETTERS),
 )
 
+# By a parameter's id, the frozen modules that own it. They keep both the parameter and the set alive.
+_owners: weakref.WeakValueDictionary[int, weakref.WeakSet[Swap]] = weakref.WeakValueDictionary()
+
 
 def name_of(module: nn.Module) -> str:
     return f"{getattr(module, 'original_name', type(module).__name__)}({module.extra_repr()})"
@@ -46,7 +49,8 @@ class Swap:
         self._attributes = vars(module)
         self._class = type(module)
         self._own: dict[int, nn.Parameter] = {}  # by id: those that a frozen module may pack
-        self._packed: tuple[object, Any] = None, None  # what it was packed from, and the pack
+        self._sharers: list[weakref.WeakSet[Swap]] = []  # the owners of each
+        self.drop_pack()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return swap_for, (self.module(), self.frozen, self.precision)
@@ -78,9 +82,19 @@ class Swap:
         return attributes
 
     def refresh(self) -> None:
-        """Take the module's present parameters for its own, and pack them at the next call."""
+        """Take the module's present parameters for its own, and have all their owners pack again."""
+        for owners in self._sharers:
+            owners.discard(self)
         self._own = {id(each): each for each in self.module().parameters(recurse=False) if self.frozen}
-        self._packed = None, None
+        self._sharers = [_owners.setdefault(number, weakref.WeakSet()) for number in self._own]
+        for owners in self._sharers:
+            owners.add(self)
+        for swap in {self}.union(*self._sharers):
+            swap.drop_pack()
+
+    def drop_pack(self) -> None:
+        # A fingerprint, the pack, and the memory that it came from, so that no new weight gets that address.
+        self._packed: tuple[object, Any, object] = None, None, None
 
     def admit(self, module: nn.Module) -> None:
         """Raise Unfit if PyTorch has to make this call, whatever its tensors."""
@@ -97,7 +111,7 @@ class Swap:
         They are packed again if one has moved, if `design` is another, or if `count_edits` sees a change.
         """
         source = fingerprint(weights, count_edits), design
-        packed_from, packed = self._packed
+        packed_from, packed, _ = self._packed
         if source == packed_from:
             return packed
         if not all(id(weight) in self._own for weight in weights):
@@ -107,7 +121,7 @@ class Swap:
         if obstacle:
             self.warn_of_precision(obstacle)
         packed = pack(design, weights, None if obstacle else self.precision)
-        self._packed = source, packed
+        self._packed = source, packed, [weight.untyped_storage() for weight in weights]
         return packed
 
     def plain(self, input: Any, hx: Any = None) -> Any:
