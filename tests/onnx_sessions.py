@@ -10,6 +10,11 @@ from support import assert_close
 from mklpack.onnx import accelerate
 from mklpack.onnx._protos import nested
 
+RECENT = pytest.mark.skipif(
+    tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32),
+    reason="an older ONNX Runtime is no reference here: it aborts, raises otherwise, or has a faulty RNN",
+)
+
 
 def options_with(threads=1, **settings):
     options = onnxruntime.SessionOptions()

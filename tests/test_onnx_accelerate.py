@@ -17,6 +17,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.helper import make_node
 from onnx_models import FEATURES, H, N, T, make_graph, random_weights, recurrent_node
 from onnx_sessions import (
+    RECENT,
     assert_same_outputs,
     check,
     check_left,
@@ -124,6 +125,29 @@ def test_a_product_in_a_loop(carried):
         check_left(model_of(nodes, stored, feeds), feeds, "not constant")
 
 
+@pytest.mark.parametrize("repeats", [None, 0, 3], ids=["Scan", "Loop never", "Loop"])
+def test_a_body_that_declares_no_shapes_for_its_outputs(repeats):
+    """ONNX Runtime infers them for its own nodes, and needs them to scan, or to stack no results."""
+    typed, feeds = helper.make_tensor_value_info, FEEDS | {"start": floats(1, N, H)}
+    nodes = [make_node("GRU", ["X", "W", "R", "B", "", "h"], ["y", "next"], hidden_size=H)]
+    h, x, *outputs = (typed(name, TensorProto.FLOAT, None) for name in ("h", "X", "next", "y"))
+    if repeats is None:
+        feeds["chunks"] = np.stack([feeds.pop("X"), -FEEDS["X"]])
+        body = helper.make_graph(nodes, "body", [h, x], outputs)
+        node = make_node("Scan", ["start", "chunks"], ["last", "all"], body=body, num_scan_inputs=1)
+    else:
+        feeds["n"], go = np.array(repeats), typed("go", TensorProto.BOOL, [])
+        body = helper.make_graph(nodes, "body", [typed("i", TensorProto.INT64, []), go, h], [go, *outputs])
+        node = make_node("Loop", ["n", "", "start"], ["last", "all"], body=body)
+    model = model_of([node], random_weights("GRU"), feeds)
+    assert described(check(model, feeds, "Recurrent").get_outputs()) == described(plain(model).get_outputs())
+
+
+def test_free_lengths_after_our_node_get_no_names():
+    model = model_of([CELL, make_node("Neg", ["Y"], ["Z"])], WEIGHTS, FEEDS)
+    assert described(check(model, FEEDS, "Recurrent").get_outputs()) == described(plain(model).get_outputs())
+
+
 def test_a_value_that_a_branch_reads_is_not_absorbed():
     reads = make_graph([make_node("Neg", ["Y"], ["negated"])])
     nodes = [
@@ -188,6 +212,44 @@ def test_external_data_and_set_providers(in_memory, tmp_path, temporary, monkeyp
     del session
     gc.collect()
     assert not list(temporary.iterdir())
+
+
+@RECENT
+def test_external_data_in_a_folder_that_the_options_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(_accelerate, "_MOST_BYTES_IN_MEMORY", 1000)
+    onnx.save(wide_lstm(), path := tmp_path / "model.onnx", save_as_external_data=True, location="model.data")
+    options = options_with()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(tmp_path))
+    session = accelerate(path.read_bytes(), options)
+    assert operators(session) == ["Recurrent"]
+    assert_same_outputs(session, plain(path), FEEDS)
+
+
+def test_onnx_runtimes_own_format(tmp_path):
+    saving = options_with(optimized_model_filepath=str(path := tmp_path / "saved.ort"))
+    saving.add_session_config_entry("session.save_model_format", "ORT")
+    assert operators(accelerate(lstm(), saving)) == ["Recurrent"]
+    onnxruntime.InferenceSession(lstm().SerializeToString(), saving)
+    check(path, FEEDS, "Recurrent")
+
+
+def test_a_saved_graph_and_custom_operators(tmp_path):
+    """Our own library stands for the caller's, and the graph that we save for a model that needs it."""
+    options, path = options_with(), tmp_path / "saved.onnx"
+    accelerate(lstm(), options_with(optimized_model_filepath=str(path)))
+    assert [node.domain for node in onnx.load(path).graph.node] == ["ai.mklpack"]
+    options.register_custom_ops_library(_accelerate.library())
+    assert operators(accelerate(lstm(), options)) == ["Recurrent"]
+    with pytest.warns(UserWarning, match="swapped no node"):
+        assert_same_outputs(accelerate(path, options), plain(lstm()), FEEDS)
+
+
+@RECENT
+def test_options_that_choose_providers():
+    options = options_with()
+    options.add_provider("CPUExecutionProvider", {})
+    with pytest.warns(UserWarning, match="chooses execution providers"):
+        assert_same_outputs(accelerate(lstm(), options), plain(lstm()), FEEDS, 0)
 
 
 def test_without_a_place_for_temporary_files(temporary):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from onnx.helper import make_node, make_tensor_value_info
 from onnx_sessions import (
+    RECENT,
     assert_same_error,
     assert_same_outputs,
     check,
@@ -98,6 +99,7 @@ def test_what_is_nearly_a_cell_keeps_its_meaning(text):
 
 
 @pytest.mark.parametrize("text", [LSTM, GRU], ids=["LSTM", "GRU"])
+@RECENT
 def test_rows_broadcast_and_wrong_ones_raise(text):
     model, feeds = cell(text)
     session, reference = check(model, feeds, "Cell"), plain(model)

@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 from onnx.helper import make_node, make_tensor_value_info
 from onnx_sessions import (
+    RECENT,
     assert_same_error,
     assert_same_outputs,
     check,
@@ -168,6 +169,7 @@ def test_precisions_spare_raw_features(best_engine, precision, tol):
     assert tamed_error > (1e-5 if precision == "bfloat16" else 10 * raw_error)
 
 
+@RECENT
 def test_a_wrong_input_raises_their_kind_of_error():
     feeds = {"A": floats(5, K), "C": floats(M)}
     matmul = model_of([make_node("MatMul", ["A", "B"], ["Y"])], MATRIX, feeds)

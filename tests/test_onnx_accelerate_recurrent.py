@@ -9,6 +9,7 @@ import pytest
 from onnx import helper
 from onnx_models import GATES, H, N, T, random_feeds, random_weights, recurrent_node
 from onnx_sessions import (
+    RECENT,
     assert_same_error,
     assert_same_outputs,
     check,
@@ -25,6 +26,7 @@ from support import assert_close
 from mklpack.onnx import accelerate
 
 DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
+EACH_OP = pytest.mark.parametrize("op", [pytest.param("RNN", marks=RECENT), "GRU", "LSTM"])
 
 
 def small(op, direction="forward", names="WRB", lengths=None, **attributes):
@@ -46,7 +48,7 @@ def large(op, direction="bidirectional", steps=9, count=7, inputs=37, hidden=130
     return model_of([node], weights, feeds), feeds
 
 
-@pytest.mark.parametrize("op", GATES)
+@EACH_OP
 def test_directions_lengths_and_states(engine, op):
     for direction, lengths in itertools.product(DIRECTIONS, [None, [2, 4, 1], [3, 0, 2], [0, 0, 0]]):
         check(*small(op, direction, lengths=lengths), "Recurrent")
@@ -71,7 +73,7 @@ def test_options(best_engine, op, names, attributes, direction):
     check(*small(op, direction, names, [4, 2, 3], **attributes), "Recurrent")
 
 
-@pytest.mark.parametrize("op", GATES)
+@EACH_OP
 @pytest.mark.parametrize(
     "name", ["Relu", "Tanh", "Sigmoid", "Softplus", "LeakyRelu", "Elu", "HardSigmoid", "Affine"]
 )
@@ -109,6 +111,20 @@ def test_precisions(best_engine, op, precision, tol):
     assert np.abs(session.run(None, feeds)[0] - plain(model).run(None, feeds)[0]).max() > 2e-6
 
 
+@pytest.mark.parametrize("precision", [None, "int16", "bfloat16", "int8"])
+@pytest.mark.parametrize("op", GATES)
+def test_a_value_that_is_not_finite_reaches_only_the_rest_of_its_sequence(op, precision):
+    model, feeds = small(op)
+    session = accelerate(model, options_with(), precision=precision)
+    clean = session.run(None, feeds)[0]
+    for value in np.inf, np.nan:
+        feeds["X"][2, 1, 0] = value
+        y = session.run(None, feeds)[0]
+        assert np.array_equal(y[:2], clean[:2])
+        assert np.array_equal(y[:, :, ::2], clean[:, :, ::2])
+    assert np.isnan(y[2:, :, 1]).all()
+
+
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize("weight_type", [QuantType.QInt8, QuantType.QUInt8])
 def test_their_quantised_lstm(best_engine, weight_type, per_channel, tmp_path):
@@ -122,7 +138,7 @@ def test_their_quantised_lstm(best_engine, weight_type, per_channel, tmp_path):
     assert_close(session.run(None, feeds)[0], exact[0], 5e-2)
 
 
-@pytest.mark.parametrize("op", GATES)
+@EACH_OP
 def test_each_choice_of_outputs(op):
     model, feeds = small(op, "bidirectional", lengths=[1, 0, 4])
     names = [value.name for value in model.graph.output]
@@ -163,6 +179,7 @@ def test_no_steps_and_no_sequences(op):
 
 
 @pytest.mark.parametrize("op", GATES)
+@RECENT
 def test_a_wrong_input_raises_their_kind_of_error(op):
     model, feeds = small(op, lengths=[1, 2, 3])
     session, reference = check(model, feeds, "Recurrent"), plain(model)

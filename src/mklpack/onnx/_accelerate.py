@@ -19,6 +19,7 @@ import onnx
 
 from .._base import backends, checks, system
 from .._base.extras import require
+from ._protos import nested, subgraphs
 from ._rewrite import rewrite
 from ._swap import Settings
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
 _CPU = ["CPUExecutionProvider"]
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _MOST_THREADS = 256  # TEAM_MOST_THREADS
 # A session keeps its model, to load it again in set_providers. Larger weights wait on disk.
 _MOST_BYTES_IN_MEMORY = 2**27
@@ -93,13 +95,14 @@ def _swapped_session(
         if not outcome.taken:
             raise ValueError(outcome.why_none())
         in_memory = sum(file.stat().st_size for file in folder.iterdir()) <= _MOST_BYTES_IN_MEMORY
+        options = _copy(given)
+        options.register_custom_ops_library(library())
         if in_memory:
             onnx.load_external_data_for_model(model, str(folder))
             remove()
         else:
             (folder / "swapped.onnx").write_bytes(model.SerializeToString())
-        options = _copy(given)
-        options.register_custom_ops_library(library())
+            options.add_session_config_entry(_DATA_FOLDER, str(folder))
         swapped = model.SerializeToString() if in_memory else folder / "swapped.onnx"
         session = onnxruntime.InferenceSession(swapped, options, _CPU)
     except BaseException:
@@ -140,9 +143,20 @@ def optimized(source: str | bytes, given: SessionOptions | None, folder: Path) -
     options.enable_profiling = False
     options.log_severity_level = 4  # the final session logs it all again
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+    options.add_session_config_entry("session.save_model_format", "ONNX")
     options.add_session_config_entry("session.disable_prepacking", "1")
     onnxruntime.InferenceSession(source, options, _CPU)
-    return onnx.load(folder / "optimized.onnx", load_external_data=False)
+    model = onnx.load(folder / "optimized.onnx", load_external_data=False)
+    for graph in [graph for node in nested(model.graph.node) for graph in subgraphs(node)]:
+        _drop_repeated_initializers(graph)
+    return model
+
+
+def _drop_repeated_initializers(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime 1.23 and some others save those of a subgraph twice, and then refuse their own file."""
+    last = {tensor.name: index for index, tensor in enumerate(graph.initializer)}
+    for index in sorted(set(range(len(graph.initializer))).difference(last.values()), reverse=True):
+        del graph.initializer[index]
 
 
 def _copy(options: SessionOptions | None) -> SessionOptions:

@@ -19,6 +19,7 @@ _TAMING = frozenset({
     "RMSNormalization", "SimplifiedLayerNormalization", "SkipLayerNormalization", "Shape", "Size",
 })  # fmt: skip
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
+_MADE_UP = "unk__"  # ONNX's names for unknown lengths, which would show in the session's outputs
 
 Shape = list[int | None]
 
@@ -57,7 +58,7 @@ class Graph:
 
         self._constants: ChainMap[str, TensorProto | None] = ChainMap(own)
         self._typed: ChainMap[str, onnx.ValueInfoProto | None] = ChainMap(typed)
-        self._declared = {value.name for value in (*proto.value_info, *proto.output)}
+        self._declared = {value.name: value for value in (*proto.value_info, *proto.output)}
         self._raw: set[str] = raw - stored.keys()
         if outer:
             self._constants.maps += outer._constants.maps
@@ -115,9 +116,16 @@ class Graph:
         value = self._typed.get(name)
         if otherwise and self.shape(name) is None:
             value = self._typed[name] = onnx.helper.make_tensor_value_info(name, TensorProto.FLOAT, otherwise)
-        if value and name not in self._declared:
-            self.proto.value_info.append(value)
-            self._declared.add(name)
+        if not value:
+            return
+        if name not in self._declared:
+            self._declared[name] = self.proto.value_info.add(name=name)
+        declared = self._declared[name].type
+        if not declared.tensor_type.HasField("shape"):  # a Scan cannot run without those of its body
+            declared.CopyFrom(value.type)
+            for dim in declared.tensor_type.shape.dim:
+                if dim.dim_param.startswith(_MADE_UP):
+                    dim.ClearField("dim_param")
 
     def remove(self, ids: set[int]) -> None:
         """Take out the nodes with these ids, and unused constants, of which ONNX Runtime would warn."""
