@@ -165,6 +165,18 @@ def test_a_frozen_cell_and_head_can_be_trained(precision, fused):
         agree(*(model(X) for model in models))
 
 
+@pytest.mark.parametrize("x", [X, X[0], X[0, 0]], ids=["steps", "batch", "alone"])
+def test_training_is_noticed_through_an_activation_in_place(x):
+    models = twins(nn.Sequential(nn.Linear(3, 5), nn.ELU(inplace=True)), frozen=True, linear=True)
+    for model in models:
+        with torch.no_grad():
+            model(x)
+        model(x).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1, fused=True).step()
+    with torch.no_grad():
+        agree(*(model(x) for model in models))
+
+
 def test_a_head_trains_on_a_frozen_body(packs):
     model = Tagger().requires_grad_(False)
     model.head.requires_grad_(True)

@@ -182,7 +182,7 @@ class _Trainable(Swap):
         if not _private.observer() and any(weight.requires_grad for weight in self._own.values()):
             for part in result if isinstance(result, tuple) else (result,):
                 if isinstance(part, Tensor) and part.grad_fn is not None:
-                    part.grad_fn.register_prehook(self._note_training)
+                    _private.lasting_node(part).register_prehook(self._note_training)
 
     def _note_training(self, _: object) -> None:
         self._trained = True

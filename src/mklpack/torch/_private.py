@@ -61,6 +61,11 @@ def recurrent_weights(module: nn.RNNBase) -> list[Any]:
     return weights
 
 
+def lasting_node(result: torch.Tensor) -> Any:
+    """A node that every backward pass from `result` meets. A view's own is dropped by a change in place."""
+    return (result if result._base is None else result._base).grad_fn
+
+
 def applier(function: type[torch.autograd.Function]) -> Any:
     """`function.apply`, less the microseconds that it spends on transforms, which `observer` rules out."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
