@@ -159,8 +159,10 @@ def test_resets_and_lengths_may_be_any_view_of_an_array():
     agree(module(x, resets=resets, lengths=lengths), want, 0)
     with FlopCounterMode(display=False):
         agree(module(x, resets=resets, lengths=lengths), want, 0)
-    with pytest.raises(TypeError, match="resets"):
-        module(x, resets=np.ma.array(resets, mask=resets))
+    agree(module(x, resets=list(torch.tensor(resets.tolist())), lengths=lengths), want, 0)
+    for bad in np.ma.array(resets, mask=resets), "all", [[True], [True, False]]:
+        with pytest.raises((TypeError, ValueError), match="resets"):
+            module(x, resets=bad)
 
 
 def test_recurrent_dropout_follows_the_seed_and_the_mode():

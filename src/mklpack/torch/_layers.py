@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from .._base import backends, checks
-from .._base.arrays import as_array, as_integers
+from .._base.arrays import as_integers, as_real
 from .._base.options import fraction
 from ..recurrent.design import norm_start
 from . import _autograd, _equations, _operator, _private, _sequences
@@ -248,8 +248,8 @@ def _as_tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
     # PyTorch takes no negative strides, warns of a read-only array, and reads what a mask hides.
-    if isinstance(value, np.ndarray) and not is_dynamo_compiling():
-        value = as_array(name, value).copy()
+    if not is_dynamo_compiling() and (isinstance(value, np.ndarray) or not _private.observer()):
+        value = as_real(name, value).copy()
     return torch.as_tensor(value, device="cpu")
 
 
