@@ -1,5 +1,7 @@
 """Arguments as people really pass them give the plain form's answer, or an error that names the cause."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 import torch
@@ -44,7 +46,7 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_a_masked_entry_is_refused(name):
     masked = np.ma.masked_greater(X, 0)
-    for given in masked, list(masked), [list(row) for row in masked]:
+    for given in masked, list(masked), deque(masked), [list(row) for row in masked]:
         with pytest.raises(TypeError, match="masked entries"):
             CALLS[name](given)
     np.testing.assert_equal(CALLS[name](np.ma.masked_invalid(X)), CALLS[name](X))
@@ -63,7 +65,7 @@ def test_masked_lengths_and_outputs_are_refused():
 def test_tensors_are_read_as_their_values(name, dtype):
     tensor = torch.tensor(X).to(dtype).requires_grad_()
     want = CALLS[name](tensor.detach().float().numpy())
-    for given in tensor, list(tensor), torch.nn.Parameter(tensor):
+    for given in tensor, list(tensor), deque(tensor), torch.nn.Parameter(tensor):
         np.testing.assert_equal(CALLS[name](given), want)
 
 

@@ -1,5 +1,6 @@
 """Turns callers' arrays into what the core takes: aligned, C-contiguous, and of one float type."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -28,7 +29,7 @@ def as_array(name: str, value: Any) -> Array:
 
 def _readable(value: Any) -> Any:
     """Left to itself, NumPy reads what a mask hides, and no tensor that needs a gradient or is bfloat16."""
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple, deque)):
         return value if set(map(type, value)) <= {int, float} else [_readable(item) for item in value]
     if _is_masked(value):
         raise TypeError("it has masked entries; give them values with filled()")
