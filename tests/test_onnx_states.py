@@ -73,6 +73,25 @@ def test_a_learned_state_from_pytorch(op, start, export, tmp_path):
     assert_close(y, model(x).detach().numpy(), 1e-5)
 
 
+class Packed(Model):
+    def forward(self, x):
+        lengths = (x[:, :, 0] >= 0).sum(0)
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+        return self.rnn(packed, self.start(self.h, x))[1]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_learned_state_of_a_batch_that_is_sorted_at_run_time(dynamic, tmp_path):
+    model, x = Packed("GRU", STARTS["expand"]), torch.rand(6, 7, 3)
+    path = exported(model, tmp_path / "model.onnx", dynamic)
+    with pytest.warns(UserWarning, match="stores an initial state"):
+        layers = load_layers(path)
+    y, states = x.numpy(), load_states(path, batch=7)
+    for key, layer in layers.items():
+        y, h = layer(y, states[key])
+    assert_close(h, model(x)[2:].detach().numpy(), 1e-5)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "start",

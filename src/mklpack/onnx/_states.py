@@ -29,7 +29,7 @@ class States:
         self._fixed: set[tuple[Scope, str]] = set()
         for node, scope in nodes:
             inputs = [] if node.op_type in ("Shape", "Size") else filter(None, _outer_inputs(node))
-            if all(self._is_fixed(scope, name) for name in inputs):
+            if all(self._is_fixed(scope, name) for name in inputs) or self._sorts_equal_states(node, scope):
                 self._fixed.update((scope, name) for name in node.output)
 
     def stored(self, node: onnx.NodeProto, scope: Scope, layer: Any) -> list[Array | None]:
@@ -53,6 +53,19 @@ class States:
     def _is_fixed(self, scope: Scope, name: str) -> bool:
         scope, source = scope.definition(name)
         return isinstance(source, onnx.TensorProto) or (scope, name) in self._fixed
+
+    def _sorts_equal_states(self, node: onnx.NodeProto, scope: Scope) -> bool:
+        """A packed batch is sorted by length at run time, which does nothing if all sequences start alike."""
+        axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
+        name = input_of(node, 0)
+        if (node.op_type, axis, len(node.output)) != ("Gather", 1, 1) or not self._is_fixed(scope, name):
+            return False
+        with contextlib.suppress(ValueError, RecursionError):
+            states = self._for_one_sequence(scope, name, is_shape=False)
+            if states.ndim == 3 and (states == states[:, :1]).all():
+                self._values[scope, node.output[0], False] = states[:, :1]
+                return True
+        return False
 
     def _part(self, scope: Scope, name: str, layer: Any) -> Array | None:
         try:
