@@ -48,6 +48,21 @@ print(seen, mkl.get_max_threads())
 
 
 @needs_mkl
+@needs_libomp
+def test_llvms_openmp_after_a_sequential_mkl():
+    script = """
+import ctypes, ctypes.util, workload
+before = workload.results("mkl")
+llvm, seen = ctypes.CDLL(ctypes.util.find_library("omp")), set()
+region = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: seen.add(llvm.omp_get_thread_num()))
+llvm.GOMP_parallel(region, None, 2, 0)
+workload.assert_results(workload.results("mkl"), before)
+print(seen)
+"""
+    assert run(script, MKL_THREADING_LAYER="SEQUENTIAL") == "{0, 1}"
+
+
+@needs_mkl
 @needs_two_processors
 @pytest.mark.parametrize("variables", BINDINGS, ids=str)
 def test_mkl_leaves_every_threads_affinity(variables):
