@@ -143,6 +143,20 @@ def test_a_body_that_declares_no_shapes_for_its_outputs(repeats):
     assert described(check(model, feeds, "Recurrent").get_outputs()) == described(plain(model).get_outputs())
 
 
+def test_a_scan_whose_shapes_only_onnx_runtime_can_infer():
+    nodes = [
+        make_node("Gelu", ["x"], ["g"], domain="com.microsoft"),
+        make_node("MatMul", ["g", "M"], ["z"]),
+        make_node("Tanh", ["z"], ["y"]),
+    ]
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "xy")
+    scan = make_node("Scan", ["X"], ["Y"], body=helper.make_graph(nodes, "body", [x], [y]), num_scan_inputs=1)
+    feeds = {"X": floats(2, 3, 130)}
+    model = model_of([scan], {"M": floats(130, 130, scale=0.1)}, feeds)
+    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("X", TensorProto.FLOAT, [2, 3, 130]))
+    check_left(model, feeds, "Scan whose body does not declare")
+
+
 def test_free_lengths_after_our_node_get_no_names():
     model = model_of([CELL, make_node("Neg", ["Y"], ["Z"])], WEIGHTS, FEEDS)
     assert described(check(model, FEEDS, "Recurrent").get_outputs()) == described(plain(model).get_outputs())

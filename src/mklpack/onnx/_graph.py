@@ -60,6 +60,7 @@ class Graph:
         self._typed: ChainMap[str, onnx.ValueInfoProto | None] = ChainMap(typed)
         self._declared = {value.name: value for value in (*proto.value_info, *proto.output)}
         self._raw: set[str] = raw - stored.keys()
+        self.in_shapeless_scan: bool = bool(outer and outer.in_shapeless_scan)
         if outer:
             self._constants.maps += outer._constants.maps
             self._typed.maps += outer._typed.maps
@@ -96,7 +97,11 @@ class Graph:
             for body, inferred in zip(subgraphs(node), subgraphs(twin), strict=True):
                 pairs = list(zip(reversed(node.input), reversed(body.input), strict=False))[:scanned]
                 raw = {value.name for name, value in pairs if self.is_raw(name)}
-                yield Graph(body, inferred, self, raw, fixed=False)
+                graph = Graph(body, inferred, self, raw, fixed=False)
+                # ONNX Runtime can infer shapes through its own operators, where we cannot.
+                if scanned and not all(value.type.tensor_type.HasField("shape") for value in inferred.output):
+                    graph.in_shapeless_scan = True
+                yield graph
 
     def constant(self, name: str) -> TensorProto | None:
         """Return the stored tensor of that name, unless its value may be another at run time."""

@@ -38,6 +38,8 @@ class Left(Exception):
 
 def weight(graph: Graph, name: str, types: Sequence[int] = (TensorProto.FLOAT,)) -> TensorProto:
     """Return a constant that an operator can pack, or raise `Left`."""
+    if graph.in_shapeless_scan:
+        raise Left("it is in a Scan whose body does not declare the shapes of its outputs")
     tensor = graph.constant(name)
     if tensor is None and name in graph.overridable:
         raise Left("the weights are also inputs of the model, which a caller may feed")
