@@ -30,6 +30,20 @@ MKLPACK_INLINE void copy_strip(const char* a, Size stride, Size k, Size m, char*
     }
 }
 
+// With so few rows, the time goes into writing c, which is quickest in the order of memory.
+template <class T>
+void outer_product_of_few(const Outer o) {
+    for (Size i = 0; i < o.m; ++i) {
+        T* c = row_of<T>(o.c, i);
+        for_vectors<T>(o.n, [&](Size j, auto count) MKLPACK_LAMBDA {
+            Vec<T> sum{};
+            for (Size r = 0; r < o.rows; ++r)
+                sum = fma(splat(row_of<const T>(o.a, r)[i]), load(row_of<const T>(o.b, r) + j, count), sum);
+            store(c + j, o.accumulate ? sum + load(c + j, count) : sum, count);
+        });
+    }
+}
+
 // Writes the transpose of up to lanes<T> rows of `length` elements: `length` vectors, zero beyond `rows`.
 template <class T>
 MKLPACK_INLINE void transpose_strip(const char* from, Size from_stride, Size rows, Size length, char* to,
@@ -97,6 +111,7 @@ template <class T>
 void outer_product(const Outer* outer, void* scratch) {
     using Scheme = Columns<T>;
     const Outer o = *outer;
+    if (o.rows <= 2) return outer_product_of_few<T>(o);
     constexpr Size item = sizeof(T), depth = 256, width = 16 * panel_columns<T>, height = 48;
     constexpr Size piece_bytes = 16 * panel_bytes<Scheme>(depth), tile_bytes = depth * Scheme::left_bytes + line_bytes;
     constexpr Size group_columns = panels_for<Scheme>(Scheme::rows) * panel_columns<T>;
