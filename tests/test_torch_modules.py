@@ -321,3 +321,10 @@ Z = torch.zeros
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call(LSTM(3, 5))
+
+
+@pytest.mark.parametrize("wrong", [5, -1])
+def test_lengths_are_checked_under_a_transform(wrong):
+    module, lengths = GRU(3, 5), torch.tensor([1, wrong])
+    with pytest.raises(ValueError, match="lengths must be from 0 to 4"):
+        torch.func.grad(lambda x: module(x, lengths=lengths)[0].sum())(Z(4, 2, 3))

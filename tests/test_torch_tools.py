@@ -32,7 +32,13 @@ class Wrapped(nn.GRU):
         return 2 * super().forward(x)[0]
 
 
+class Damped(nn.GRU):
+    def permute_hidden(self, hx, permutation):
+        return super().permute_hidden(hx, permutation) / 2
+
+
 UNSERVED = {
+    "own permute_hidden": (lambda: Damped(3, 5), "own forward"),
     "own forward": (lambda: Doubled(3, 5), "own forward"),
     "forward that passes for PyTorch's": (lambda: Wrapped(3, 5), "own forward"),
     "bfloat16": (lambda: nn.GRU(3, 5).bfloat16(), "bfloat16"),
@@ -56,6 +62,20 @@ def test_what_cannot_be_served_stays_with_pytorch_after_one_warning(name):
         for _ in range(2):
             agree(model(x), want)
     assert len(messages(caught)) == 1
+
+
+def test_a_function_mode_sees_the_call_and_a_default_device_does_not_hold_it_back():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return (2 * result[0], result[1]) if function is torch.gru else result
+
+    ours, theirs = twins(nn.GRU(3, 5))
+    with warnings.catch_warnings(), torch.device("cpu"):
+        warnings.simplefilter("error")
+        want = 2 * ours(X)[0]
+    with Doubling(), pytest.warns(UserWarning, match="TorchFunctionMode"):
+        agree([ours(X)[0], theirs(X)[0]], [want, want])
 
 
 def test_a_class_that_gains_its_own_forward():

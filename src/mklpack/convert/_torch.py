@@ -71,13 +71,16 @@ def _recurrent_options(module: Any) -> dict[str, Any]:
 
 
 def has_own_forward(module: Any) -> bool:
-    """Tell whether a module's `forward` is its user's, and so may compute anything."""
-    owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls)).__module__
+    """Tell whether a module's `forward`, or a step of it, is its user's, and so may compute anything."""
+    owners = [
+        next((cls.__module__ for cls in type(module).__mro__ if name in vars(cls)), "torch.nn.modules.")
+        for name in ("forward", "permute_hidden")
+    ]
     if "forward" in vars(module):  # `accelerate` puts a partial there
         shadow = getattr(module.forward, "func", None)
         if not getattr(shadow, "__module__", "").startswith("mklpack.torch."):
             return True
-    return not owner.startswith(("torch.nn.modules.", "mklpack.torch."))
+    return not all(owner.startswith(("torch.nn.modules.", "mklpack.torch.")) for owner in owners)
 
 
 def is_quantised(module: Any) -> bool:

@@ -157,7 +157,7 @@ def compute(
     if design.is_pytorchs and not call.cell and x.numel() and lengths is resets is masks is None:
         y, h, c = _fused(design, weights, (x,) if sizes is None else (x, sizes), h, c)
     elif sizes is None:
-        live = None if lengths is None else (torch.arange(len(x)).unsqueeze(1) < lengths).to(x.device)
+        live = None if lengths is None else _live_steps(len(x), lengths).to(x.device)
         resets = None if resets is None else _time_first(resets.unsqueeze(-1), call, lone)
         y, h, c = _loop(design, weights, x, h, c, None if live is None else live[..., None], resets, masks)
     else:
@@ -174,6 +174,14 @@ def compute(
     if y is not None and sizes is None:
         y = None if call.cell else y[:, 0] if lone else y.transpose(0, 1) if call.batch_first else y
     return y, as_given(h), None if c is None else as_given(c)
+
+
+def _live_steps(steps: int, lengths: Tensor) -> Tensor:
+    try:  # a lookup checks values that a transform would not let us read
+        lengths = torch.nn.functional.embedding(lengths, torch.arange(steps + 1).unsqueeze(1)).squeeze(1)
+    except IndexError:
+        raise ValueError(f"lengths must be from 0 to {steps}") from None
+    return torch.arange(steps).unsqueeze(1) < lengths
 
 
 def _time_first(x: Tensor, call: Call, lone: bool) -> Tensor:

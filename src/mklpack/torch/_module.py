@@ -100,6 +100,8 @@ class Swap:
         """Raise Unfit if PyTorch has to make this call, whatever its tensors."""
         if reason := _private.observer():
             raise Unfit(reason)
+        if _private.intercepted():
+            raise Unfit("it runs under a TorchFunctionMode")
         if type(module) is not self._class:  # as parametrizations and sharding arrange
             if type(module).forward is not self._class.forward:
                 raise Unfit("it has its own forward")

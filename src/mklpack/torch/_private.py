@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ._door import find_threads, look_up
@@ -23,6 +24,7 @@ find_threads(torch._C.__file__)
 # A tensor's changes in place, but for those through `.data` and by fused optimisers.
 count_edits = operator.attrgetter("_version")
 
+_function_modes = torch._C._len_torch_function_stack
 _is_tracing = torch._C._is_tracing
 _is_transforming = torch._C._are_functorch_transforms_active
 
@@ -36,6 +38,14 @@ def observer() -> str | None:
     if is_in_torch_dispatch_mode():
         return "it runs under a dispatch mode, such as export, make_fx or a FLOP counter"
     return None
+
+
+def intercepted() -> bool:
+    """Whether a function mode waits for PyTorch's own call. That of a default device only sees factories."""
+    return _function_modes() > 0 and not all(
+        isinstance(mode, DeviceContext)
+        for mode in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    )
 
 
 def takes_operators() -> bool:
