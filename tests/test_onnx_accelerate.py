@@ -348,7 +348,7 @@ def test_weights_are_freed_and_no_threads_are_started():
 
 def test_a_saved_graph_with_any_attribute_or_weight_changed_never_crashes():
     """`optimized_model_filepath` saves our nodes, so the operators may meet a graph that we did not write."""
-    stored = WEIGHTS | {"F": floats(130, H, 30), "M": floats(130, 130)}
+    stored = WEIGHTS | {"F": floats(130, H, 40), "M": floats(130, 130)}
     nodes = [
         CELL,
         make_node("Transpose", ["Y_h"], ["turned"], perm=[0, 2, 1]),
@@ -387,7 +387,7 @@ def test_a_saved_graph_with_any_attribute_or_weight_changed_never_crashes():
 class Tagger(torch.nn.Module):
     def __init__(self, cls):
         super().__init__()
-        self.filter, self.head = torch.nn.Conv1d(40, 64, 3, padding=1), torch.nn.Linear(128, 130)
+        self.filter, self.head = torch.nn.Conv1d(40, 64, 5, padding=2), torch.nn.Linear(128, 130)
         self.rnn = cls(64, 64, 2, batch_first=True, bidirectional=True)
 
     def forward(self, x):

@@ -41,7 +41,7 @@ def take_small_products(monkeypatch, request):
         monkeypatch.setattr(_swap_products, "_LEAST_LONE_WEIGHTS", K * M)
 
 
-def convolution(units=70, channels=41, taps=3, bias=True, after=(), **attributes):
+def convolution(units=70, channels=67, taps=3, bias=True, after=(), **attributes):
     stored = {"W": floats(units, channels, taps, scale=0.1)} | ({"B": floats(units)} if bias else {})
     return model_of([make_node("Conv", ["X", *stored], ["Y"], **attributes), *after], stored, {"X": floats()})
 
@@ -74,7 +74,7 @@ def test_a_bias_and_an_activation_go_into_the_product(best_engine, name, paramet
     for nodes in matmul, gemm:
         assert operators(check(model_of(nodes, stored, feeds), feeds, "Dense")) == ["Dense"]
         assert operators(check(model_of(nodes, stored, feeds, ["Y", "Z"]), feeds, "Dense")) == ["Dense", name]
-    assert operators(check(convolution(after=[activate]), {"X": floats(2, 41, 5)}, "Convolution")) == [
+    assert operators(check(convolution(after=[activate]), {"X": floats(2, 67, 5)}, "Convolution")) == [
         "Convolution"
     ]
 
@@ -96,7 +96,7 @@ def test_their_fusions_are_kept():
     }
     model = convolution(after=[make_node("BatchNormalization", ["Y", *norm], ["Z"])])
     model.graph.initializer.extend(model_of(scaled, norm, {}).graph.initializer)
-    assert operators(check(model, {"X": floats(2, 41, 5)}, "Convolution")) == ["Convolution"]
+    assert operators(check(model, {"X": floats(2, 67, 5)}, "Convolution")) == ["Convolution"]
 
 
 def test_the_steps_of_an_unrolled_cell_share_their_weights():
@@ -121,7 +121,7 @@ def test_one_matrix_used_in_two_ways_is_packed_twice():
 @pytest.mark.parametrize("pool", [1, 3])
 def test_convolutions(engine, pool):
     random = np.random.default_rng(pool)
-    for channels, taps in [(1, 131), (3, 40), (41, 3), (130, 1), (64, 2), (19, 7)]:
+    for channels, taps in [(1, 197), (5, 40), (67, 3), (130, 1), (96, 2), (29, 7)]:
         stride, dilation = int(random.integers(1, taps + 1)), int(random.choice([1, 1, 2, 5]))
         stride = 2 if taps == 1 else stride if dilation == 1 else 1 + stride % 2
         pads = random.integers(0, taps + 2, 2).tolist()
@@ -137,14 +137,14 @@ def test_convolutions(engine, pool):
 def test_automatic_padding(auto_pad):
     for taps, stride in [(3, 1), (4, 1), (4, 3), (5, 2), (3, 3)]:
         model = convolution(taps=taps, strides=[stride], auto_pad=auto_pad)
-        session, reference = check(model, {"X": floats(1, 41, 9)}, "Convolution"), plain(model)
+        session, reference = check(model, {"X": floats(1, 67, 9)}, "Convolution"), plain(model)
         for length in range(taps if auto_pad == "VALID" else 1, 9):
-            assert_same_outputs(session, reference, {"X": floats(2, 41, length)})
+            assert_same_outputs(session, reference, {"X": floats(2, 67, length)})
 
 
 def test_a_sequence_shorter_than_the_kernel_fares_as_in_onnx_runtime():
     for stride, pads, length in itertools.product([1, 3], [[0, 0], [1, 1], [3, 3]], range(6)):
-        model, feeds = convolution(taps=6, strides=[stride], pads=pads), {"X": floats(2, 41, length)}
+        model, feeds = convolution(taps=6, strides=[stride], pads=pads), {"X": floats(2, 67, length)}
         session, reference = accelerate(model, options_with()), plain(model)
         try:
             reference.run(None, feeds)
@@ -165,7 +165,7 @@ def test_precisions_spare_raw_features(best_engine, precision, tol):
     tamed.graph.node[0].input[0] = "T"
     tamed.graph.node.insert(0, make_node("Tanh", ["X"], ["T"]))
     raw_error = error(raw, {"A": floats(9, K)}, "Dense")
-    tamed_error = error(tamed, {"X": floats(3, 41, 50)}, "Convolution")
+    tamed_error = error(tamed, {"X": floats(3, 67, 50)}, "Convolution")
     assert tamed_error > (1e-5 if precision == "bfloat16" else 10 * raw_error)
 
 
@@ -178,7 +178,7 @@ def test_a_wrong_input_raises_their_kind_of_error():
         (matmul, "A", [(), (K + 1,), (K, 5), (5, 0)]),
         (gemm, "A", [(), (2, 5, K), (5, K - 1)]),
         (gemm, "C", [(M + 1,), (4, M), (1, 5, M), (0,)]),
-        (convolution(), "X", [(41, 9), (1, 1, 41, 9), (1, 40, 9)]),
+        (convolution(), "X", [(67, 9), (1, 1, 67, 9), (1, 40, 9)]),
     ]:
         session, reference = accelerate(model, options_with()), plain(model)
         for shape in shapes:
@@ -216,7 +216,10 @@ def test_the_rule():
     assert taken([product, make_node("MatMul", ["Y", "B"], ["Z"])], small)
 
     conv, pointwise = make_node("Conv", ["T", "W"], ["Y"]), {"W": floats(128, 128, 1)}
-    assert taken([conv], {"W": floats(16, 16, 3)})
+    assert taken([conv], {"W": floats(16, 64, 3)})
+    assert taken([conv], {"W": floats(16, 16, 3)}, shape=["batch", 16, 64])
+    assert not taken([conv], {"W": floats(16, 16, 3)}, shape=["batch", 16, "steps"])
+    assert taken([make_node("Conv", ["T", "W"], ["Y"], strides=[2])], {"W": floats(16, 32, 4)})
     assert not taken([conv], {"W": floats(2, 128, 3)})
     assert not taken([conv], pointwise, shape=["batch", 128, "steps"])
     assert taken([conv], pointwise, shape=["batch", 128, 4])
@@ -224,7 +227,7 @@ def test_the_rule():
 
 
 def test_without_their_optimisations():
-    model, feeds = convolution(after=[make_node("Relu", ["Y"], ["Z"])]), {"X": floats(2, 41, 5)}
+    model, feeds = convolution(after=[make_node("Relu", ["Y"], ["Z"])]), {"X": floats(2, 67, 5)}
     options = options_with(graph_optimization_level=onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL)
     session = accelerate(model, options)
     assert operators(session) == ["Convolution"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import onnx
@@ -32,7 +33,10 @@ _LEAST_UNITS = 16
 _LEAST_WEIGHTS = 2**14
 _LEAST_LONE_WEIGHTS = 2**19
 _LEAST_NARROW_FILTERS = 2**12  # with fewer weights, rounding the input costs what it saves
-_LEAST_WINDOW = 48  # a convolution's channels times taps; with fewer, transposing its result costs too much
+# A convolution's window is its channels times taps. With a small one, transposing the result costs too much,
+# unless a stride or a narrow precision favours us, or the input is short.
+_LEAST_WINDOW, _LEAST_FAVOURED_WINDOW, _LEAST_SHORT_WINDOW = 192, 128, 48
+_MOST_SHORT_STEPS = 64
 _MOST_POINTWISE_STEPS = 16  # ONNX Runtime gathers nothing for one tap, and is slow only on short sequences
 
 
@@ -101,13 +105,16 @@ def swap_convolution(node: onnx.NodeProto, graph: Graph, settings: Settings) -> 
         raise Left("its strides, dilations or pads are unusual")
     wanted = settings.precision if units * channels * taps >= _LEAST_NARROW_FILTERS else "float32"
     precision = precisions(wanted, graph.is_raw(node.input[0]), longest_sum=channels * taps)[1]
-    if units < _LEAST_UNITS or channels * taps < _LEAST_WINDOW:
+    length = (graph.shape(node.input[0]) or [None])[-1] or math.inf
+    narrow = precision != FULL and units * channels >= _LEAST_WEIGHTS
+    least = _LEAST_WINDOW if steps[0] == 1 and not narrow else _LEAST_FAVOURED_WINDOW
+    if units < _LEAST_UNITS or channels * taps < (
+        _LEAST_SHORT_WINDOW if length <= _MOST_SHORT_STEPS else least
+    ):
         raise Left("it is too small to gain")
     if steps[0] > 2 * (taps if steps[1] == 1 else 1):
         raise Left("its stride skips most of its input")
-    length = (graph.shape(node.input[0]) or [None])[-1]
-    short = length and length <= _MOST_POINTWISE_STEPS
-    narrow = precision != FULL and units * channels >= _LEAST_WEIGHTS
+    short = length <= _MOST_POINTWISE_STEPS
     if taps == steps[0] == 1 and not (short or narrow):
         raise Left("it has one tap, and its input may be long")
 
