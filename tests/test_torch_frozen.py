@@ -253,3 +253,15 @@ def test_bad_options_change_nothing(options, error, message):
     assert "forward" not in vars(module)
     with pytest.raises(TypeError, match="model must be"):
         accelerate(module.state_dict())
+
+
+def test_training_one_module_reaches_another_that_shares_its_weight():
+    pair, x = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)]), torch.ones(2, 8)
+    pair[1].weight = pair[0].weight
+    trained, served = accelerate(pair, frozen=True, linear=True)
+    with torch.no_grad():
+        served(x)
+    trained(x).sum().backward()
+    torch.optim.Adam(trained.parameters(), 0.1, fused=True).step()
+    with torch.no_grad():
+        agree(served(x), x @ served.weight.T + served.bias)

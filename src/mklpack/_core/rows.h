@@ -60,9 +60,9 @@ inline int threads_for_product(const Threads* threads, double work) {
 // Takes a call's threads for as long as it lives.
 struct ScopedTeam : Team {
     ScopedTeam(const Threads* threads, int wanted, bool flush) { mp_team_begin(this, threads, wanted, flush); }
-    ScopedTeam(const Threads* threads, int wanted, bool flush, double work) {
-        mp_team_begin_timed(this, threads, wanted, flush, work);
-    }
+    // For a call that may be short: `work` is in multiply-adds.
+    ScopedTeam(const Threads* threads, int wanted, bool flush, double work)
+        : ScopedTeam(threads, wanted > 1 && threads->lender && mp_lenders_rest(work) ? 1 : wanted, flush) {}
     ScopedTeam(const ScopedTeam&) = delete;
     ~ScopedTeam() { mp_team_end(this); }
     int status() const { return stopped ? MP_STOPPED : MP_OK; }

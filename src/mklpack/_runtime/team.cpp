@@ -24,9 +24,11 @@ constexpr int64_t poll_nanoseconds = std::chrono::nanoseconds(poll_interval).cou
 // Several times what it costs to wake a worker.
 constexpr double work_per_thread = 1e6;
 
-// See mp_team_begin_timed. The rate is in multiply-adds a nanosecond, and waiting then takes a twentieth of the time.
-constexpr double short_work = 5e7, slowest_rate = 10;
-constexpr int64_t late_nanoseconds = 1000000, rest_per_delay = 20, longest_rest_nanoseconds = 200000000;
+// A lender is late if it keeps the caller waiting this much longer than the caller worked. Once may be chance. If it is
+// late again soon, calls of up to `short_work` multiply-adds borrow nothing for twenty times the delay.
+constexpr int64_t late_nanoseconds = 1000000, soon_nanoseconds = 10000000;
+constexpr int64_t rest_per_delay = 20, longest_rest_nanoseconds = 200000000;
+constexpr double short_work = 5e7;
 std::atomic<int64_t> lenders_rest_until{0};
 
 // Cheap enough to read at every time step.
@@ -200,6 +202,8 @@ struct Loan {
     ptrdiff_t count;
     int threads;
     uint64_t mode;
+    pthread_t caller;
+    int64_t worked;  // by the caller, in nanoseconds
     struct alignas(64) {
         std::atomic<ptrdiff_t> taken;
     } shares[TEAM_MOST_THREADS];
@@ -208,6 +212,7 @@ struct Loan {
         Loan& loan = *static_cast<Loan*>(argument);
         const int thread = int(index);
         const uint64_t theirs = float_mode();
+        const int64_t start = pthread_equal(pthread_self(), loan.caller) ? now() : 0;
         set_float_mode(loan.mode);
         for (int other = 0; other < loan.threads; ++other) {
             const int owner = (thread + other) % loan.threads;
@@ -218,16 +223,23 @@ struct Loan {
                 loan.task(loan.context, i, thread);
         }
         set_float_mode(theirs);
+        if (start) loan.worked += now() - start;
     }
 };
 
 __attribute__((noinline)) void run_borrowed(Team* team, Task task, void* context, ptrdiff_t count, int size) {
     Loan loan;
     loan.team = team, loan.task = task, loan.context = context, loan.count = count, loan.threads = size;
-    loan.mode = float_mode();
+    loan.mode = float_mode(), loan.caller = pthread_self(), loan.worked = 0;
     for (int t = 0; t < size; ++t) loan.shares[t].taken.store(0, std::memory_order_relaxed);
     set_float_mode(team->callers_mode);  // a thread that the lender starts now would inherit ours
+    const int64_t start = now();
     team->lender->run(team->lender->context, size, Loan::work, &loan);
+    const int64_t end = now(), delay = end - start - 2 * loan.worked;
+    if (delay > late_nanoseconds && loan.worked) {
+        const bool again = start < lenders_rest_until + soon_nanoseconds;
+        lenders_rest_until = end + (again ? std::min(rest_per_delay * delay, longest_rest_nanoseconds) : 0);
+    }
     set_float_mode(loan.mode);
 }
 
@@ -238,7 +250,7 @@ int mp_threads_for(double work) {
 }
 
 void mp_team_begin(Team* team, const Threads* threads, int wanted, int flush) {
-    *team = Team{1, 0, threads->lender, threads->poll, 0, float_mode(), 0, 0};
+    *team = Team{1, 0, threads->lender, threads->poll, 0, float_mode()};
     wanted = std::min({wanted, threads->count, int(TEAM_MOST_THREADS)});
     if (wanted > 1 && team->lender) {
         team->size = wanted;
@@ -250,12 +262,8 @@ void mp_team_begin(Team* team, const Threads* threads, int wanted, int flush) {
     if (flush) set_float_mode(team->callers_mode | flush_subnormals);
 }
 
-void mp_team_begin_timed(Team* team, const Threads* threads, int wanted, int flush, double work) {
-    if (!threads->lender || std::min(wanted, threads->count) <= 1 || work > short_work)
-        return mp_team_begin(team, threads, wanted, flush);
-    const int64_t time = now();
-    mp_team_begin(team, threads, time < lenders_rest_until.load(std::memory_order_relaxed) ? 1 : wanted, flush);
-    if (team->size > 1) team->began = time, team->due = time + late_nanoseconds + int64_t(work / slowest_rate);
+int mp_lenders_rest(double work) {
+    return work <= short_work && now() < lenders_rest_until.load(std::memory_order_relaxed);
 }
 
 void mp_team_run(Team* team, Task task, void* context, ptrdiff_t count) {
@@ -293,8 +301,6 @@ int mp_team_stopped(Team* team, int thread) {
 }
 
 void mp_team_end(Team* team) {
-    if (const int64_t time = team->due ? now() : 0; time > team->due)
-        lenders_rest_until = time + std::min(rest_per_delay * (time - team->began), longest_rest_nanoseconds);
     if (float_mode() != team->callers_mode) set_float_mode(team->callers_mode);
     if (team->size > 1 && !team->lender) taken = false;
 }

@@ -2,7 +2,7 @@
  *
  * The calling thread runs the call's logic and hands out batches of independent tasks. A thread takes its own
  * share first, so that it meets the same weights every time, and then whatever others have not started.
- * Nobody waits for a thread that holds no task: a worker that is asleep, descheduled or missing costs nothing.
+ * In our own pool, nobody waits for a thread that holds no task: one that is asleep or descheduled costs nothing.
  *
  * The threads are those of the process's one pool, or are borrowed from another runtime. A call that finds the pool
  * taken runs on its own thread. */
@@ -44,7 +44,6 @@ typedef struct {
     Poll poll;
     int64_t next_poll;
     uint64_t callers_mode;
-    int64_t began, due; /* of a short call on borrowed threads, else 0 */
 } Team;
 
 /* thread is below the team's size, and no two tasks that run at once have the same. */
@@ -55,9 +54,9 @@ int mp_threads_for(double work);
 /* Takes up to `wanted` threads. With flush, subnormal numbers are zero on all of them until mp_team_end.
  * A team of one neither allocates nor locks. */
 void mp_team_begin(Team* team, const Threads* threads, int wanted, int flush);
-/* As that, for a call of so many multiply-adds. A lender may wait for every thread, and on a crowded machine that holds
- * a short call up for a whole time slice. So for a while after one has come back late, short calls borrow nothing. */
-void mp_team_begin_timed(Team* team, const Threads* threads, int wanted, int flush, double work);
+/* A lender may wait for every thread, and on a crowded machine that holds a call up for a whole time slice. For a while
+ * after that has happened, this says that a short call, of so many multiply-adds, should borrow nothing. */
+int mp_lenders_rest(double work);
 /* Runs tasks 0 to count - 1 and returns when all are done. A stopped team skips them. */
 void mp_team_run(Team* team, Task task, void* context, ptrdiff_t count);
 int mp_team_stopped(Team* team, int thread);

@@ -15,8 +15,10 @@ class Chain(tuple[Recurrent, ...]):
 
     __slots__ = ()
 
-    def __call__(self, x: ArrayLike, state: Any = None, **batch: Any) -> tuple[Array, tuple[Any, ...]]:
-        """Inference. Returns the last layer's y, and the final state. Keywords go to every layer."""
+    def __call__(
+        self, x: ArrayLike, state: Any = None, *, lengths: Any = None, resets: Any = None
+    ) -> tuple[Array, tuple[Any, ...]]:
+        """Inference. Returns the last layer's y, and the final state."""
         starts = [None] * len(self) if state is None else state
         if not isinstance(starts, (tuple, list)):
             raise TypeError(f"state must be a tuple of the layers' states, got {type(state).__name__}")
@@ -25,6 +27,6 @@ class Chain(tuple[Recurrent, ...]):
         y: Any = x
         finals = []
         for layer, start in zip(self, starts, strict=True):
-            y, final = layer(y, start, **batch)
+            y, final = layer(y, start, lengths=lengths, resets=resets)
             finals.append(final)
         return y, tuple(finals)

@@ -127,7 +127,9 @@ def _read_module(model: Any, prefix: str) -> tuple[Arrays, dict[str, Any]]:
     else:
         raise TypeError(f"from_torch converts {_KINDS}, got {kind}; prefix= picks one out of a model")
     if has_own_forward(module):
-        raise TypeError(f"{kind} has its own forward; to take only its weights, pass its state_dict()")
+        raise TypeError(
+            f"{kind} has its own forward or permute_hidden; to take only its weights, pass its state_dict()"
+        )
 
     parent = model.get_submodule(prefix.removesuffix(".").rpartition(".")[0])
     tensors, doubts = evaluation_weights(module, names, parent)

@@ -59,7 +59,7 @@ def accelerate(
                 swap.frozen = False  # for whoever still holds its forward
                 swap.remove(vars(module))
         elif swap is None and has_own_forward(module):
-            reason = "it has its own forward"
+            reason = "it has its own forward or permute_hidden"
         else:
             swap = swap or kind(module, frozen, precision)
             swap.frozen, swap.precision = frozen, precision

@@ -121,12 +121,8 @@ class _Trainable(Swap):
 
     def __init__(self, module: nn.Module, frozen: bool, precision: str | None) -> None:
         super().__init__(module, frozen, precision)
-        self._trained, self.number = False, next(_numbers)
+        self.number = next(_numbers)
         _trainables[self.number] = self
-
-    def refresh(self) -> None:
-        super().refresh()
-        self._trained = False
 
     def _traced(self, input: Any, hx: Any = None) -> Any:
         """Under torch.compile, which fuses a float module well, but must not drop a precision."""
@@ -137,7 +133,7 @@ class _Trainable(Swap):
         state = [] if hx is None else list(hx) if isinstance(hx, (tuple, list)) else [hx]
         if torch.is_grad_enabled() and any(each.requires_grad for each in (input, *state, *weights)):
             # We shall not hear of the backward pass.
-            self._trained = self._trained or any(weight.requires_grad for weight in weights)
+            self.trained = self.trained or any(weight.requires_grad for weight in weights)
         elif (
             self.precision
             and input.is_cpu
@@ -162,7 +158,7 @@ class _Trainable(Swap):
             reason = str(unfit)
         if reason is not None:
             result = self.leave(reason, x, hx)
-        if self.frozen and not self._trained and torch.is_grad_enabled():
+        if self.frozen and not self.trained and torch.is_grad_enabled():
             self._watch(result)
         return result
 
@@ -173,7 +169,7 @@ class _Trainable(Swap):
         return [weight for name in self.names if (weight := getattr(module, name)) is not None]
 
     def _usable_pack(self, weights: list[Any], design: str | None, x: Any, h: Any, c: Any) -> Any:
-        if not self.frozen or self._trained or need_gradient(weights, x, h, c):
+        if not self.frozen or self.trained or need_gradient(weights, x, h, c):
             return None
         return self.packed(weights, design, _private.count_edits)
 
@@ -185,8 +181,9 @@ class _Trainable(Swap):
                     _private.lasting_node(part).register_prehook(self._note_training)
 
     def _note_training(self, _: object) -> None:
-        self._trained = True
-        self.drop_pack()
+        for swap in self.with_sharers():
+            swap.trained = True
+            swap.drop_pack()
 
 
 class CellSwap(_Trainable):

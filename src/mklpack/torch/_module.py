@@ -44,6 +44,7 @@ class Swap:
     def __init__(self, module: nn.Module, frozen: bool, precision: str | None) -> None:
         self.frozen, self.precision = frozen, precision
         self.warned = False
+        self.trained = False  # whether a backward pass may have reached its weights since `refresh`
         # Weak, or the weights of a model that is let go would wait for the garbage collector.
         self.module: Callable[[], Any] = weakref.ref(module, self._outlive)
         self._attributes = vars(module)
@@ -89,8 +90,12 @@ class Swap:
         self._sharers = [_owners.setdefault(number, weakref.WeakSet()) for number in self._own]
         for owners in self._sharers:
             owners.add(self)
-        for swap in {self}.union(*self._sharers):
+        for swap in self.with_sharers():
             swap.drop_pack()
+            swap.trained = False
+
+    def with_sharers(self) -> set[Swap]:
+        return {self}.union(*self._sharers)
 
     def drop_pack(self) -> None:
         # A fingerprint, the pack, and the memory that it came from, so that no new weight gets that address.

@@ -38,7 +38,7 @@ cdef class Layout:
             ordered &= 0 < sizes[t] <= sizes[max(t - 1, 0)]
             rows += sizes[t] if ordered else 0
         if not ordered or rows != self.rows[0]:
-            raise ValueError("batch_sizes must be positive, never increase, and add up to the rows of the data")
+            raise ValueError("batch_sizes must start above zero, never increase, and add up to the rows of the data")
         self.numbers = Memory((count + steps) * sizeof(Size))
         cdef Size* lengths = <Size*>self.numbers.data
         cdef Size* starts = lengths + count

@@ -50,7 +50,7 @@ int add_up(const Backend& backend, const Sum* sums, Size count, Size rows, bool 
                 if (const Columns share(*sum, part, parts); share.count) body(*sum, share, totals);
         };
         each([&](const Sum& sum, Columns share, double* totals) {
-            if (sum.plain) std::fill_n(totals, share.count, 0.0);
+            if (sum.bias) std::fill_n(totals, share.count, 0.0);
             if (!rows && !accumulate)
                 copy_row(sum.out + share.offset * sum.inputs * item, nullptr, share.count * sum.inputs * item);
         });
@@ -62,11 +62,11 @@ int add_up(const Backend& backend, const Sum* sums, Size count, Size rows, bool 
                 const Outer outer{these.size(), share.count, sum.inputs, left, below(sum.right, these.first),
                                   below({sum.out, sum.inputs * item}, share.offset), accumulate || block};
                 if (sum.inputs) backend.outer(&outer, own);
-                if (sum.plain) backend.kernels->column_sums(left, {}, these.size(), share.count, totals);
+                if (sum.bias) backend.kernels->column_sums(left, {}, these.size(), share.count, totals);
             });
         }
         each([&](const Sum& sum, Columns share, double* totals) {
-            if (sum.plain) store_totals(totals, share.count, item, accumulate, sum.plain + share.offset * item);
+            if (sum.bias) store_totals(totals, share.count, item, accumulate, sum.bias + share.offset * item);
         });
     });
     return team.stopped ? MP_STOPPED : MP_OK;

@@ -11,8 +11,8 @@ struct Sum {
     Size width, first, count;
     Rows right;
     Size inputs;
-    char* out;    // contiguous
-    char* plain;  // NULL, or for the sum of those columns by themselves
+    char* out;   // contiguous
+    char* bias;  // NULL, or for the sum of those columns by themselves
 };
 
 // Works through the rows in blocks, so that sums which share a left side read it from memory once.

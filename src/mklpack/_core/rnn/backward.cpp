@@ -149,7 +149,8 @@ struct BackwardRunner {
             const Range units(divide_up(g.count, column_unit), part, parts);
             const Size first = units.first * column_unit, count = std::min(units.end * column_unit, g.count) - first;
             const Rows left = below(fields[g.left], 0, (g.left_first + first) * item);
-            const Rows right = below(g.right == TAPE_NONE ? Rows{} : fields[g.right], 0, (g.right_first + first) * item);
+            const Rows whole_right = g.right == TAPE_NONE ? Rows{} : fields[g.right];
+            const Rows right = below(whole_right, 0, (g.right_first + first) * item);
             if (count > 0) stack.backend.kernels->column_sums(left, right, rows, count, total + first);
             total += g.count;
         }

@@ -11,7 +11,7 @@ Driver::Driver(const Weights& weights, Pass pass, const Schedule& schedule, cons
            pass == FORWARD
                ? int(plan.workers())
                : std::max(int(plan.workers()), mp_threads_for(double(workload.rows) * stack.costs[pass].step)),
-           true, work_of(costs_, workload)) {
+           true, multiply_adds(costs_, workload)) {
     if (team.size >= plan.workers()) return;
     // The lanes order a tape's rows, and with them its sums, which must not depend on who else wants the pool.
     Workload fewer = workload;

@@ -15,8 +15,7 @@ struct Assignment {
     char* scratch;
 };
 
-// A call's scratch.
-class Scratch {
+class ScratchMemory {
 public:
     // Unless it is `given`, the memory is aligned for a Crew::Part. NULL if there is none.
     char* reserve(Size bytes, void* given) {
@@ -92,5 +91,5 @@ private:
     Group only_group_;
     char* scratch_ = nullptr;
     Size crew_bytes_ = 0;
-    Scratch memory_;
+    ScratchMemory memory_;
 };

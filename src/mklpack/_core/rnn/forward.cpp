@@ -238,7 +238,7 @@ struct ForwardRunner {
 };
 
 // Whether this call starts at the far end of each matrix. The next starts where this one ends.
-bool take_turn(const Weights& weights, Size steps) {
+bool next_flip(const Weights& weights, Size steps) {
     const bool flipped = weights.flipped.load(std::memory_order_relaxed);
     // Threads that share small weights would lose more by passing this flag around than they gain.
     if (steps % 2 && weights.stack->costs[FORWARD].step > 8192)
@@ -248,13 +248,13 @@ bool take_turn(const Weights& weights, Size steps) {
 
 // One step of one group on this thread, as a stream takes it. That may be less work than making a plan, so the plan is
 // spelt out, for the compiler to fold into the runner.
-__attribute__((flatten, noinline)) int step_alone(const Weights& weights, const Forward& call, void* given) {
+__attribute__((flatten, noinline)) int step_unplanned(const Weights& weights, const Forward& call, void* given) {
     const Stack& stack = *weights.stack;
     const Size count = call.batch.count;
     const Plan plan{1, 1, false, false, count, count, count, count, 0, 0};
     const ForwardScratch layout(stack, plan);
-    Scratch scratch;
-    char* const base = scratch.reserve(layout.bytes, given);
+    ScratchMemory memory;
+    char* const base = memory.reserve(layout.bytes, given);
     if (!base) return MP_NO_MEMORY;
     const Threads alone{1, nullptr, nullptr};
     ScopedTeam team(&alone, 1, true);
@@ -262,7 +262,7 @@ __attribute__((flatten, noinline)) int step_alone(const Weights& weights, const 
     const Batch batch{count, 1, nullptr, nullptr, nullptr, call.batch.state_rows};
     const Group group{&batch, nullptr, 0, 1, count, count, 0, 0};
     const ForwardRunner runner{stack, *weights.packed[FORWARD].load(std::memory_order_relaxed), plan, call, nullptr,
-                               nullptr, group, layout, base, 0, take_turn(weights, 1), false};
+                               nullptr, group, layout, base, 0, next_flip(weights, 1), false};
     const Slab slab{{{0, count, 0}, 1, 0, count}, 0};
     for (Size layer = 0; layer < stack.design.layers; ++layer) {
         runner.load_states(layer, Range(count, 0, 1));
@@ -296,7 +296,7 @@ __attribute__((noinline)) int run_planned(const Weights* weights, const Forward*
         if (!(spare[i] = new_block(driver.round_rows(), stride))) return MP_NO_MEMORY;
         between[i] = {spare[i].get(), stride};
     }
-    const bool flipped = take_turn(*weights, schedule.workload.steps);
+    const bool flipped = next_flip(*weights, schedule.workload.steps);
 
     const int status = driver.each_round([&](Size, Size) {
         for (Size turn = 0; turn < turns; ++turn) {
@@ -305,7 +305,7 @@ __attribute__((noinline)) int run_planned(const Weights* weights, const Forward*
                 Crew& crew = job.crew;
                 for (Size direction = job.first_direction; direction < job.end_direction; ++direction) {
                     const ForwardRunner runner{stack, *driver.sweeps, plan, *call, made.get(), between, job.group,
-                                        layout, job.scratch, direction, flipped};
+                                               layout, job.scratch, direction, flipped};
                     const auto each_layer = [&](auto move) {
                         crew.share([&](int part) {
                             for (Size layer = these.first; layer < these.end; ++layer)
@@ -332,8 +332,8 @@ int mp_forward(const Weights* weights, const Forward* call, Tape** tape, void* s
     const Batch& batch = call->batch;
     const bool plain = !tape && weights->packs && !batch.lengths && !batch.sequence_starts && !batch.step_starts;
     if (plain && batch.steps == 1 && stack.directions == 1 && batch.count > 0 &&
-        batch.count <= stack.lone_step[!scratch && threads->count > 1])
-        return step_alone(*weights, *call, scratch);
+        batch.count <= stack.unplanned[!scratch && threads->count > 1])
+        return step_unplanned(*weights, *call, scratch);
     return run_planned(weights, call, tape, scratch, threads);
 }
 

@@ -8,6 +8,7 @@ namespace {
 
 constexpr Size most_group = 128;  // more rows make a product no faster, and scratch must not grow with the batch
 constexpr Size least_chunk = 48, most_chunk = 128, slab = 1024, pipeline_chunk = 8;
+constexpr double usual_cache = 1 << 20;
 
 // In cycles.
 constexpr double step_overhead = 200;  // mostly the latency of the gates
@@ -40,7 +41,7 @@ struct Estimator {
         return product(costs.step * share, rows, resident) + gates + step_overhead;
     }
 
-    bool is_short() const { return arithmetic(work_of(costs, load)) < 2 * start; }
+    double all_arithmetic() const { return arithmetic(multiply_adds(costs, load)); }
 
     Plan sized(Size lanes, Size crew, bool apart, bool pipelined) const {
         Plan plan{lanes, crew, apart, pipelined, load.sequences, load.sequences, 0, 0, 0, 0};
@@ -50,12 +51,11 @@ struct Estimator {
         // Enough rows to hide the fetching of the input's weights, and if possible few enough to stay in cache.
         Size chunk = pipeline_chunk;
         if (!pipelined) {
-            // Going back, chunks order the sums of the biases, and so must not depend on who else wants the pool.
-            const Size caches = load.lanes ? 1 : crew;
-            const Size fitting = load.rows <= least_chunk ? 0 : Size(cache) / 8 * caches / costs.projected_bytes;
-            chunk = costs.step * double(costs.weight_bytes) > cache * double(caches) / 2
-                        ? most_chunk
-                        : std::clamp(fitting, least_chunk, most_chunk);
+            // Going back, chunks order the sums of the biases, so neither the crew nor the processor has a say.
+            const double room = load.lanes ? usual_cache : cache * double(crew);
+            const Size fitting = load.rows <= least_chunk ? 0 : Size(room) / 8 / costs.projected_bytes;
+            chunk = costs.step * double(costs.weight_bytes) > room / 2 ? most_chunk
+                                                                       : std::clamp(fitting, least_chunk, most_chunk);
         }
         const Size all = std::min(load.rows, plan.group * load.steps);
         plan.chunk_rows = std::max(plan.group, std::min(chunk, all));
@@ -127,9 +127,11 @@ void assign_stations(const Costs& costs, Size crew, Size* members) {
     }
 }
 
-Size most_in_lone_step(const Costs& costs, Size threads) {
+Size unplanned_batch(const Costs& costs, Size threads) {
+    // A longer step would not notice its plan, and has to look out for Ctrl-C.
+    const double most_cycles = threads > 1 ? 2 * start : 200 * start;
     Size count = most_group;
-    while (count && threads > 1 && !Estimator{costs, {count, 1, count, 0}, 0}.is_short()) count /= 2;
+    while (count && Estimator{costs, {count, 1, count, 0}, 0}.all_arithmetic() >= most_cycles) count /= 2;
     return count;
 }
 
@@ -138,7 +140,8 @@ Size most_in_lone_step(const Costs& costs, Size threads) {
 Plan make_plan(const Costs& costs, const Workload& load, Size threads, Size cache_bytes) {
     const Estimator estimator{costs, load, double(cache_bytes)};
     const Size least = std::max<Size>(load.lanes, 1);
-    if (threads <= least || load.rows == 0 || estimator.is_short()) return estimator.sized(least, 1, false, false);
+    if (threads <= least || load.rows == 0 || estimator.all_arithmetic() < 2 * start)
+        return estimator.sized(least, 1, false, false);
 
     Plan best = estimator.estimated(least, 1, false, false);
     const double all_work = best.longest * double(load.sequences) / double(divide_up(load.sequences, least));

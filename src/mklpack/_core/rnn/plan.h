@@ -20,7 +20,7 @@ struct Workload {
 };
 
 // Roughly, in multiply-adds. Fewer than four rows wait for the weights, and take about as long as four.
-inline double work_of(const Costs& costs, const Workload& load) {
+inline double multiply_adds(const Costs& costs, const Workload& load) {
     return double(costs.layers * costs.directions) * std::max(double(load.rows), 4.0 * double(load.steps)) *
            (costs.step + std::max(costs.first_input, costs.later_input));
 }
@@ -47,8 +47,8 @@ constexpr Size most_pipeline_threads = 16;
 // may outnumber the threads.
 Plan make_plan(const Costs& costs, const Workload& workload, Size threads, Size cache_bytes);
 
-// The most sequences of which one step is surely one group on one thread, whatever the cache.
-Size most_in_lone_step(const Costs& costs, Size threads);
+// One step of up to this many sequences needs no plan: it is one group on one thread, whatever the cache.
+Size unplanned_batch(const Costs& costs, Size threads);
 
 // A pipeline's stations are each layer's input product and then its steps. This gives each its member: that of the
 // station before, or the next. None may be skipped, since what a station hands on is kept for only one wave.

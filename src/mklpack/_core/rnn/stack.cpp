@@ -77,7 +77,7 @@ Stack* mp_stack_new(const Design* design, Backend backend, const Format* first_i
         strides[STEP_INPUT] = pass == FORWARD ? interleaved : output;
         stack.costs[pass] = costs_of(stack, pass);
     }
-    for (const Size more : {0, 1}) stack.lone_step[more] = most_in_lone_step(stack.costs[FORWARD], 1 + more);
+    for (const Size more : {0, 1}) stack.unplanned[more] = unplanned_batch(stack.costs[FORWARD], 1 + more);
     stack.narrowed_operand = narrowed_stride(backend.format, design->hidden);
     stack.narrowed_input = std::max(design->inputs ? narrowed_stride(first_input, design->inputs) : 0,
                                     design->layers > 1 ? narrowed_stride(backend.format, stack.features(1)) : 0);

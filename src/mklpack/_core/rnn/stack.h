@@ -18,7 +18,7 @@ struct Stack {
     Size strides[2][STEP_BUFFERS];   // for each Pass
     Size narrowed_operand, narrowed_input;  // strides; 0 where nothing is narrowed
     Costs costs[2];                  // for each Pass
-    Size lone_step[2];               // most_in_lone_step, with one thread and with more
+    Size unplanned[2];               // unplanned_batch, with one thread and with more
 
     const Cell& cell(Size layer) const { return cells[layer > 0]; }
     const RecurrentKernels& kernels() const { return *backend.kernels->recurrent; }

@@ -159,18 +159,23 @@ void column_sums(Rows a, Rows b, Size rows, Size m, double* totals) {
         for (Size start = 0; start < rows; start += run) {
             alignas(64) T sums[width];
             for_vectors<T>(columns, [&](Size i, auto) { store(sums + i, Vec<T>{}); });
-            for (Size r = start; r < lesser(start + run, rows); ++r) {
-                const T *left = row_of<const T>(a, r) + first, *right = b.data ? row_of<const T>(b, r) + first : nullptr;
-                for_vectors<T>(columns, [&](Size i, auto count) {
-                    __builtin_prefetch(reinterpret_cast<const char*>(left + i) + 2 * a.stride);
-                    Vec<T> value = load(left + i, count);
-                    if (right) {
-                        __builtin_prefetch(reinterpret_cast<const char*>(right + i) + 2 * b.stride);
-                        value *= load(right + i, count);
-                    }
-                    store(sums + i, load(sums + i) + value);
+            const auto add_rows = [&](Size r, auto height) MKLPACK_LAMBDA {
+                const Size a_stride = a.stride, b_stride = b.stride;
+                const char *left = row_of<char>(a, r), *right = b.data ? row_of<char>(b, r) : nullptr;
+                for_vectors<T>(columns, [&](Size i, auto count) MKLPACK_LAMBDA {
+                    const auto at = [&](const char* row) MKLPACK_LAMBDA {
+                        return load(reinterpret_cast<const T*>(row) + first + i, count);
+                    };
+                    Vec<T> sum = load(sums + i);
+                    MKLPACK_UNROLL
+                    for (int j = 0; j < decltype(height)::value; ++j)
+                        sum += right ? at(left + j * a_stride) * at(right + j * b_stride) : at(left + j * a_stride);
+                    store(sums + i, sum);
                 });
-            }
+            };
+            Size r = start;
+            for (; r + 4 <= lesser(start + run, rows); r += 4) add_rows(r, std::integral_constant<int, 4>{});
+            for (; r < lesser(start + run, rows); ++r) add_rows(r, std::integral_constant<int, 1>{});
             for_vectors<double>(columns, [&](Size i, auto count) {
                 typename VectorOf<T, lanes<double> * sizeof(T)>::type part;
                 memcpy(&part, sums + i, sizeof part);

@@ -61,6 +61,7 @@ struct Winograd : Int16 {
 
         const char* line = b + header + span.first * line_bytes;
         const char* values = a + span.first * left_bytes;
+        static_assert(height <= 6);
         const char* lower = values + 3 * a_stride;  // so that every row is one addressing mode away from a pointer
         const char* ahead = line + span.ahead;
         const Size ahead_step = span.ahead_step;

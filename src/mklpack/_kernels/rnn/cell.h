@@ -107,7 +107,7 @@ typedef struct {
 typedef enum {
     GRADIENT_OUTER, /* the sum over all rows of left's outer product with the whole of right */
     GRADIENT_SUM,   /* the sum over all rows of left, times right's columns from right_first unless that is TAPE_NONE */
-    GRADIENT_COPY   /* the same as BIAS_IH's */
+    GRADIENT_COPY   /* the same as BIAS_IH's, which comes earlier */
 } GradientKind;
 
 /* How to get rows [first, first + count) of a parameter's gradient from columns [left_first, left_first + count). */

@@ -84,7 +84,7 @@ struct Describer {
     }
     void added_gradients(Size gates) {
         outer(WEIGHT_HH, 0, gates * design.hidden, TAPE_DZ, 0, TAPE_OPERAND);
-        gradient({GRADIENT_COPY, BIAS_HH, 0, gates * design.hidden, TAPE_DZ, 0, TAPE_NONE, 0});
+        same_bias(0, gates * design.hidden);
     }
 
     // Each adds a stage, after those that there are.
@@ -103,6 +103,9 @@ struct Describer {
     }
     void outer(Parameter parameter, Size first, Size count, int left, Size left_first, int right) {
         gradient({GRADIENT_OUTER, parameter, first, count, left, left_first, right, 0});
+    }
+    void same_bias(Size first, Size count) {
+        gradient({GRADIENT_COPY, BIAS_HH, first, count, TAPE_NONE, 0, TAPE_NONE, 0});
     }
     void sum(Parameter parameter, Size first, Size count, int left, Size left_first, int right = TAPE_NONE,
              Size right_first = 0) {

@@ -122,7 +122,7 @@ void describe(Describer<T>& d) {
         d.backward(second, STEP_INNER, d.template compile<ResetBackward>(usual));
         d.cell.widths[RESET_H] = hidden;
         d.outer(WEIGHT_HH, candidate, hidden, TAPE_DZ, candidate, RESET_H);
-        d.gradient({GRADIENT_COPY, BIAS_HH, candidate, hidden, TAPE_DZ, candidate, TAPE_NONE, 0});
+        d.same_bias(candidate, hidden);
         return;
     }
     const int hh = d.matrix(WEIGHT_HH, 0, gates, hidden);

@@ -109,7 +109,8 @@ struct Job {
 
 void run(Job& job, const Threads* threads) {
     const PackedMatrix& matrix = job.filters.matrix;
-    const int worthwhile = threads_for_product(threads, double(job.rows) * double(matrix.k) * double(matrix.units));
+    const double work = double(job.rows) * double(matrix.k) * double(matrix.units);
+    const int worthwhile = threads_for_product(threads, work);
     const Size sharers = std::min<Size>(std::clamp(worthwhile, 1, threads->count), divide_up(job.rows, least_task_rows));
     job.task_rows = divide_up(job.rows, divide_up(job.rows, most_task_rows * sharers) * sharers);
     // Whole squares are the quickest to transpose.
@@ -124,7 +125,7 @@ void run(Job& job, const Threads* threads) {
     need_memory(scratch != nullptr);
     job.scratch = reinterpret_cast<float*>(scratch.get());
 
-    ScopedTeam team(threads, int(sharers), false);
+    ScopedTeam team(threads, int(sharers), false, work);
     run_tasks(team, tasks, [&](Size index, int thread) { job.task(index, thread); });
     need_memory(!job.out_of_memory);
 }
