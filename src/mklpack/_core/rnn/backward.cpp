@@ -169,8 +169,8 @@ struct BackwardRunner {
         loop.run(crew, chunk, fetch_dy(crew, chunk), {}, {}, moving);
         if (call.parameters) crew.share([&](int part) { add_to_totals(fields, chunk.rows, part, crew.size()); });
         const Stage& finish = cell.finish_input_backward;
-        if (finish.pointwise)
-            run_on_rows(crew, &finish, &finish + 1, {&sweep.constants, {}, fields}, chunk.rows, stack.design.hidden);
+        const Step whole{&sweep.constants, {}, fields, 2};
+        if (finish.pointwise) run_on_rows(crew, &finish, &finish + 1, whole, chunk.rows, stack.design.hidden);
         if (!sweep.input.k || !(layer || call.dx.data)) return;
         const Rows dx = below(derived.dx(direction, layer), group.round_row + chunk.row);
         crew.share([&](int part) {

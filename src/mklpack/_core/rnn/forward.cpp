@@ -161,7 +161,7 @@ struct ForwardRunner {
         });
         if (!cell.finish_input.pointwise) return;
         Rows fields[TAPE_FIELDS];
-        Step step{&sweep.constants, {}, tape_of(layer, chunk, fields)};
+        Step step{&sweep.constants, {}, tape_of(layer, chunk, fields), 2};
         step.buffers[STEP_INPUT] = projected;
         run_on_rows(crew, &cell.finish_input, &cell.finish_input + 1, step, chunk.rows, stack.design.hidden);
     }

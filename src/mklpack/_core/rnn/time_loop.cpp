@@ -3,6 +3,7 @@
 namespace {
 
 constexpr double work_between_polls = 1e7;  // multiply-adds
+constexpr Size few_rows = 16;  // whose tape can be fetched a whole step ahead, and still be in cache
 
 }  // namespace
 
@@ -37,7 +38,7 @@ void TimeLoop::reset(Crew& crew, const Clock& clock) const {
 
 void TimeLoop::run(Crew& crew, const Span& span, Rows input, Rows output, Rows cells, Rows* tape) const {
     Step step;
-    step.constants = &sweep.constants, step.tape = tape;
+    step.constants = &sweep.constants, step.tape = tape, step.ahead = 0;
     Rows* const buffers = step.buffers;
     buffers[STEP_H] = carried.h.in(carried_base), buffers[STEP_C] = carried.c.in(carried_base);
     buffers[STEP_MASK] = masked ? carried.mask.in(carried_base) : Rows{};
@@ -73,6 +74,7 @@ void TimeLoop::run(Crew& crew, const Span& span, Rows input, Rows output, Rows c
     for (Size left = span.steps, row = span.row; left > 0 && !(polls && crew.stopped()); --left) {
         const Size rows_on = clock.row - row, rows = clock.live;
         row = clock.row;
+        step.ahead = rows > few_rows ? 1 : descending ? -rows : rows;
         const auto move_on = [=](Rows& matrix) { matrix.data += matrix.data ? rows_on * matrix.stride : 0; };
         move_on(buffers[STEP_INPUT]), move_on(buffers[STEP_OUTPUT]), move_on(buffers[STEP_CELLS]);
         if (tape) std::for_each_n(tape, int(TAPE_FIELDS), move_on);

@@ -79,6 +79,7 @@ typedef struct {
     const Constants* constants;
     Rows buffers[STEP_BUFFERS];
     const Rows* tape; /* its fields, or NULL */
+    ptrdiff_t ahead;  /* from a row of the tape to one that will soon be wanted */
 } Step;
 
 /* ---- The description ---- */

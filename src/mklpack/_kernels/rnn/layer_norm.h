@@ -48,7 +48,7 @@ __attribute__((noinline)) void normalise(const Step& s, const Tile& tile, Rows x
         const V mean = mean_of(sums, units);
         T *kept = s.tape ? row_of<T>(s.tape[normal], r) : nullptr, *result = row_of<T>(out, r);
         for_gate_vectors<T, gates>(units, [&](int gate, Size i, Size, auto count) MKLPACK_LAMBDA {
-            if (kept) fetch(s.tape[normal].stride, kept + i);  // the next row: a tape is too large to be in cache
+            if (kept) fetch(s.ahead * s.tape[normal].stride, kept + i);  // a tape is too large to be in cache
             const V centred = without_padding(load(row + i) - origin - mean, count);
             squares[gate] = fma(centred, centred, squares[gate]);
         });
@@ -73,14 +73,14 @@ __attribute__((noinline)) void normalise_backward(const Step& s, const Tile& til
         const T *upstream = row_of<const T>(dout, r), *kept = row_of<const T>(normal, r);
         V sums[gates] = {}, slopes[gates] = {};
         for_gate_vectors<T, gates>(units, [&](int gate, Size i, Size in_turn, auto count) MKLPACK_LAMBDA {
-            fetch(normal.stride, kept + i);
+            fetch(s.ahead * normal.stride, kept + i);
             const V scaled = load(upstream + in_turn, count) * load(gain + i);
             sums[gate] += scaled, slopes[gate] = fma(scaled, load(kept + in_turn, count), slopes[gate]);
         });
         const V mean = mean_of(sums, units), slope = mean_of(slopes, units), inverse = splat(kept[gates * units]);
         T *result = row_of<T>(dx, r), *second = copy.data ? row_of<T>(copy, r) : nullptr;
         for_gate_vectors<T, gates>(units, [&](int, Size i, Size in_turn, auto count) MKLPACK_LAMBDA {
-            fetch(second ? copy.stride : dx.stride, (second ? second : result) + i);
+            if (second) fetch(s.ahead * copy.stride, second + i);
             const V centred = load(upstream + in_turn, count) * load(gain + i) - mean;
             const V value = fma(-load(kept + in_turn, count), slope, centred) * inverse;
             store(result + in_turn, value, count);

@@ -69,7 +69,7 @@ private:
     }
     // A tape is too large to be in cache.
     MKLPACK_INLINE T* look_ahead(T* p, int field) const {
-        if (fused) __builtin_prefetch(reinterpret_cast<char*>(p) + step.tape[field].stride);
+        if (fused) __builtin_prefetch(reinterpret_cast<char*>(p) + step.ahead * step.tape[field].stride);
         return p;
     }
 };
