@@ -107,10 +107,13 @@ def swap_convolution(node: onnx.NodeProto, graph: Graph, settings: Settings) -> 
     precision = precisions(wanted, graph.is_raw(node.input[0]), longest_sum=channels * taps)[1]
     length = (graph.shape(node.input[0]) or [None])[-1] or math.inf
     narrow = precision != FULL and units * channels >= _LEAST_WEIGHTS
-    least = _LEAST_WINDOW if steps[0] == 1 and not narrow else _LEAST_FAVOURED_WINDOW
-    if units < _LEAST_UNITS or channels * taps < (
-        _LEAST_SHORT_WINDOW if length <= _MOST_SHORT_STEPS else least
-    ):
+    if length <= _MOST_SHORT_STEPS:
+        least_window = _LEAST_SHORT_WINDOW
+    elif steps[0] != 1 or narrow:
+        least_window = _LEAST_FAVOURED_WINDOW
+    else:
+        least_window = _LEAST_WINDOW
+    if units < _LEAST_UNITS or channels * taps < least_window:
         raise Left("it is too small to gain")
     if steps[0] > 2 * (taps if steps[1] == 1 else 1):
         raise Left("its stride skips most of its input")
