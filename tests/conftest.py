@@ -7,7 +7,7 @@ import pytest
 
 import mklpack as mp
 from mklpack._base import backends
-from mklpack._core import engine as core
+from mklpack._bindings.numpy import engine as core
 
 # The peers report their use over the network unless told not to.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")

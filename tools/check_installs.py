@@ -97,7 +97,7 @@ def check_contents(wheel: Path) -> None:
     package = [path for path in files if path.parts[0] == "mklpack"]
     modules = [path for path in package if re.fullmatch(r"\w+\.cpython-[\w-]+\.so", path.name)]
     wanted = [
-        PurePosixPath("mklpack", name) for name in ("cython_api.pxd", "py.typed", "_core/libmklpack.so")
+        PurePosixPath("mklpack", name) for name in ("cython_api.pxd", "py.typed", "_engine/libmklpack.so")
     ]
     imported = [path for path in modules if b"PyInit_" in files[path]]  # one is for ONNX Runtime to load
     wanted += [path.with_name(path.name.partition(".")[0] + ".pyi") for path in imported]

@@ -5,7 +5,7 @@
 
 #include <type_traits>
 
-#include "onnx/_operators/ort_api.h"
+#include "_bindings/onnxruntime/ort_api.h"
 
 // Convertible, because some of the header's pointers are noexcept.
 #define SAME_ENTRY(place, name, Result, parameters)                   \

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ._base.backends import get_backend, info, set_backend
 from ._base.layer import Gradients
 from ._base.threads import get_num_threads, set_num_threads
-from ._core.engine import empty_cache
+from ._bindings.numpy.engine import empty_cache
 from .activations import (
     abs,
     abs_backward,

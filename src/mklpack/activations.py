@@ -17,8 +17,15 @@ from ._base import checks
 from ._base.activation_spec import parse
 from ._base.arrays import Array, as_real, check_shape, compute_into, contiguous, natural_dtype
 from ._base.backends import get_backend
-from ._core.engine import ACTIVATIONS
-from ._core.pointwise import FROM_OUTPUT, LOGARITHM, PLAIN, try_activation, try_from_output, try_softmax
+from ._bindings.numpy.engine import ACTIVATIONS
+from ._bindings.numpy.pointwise import (
+    FROM_OUTPUT,
+    LOGARITHM,
+    PLAIN,
+    try_activation,
+    try_from_output,
+    try_softmax,
+)
 
 _Code: TypeAlias = tuple[int, float, float]
 _Kernel: TypeAlias = Callable[[bool, Any, Any, Any, Any], "Array | None"]

@@ -16,8 +16,8 @@ from ._base.activation_spec import ActivationLike
 from ._base.arrays import FLOAT64, Array, as_real, check_shape, compute_into, contiguous
 from ._base.layer import Gradients, Layer, Snapshot, Tape, from_arrays
 from ._base.options import Options, fraction, option, optional
-from ._core.engine import Backend, empty
-from ._core.pointwise import Pass, Running
+from ._bindings.numpy.engine import Backend, empty
+from ._bindings.numpy.pointwise import Pass, Running
 from .linear import Linear
 
 _RUNNING = "running_mean", "running_var", "num_batches_tracked"

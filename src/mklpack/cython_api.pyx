@@ -10,12 +10,12 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 from posix.unistd cimport getpid
 
-# Cython leaves `from ._core cimport module` out of its dependency file, and a rebuild would then be stale.
-cimport mklpack._core.engine as engine
-cimport mklpack._core.interface as core
-cimport mklpack._core.pointwise as pointwise
-from mklpack._core.interface cimport ACT_IDENTITY, Activation, Rows, Size, below, dense
-from mklpack._core.pointwise cimport Norm
+# Cython leaves `from ._bindings.numpy cimport module` out of its dependency file, and a rebuild would then be stale.
+cimport mklpack._bindings.numpy.engine as engine
+cimport mklpack._bindings.interface as core
+cimport mklpack._bindings.numpy.pointwise as pointwise
+from mklpack._bindings.interface cimport ACT_IDENTITY, Activation, Rows, Size, dense, submatrix
+from mklpack._bindings.numpy.pointwise cimport Norm
 
 from ._base import backends
 from .recurrent.base import Recurrent
@@ -37,11 +37,11 @@ cdef extern from * nogil:
     int atomic_exchange "__atomic_exchange_n"(int*, int, int)
 
 
-include "_api/extents.pxi"
-include "_api/checks.pxi"
-include "_api/backends.pxi"
-include "_api/weights.pxi"
-include "_api/streams.pxi"
-include "_api/layers.pxi"
-include "_api/activations.pxi"
-include "_api/batch_norm.pxi"
+include "_bindings/cimport/extents.pxi"
+include "_bindings/cimport/checks.pxi"
+include "_bindings/cimport/backends.pxi"
+include "_bindings/cimport/weights.pxi"
+include "_bindings/cimport/streams.pxi"
+include "_bindings/cimport/layers.pxi"
+include "_bindings/cimport/activations.pxi"
+include "_bindings/cimport/batch_norm.pxi"

@@ -15,9 +15,9 @@ from ._base.arrays import Array, as_real, check_shape, compute_into, contiguous,
 from ._base.layer import Gradients, Snapshot, Tape
 from ._base.options import Options, option, optional
 from ._base.quantizable import Quantizable
-from ._core import engine
-from ._core.engine import Backend, Packed, empty
-from ._core.pointwise import activation_gradient
+from ._bindings.numpy import engine
+from ._bindings.numpy.engine import Backend, Packed, empty
+from ._bindings.numpy.pointwise import activation_gradient
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,8 @@
-subdir('_kernels')
-subdir('_core')
-subdir('onnx/_operators')
+subdir('_engine')
+subdir('_bindings')
 
-py.extension_module('cython_api', 'cython_api.pyx', dependencies: core,
-                    install_rpath: '$ORIGIN/_core', install: true, subdir: 'mklpack')
-py.extension_module('_door', 'torch/_door.pyx', dependencies: core,
-                    install_rpath: '$ORIGIN/../_core', install: true, subdir: 'mklpack/torch')
+py.extension_module('cython_api', 'cython_api.pyx', dependencies: engine_and_numpy,
+                    install_rpath: '$ORIGIN/_engine', install: true, subdir: 'mklpack')
 
 # Python, stubs and the public .pxd. The folder is installed whole, so that an editable install sees new files, less
 # whatever else a work tree has gathered.
@@ -13,7 +10,7 @@ list_strays = '''
 import os
 os.chdir(os.path.join(os.environ["MESON_SOURCE_ROOT"], os.environ["MESON_SUBDIR"]))
 for folder, _, names in os.walk("."):
-    strays = [name for name in names if not name.endswith((".py", ".pyi", ".pxd", ".typed"))]
+    strays = [name for name in names if not name.endswith((".py", ".pyi", ".typed", "cython_api.pxd"))]
     for name in ["__pycache__", *strays]:
         print(os.path.normpath(os.path.join(folder, name)))
 '''
@@ -23,6 +20,6 @@ install_subdir(
   install_dir: py.get_install_dir() / 'mklpack',
   strip_directory: true,
   install_tag: 'python-runtime',
-  exclude_directories: ['_api', '_core', '_kernels', '_runtime', 'onnx/_operators'] + strays,
+  exclude_directories: ['_engine', '_bindings/cimport', '_bindings/onnxruntime'] + strays,
   exclude_files: strays,
 )

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 from ._base import backends, checks
 from ._base.arrays import Array, DType, as_real, check_shape, compute_into, contiguous, copy_of, natural_dtype
 from ._base.closing import Closeable
-from ._core import engine
-from ._core.engine import Packed
+from ._bindings.numpy import engine
+from ._bindings.numpy.engine import Packed
 
 
 class _Matrix(NamedTuple):

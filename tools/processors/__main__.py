@@ -18,16 +18,23 @@ import aarch64
 import bochs
 from places import ROOT, WORK
 
-TESTS = "activations batchnorm guard_pages linear packed_weight quantize recurrent_* stream"
+LAYERS = "activations", "batchnorm", "linear", "packed_weight", "quantize"
+TESTS = [*(f"layers/test_{name}" for name in LAYERS), "recurrent/test_*", "system/test_guard_pages"]
 # Each processor lacks the instructions of those before it, so a build that strays into them fails.
 BOCHS_MODELS = {"avx512": "sapphire_rapids", "avx2": "arrow_lake"}
 QEMU_MODELS = {"generic+sdot": "neoverse-n1", "generic": "cortex-a53"}
 
 
 def pytest_arguments(builds: list[str]) -> list[str]:
-    files = [path for name in TESTS.split() for path in sorted(ROOT.glob(f"tests/test_{name}.py"))]
+    files = [str(path.relative_to(ROOT)) for name in TESTS for path in sorted(ROOT.glob(f"tests/{name}.py"))]
     options = ["-q", "--tb=short", "--color=no", "-p", "sample", "-p", "no:cacheprovider", "--assert=plain"]
-    return ["-m", "pytest", *options, f"--builds={','.join(builds)}", *(f"tests/{f.name}" for f in files)]
+    return [
+        "-m",
+        "pytest",
+        *options,
+        f"--builds={','.join(builds)}",
+        *files,
+    ]
 
 
 def run_here(arguments: list[str]) -> bool:
@@ -46,7 +53,7 @@ def main() -> None:
     WORK.mkdir(parents=True, exist_ok=True)
 
     listed = re.findall(
-        r'^ +[A-Z]+\("([\w+]+)",', (ROOT / "src/mklpack/_kernels/dispatch.cpp").read_text(), re.M
+        r'^ +[A-Z]+\("([\w+]+)",', (ROOT / "src/mklpack/_engine/kernels/dispatch.cpp").read_text(), re.M
     )
     builds = [name for name in dict.fromkeys(listed) if not name.startswith("emulated")]
     if unknown := [b for b in builds if b not in QEMU_MODELS and b.partition("+")[0] not in BOCHS_MODELS]:

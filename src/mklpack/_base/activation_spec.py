@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from .._core.engine import ACTIVATIONS
+from .._bindings.numpy.engine import ACTIVATIONS
 from . import checks
 
 ActivationLike: TypeAlias = str | tuple[str, Mapping[str, Any]]

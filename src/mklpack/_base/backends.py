@@ -5,7 +5,7 @@ import os
 from types import ModuleType
 from typing import Any
 
-from .._core import engine as core
+from .._bindings.numpy import engine as core
 from . import checks, system
 from .arrays import DType
 from .threads import get_num_threads
@@ -29,7 +29,7 @@ def _mkl() -> ModuleType | str:
 
     from .mkl_libraries import preload
 
-    name = "mklpack._core.mkl"
+    name = "mklpack._bindings.numpy.mkl"
     if util.find_spec(name) is None:
         return "this mklpack was built without MKL"
     if obstacle := preload():

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from .._core.engine import Backend, Edit, empty, is_being_edited
+from .._bindings.numpy.engine import Backend, Edit, empty, is_being_edited
 from . import backends, checks
 from .arrays import Array, DType, as_real, check_out, check_shape, copy_of
 from .closing import Closeable

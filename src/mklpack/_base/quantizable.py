@@ -15,7 +15,7 @@ from .options import Options
 
 Narrow = TypeVar("Narrow", bound="Quantizable[Any]")
 
-MOST_INT8_INPUTS = 2**17  # so that a sum fits 32 bits; see _kernels/gemm/rounding.h
+MOST_INT8_INPUTS = 2**17  # so that a sum fits 32 bits; see _engine/kernels/gemm/rounding.h
 # Raw features can differ in size by more than one scale for a row can cover.
 _DEFAULT_INPUT_PRECISION = {"int16": "float32", "bfloat16": "bfloat16", "int8": "int16"}
 

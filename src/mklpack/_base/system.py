@@ -1,4 +1,4 @@
-"""What Python asks of Linux: processors, memory and shared libraries. `_runtime/` is the same for C++."""
+"""What Python asks of Linux: processors, memory and libraries. `_engine/system/` is the same for C++."""
 
 import contextlib
 import ctypes

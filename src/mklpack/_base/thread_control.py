@@ -11,7 +11,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .._core import engine
+from .._bindings.numpy import engine
 
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from .._core import engine
+from .._bindings.numpy import engine
 from . import checks, system, thread_control
 
 was_set = False  # until then, calls from PyTorch use its count

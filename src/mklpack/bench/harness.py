@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from mklpack._base import system
-from mklpack._core.engine import fma_peak
+from mklpack._bindings.numpy.engine import fma_peak
 from mklpack.bench.cases import MODELS, Arrays, Case
 from mklpack.bench.entrants import Entrant
 from mklpack.bench.results import Row

@@ -126,7 +126,7 @@ def _remove(folder: Path, owner: int) -> None:
 
 def library() -> str:
     """Return the path of the operators' shared library."""
-    spec = find_spec("mklpack._core.onnx_operators")
+    spec = find_spec("mklpack._engine.onnx_operators")
     assert spec and spec.origin
     return spec.origin
 

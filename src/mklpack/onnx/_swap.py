@@ -1,4 +1,4 @@
-"""What the rules for each kind of node share. _operators/ has the other side of each attribute."""
+"""What the rules for each kind of node share. _bindings/onnxruntime/ has the other side of each attribute."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnx import TensorProto
 from .._base import activation_spec, backends
 from .._base.activation_spec import ActivationLike
 from .._base.quantizable import MOST_INT8_INPUTS, default_input_precision
-from .._core import engine as core
+from .._bindings.numpy import engine as core
 from ._graph import Graph
 
 

@@ -9,7 +9,7 @@ import onnx
 from onnx import TensorProto
 
 from .._base.activation_spec import ActivationLike
-from .._core.engine import FULL
+from .._bindings.numpy.engine import FULL
 from ._graph import Graph
 from ._protos import attributes_of, input_of
 from ._swap import Left, Settings, Swap, activation_attributes, precisions, weight
@@ -24,7 +24,7 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
     "HardSigmoid": ("hard_sigmoid", {"alpha": 0.2, "beta": 0.5}),
 }
 _PADDINGS = {b"NOTSET": 0, b"VALID": 0, b"SAME_UPPER": 1, b"SAME_LOWER": 2}
-_LONGEST_STEP = 2**24  # as in _operators/convolution.cpp
+_LONGEST_STEP = 2**24  # as in _bindings/onnxruntime/convolution.cpp
 
 # Where we win. The rule is fixed, so that a file always gives the same numbers. In float32, ONNX Runtime's
 # product is as quick as ours until its weights outgrow the cache, so a smaller one must save something else:

@@ -13,8 +13,8 @@ from .._base import backends, checks
 from .._base.arrays import Array, as_real, contiguous
 from .._base.layer import Gradients, Tape
 from .._base.quantizable import QuantizableStack
-from .._core import engine
-from .._core.engine import Backend, Record, Weights, empty
+from .._bindings.numpy import engine
+from .._bindings.numpy.engine import Backend, Record, Weights, empty
 from .batch import Batch
 from .design import Design, new_stack, norm_start, public_state
 from .stream import Stream

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._base.arrays import Array, as_array, as_integers, as_real, check_shape, contiguous
-from .._core.engine import Layout, empty
+from .._bindings.numpy.engine import Layout, empty
 from .design import Design
 from .options import RecurrentOptions
 

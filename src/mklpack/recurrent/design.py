@@ -9,7 +9,7 @@ import numpy as np
 
 from .._base import backends
 from .._base.arrays import Array, as_real, check_shape, copy_of
-from .._core.engine import Backend, Stack
+from .._bindings.numpy.engine import Backend, Stack
 from .options import RecurrentOptions
 
 

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from .._base import checks
 from .._base.arrays import Array, as_array, as_integers, as_real, compute_into, contiguous
-from .._core import engine
-from .._core.engine import StreamBase, Use
+from .._bindings.numpy import engine
+from .._bindings.numpy.engine import StreamBase, Use
 from .batch import Batch
 from .design import Design, public_state
 

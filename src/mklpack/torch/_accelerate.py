@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from .._base import backends, checks
+from .._bindings.torch.door import obstacle
 from ..convert._torch import has_own_forward, is_quantised
-from ._door import obstacle
 from ._forwards import CellSwap, LinearSwap, RecurrentSwap
 from ._layers import Recurrent
 from ._module import ATTRIBUTE, kind_of_swap, name_of

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._bindings.torch.door import need_gradient
 from . import _equations, _private
 from ._call import Call, Results, Unfit
 from ._design import KINDS, Design, Stack, describe, stack_for
-from ._door import need_gradient
 
 _requires_grad = operator.attrgetter("requires_grad")
 

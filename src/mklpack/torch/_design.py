@@ -16,10 +16,10 @@ from torch import Tensor
 
 from .._base import backends
 from .._base.quantizable import check_shapes, default_input_precision
-from .._core.engine import Backend, get_instruction_set
+from .._bindings.numpy.engine import Backend, get_instruction_set
+from .._bindings.torch.door import PackedLinear, Runner, Weights, dtype_of
 from ..recurrent import design as recurrent
 from ..recurrent.options import GRUOptions, LSTMOptions, RecurrentOptions, RNNOptions
-from ._door import PackedLinear, Runner, Weights, dtype_of
 
 KINDS: dict[str, Any] = {"rnn": RNNOptions, "lstm": LSTMOptions, "gru": GRUOptions}
 

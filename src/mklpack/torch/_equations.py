@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._core.engine import ACTIVATIONS
+from .._bindings.numpy.engine import ACTIVATIONS
 from ._call import Call, Results
 from ._design import Design
 

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
+from .._bindings.torch.door import need_gradient
 from . import _autograd, _private, _sequences
 from ._call import BATCH_FIRST, CELL, TIME_FIRST, Call, Results, Unfit
 from ._design import KINDS, describe, design_from, stack_for
-from ._door import need_gradient
 from ._module import NOT_ITS_OWN, Swap
 
 # A compiled graph can only name a module by a number.

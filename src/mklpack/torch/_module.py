@@ -15,10 +15,10 @@ from typing import Any
 
 from torch import nn
 
+from .._bindings.torch.door import fingerprint
 from . import _private
 from ._call import Unfit
 from ._design import pack, precision_obstacle
-from ._door import fingerprint
 
 ATTRIBUTE = "_mklpack"
 NOT_ITS_OWN = "its weights are computed for each call, or are not those that it had at `accelerate`"

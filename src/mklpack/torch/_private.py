@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from ._door import find_threads, look_up
+from .._bindings.torch.door import find_threads, look_up
 
 # The methods through which `to` and `load_state_dict` reach each module of a model.
 WEIGHT_SETTERS = ("_apply", "_load_from_state_dict")

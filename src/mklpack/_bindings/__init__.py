@@ -1,0 +1,1 @@
+"""The compiled doors onto the engine. They translate arrays, names and errors, and compute nothing."""

@@ -1,0 +1,209 @@
+# The C interface of the engine, for Cython. The headers document it.
+
+from libc.stdint cimport uint64_t
+
+
+cdef extern from "_engine/kernels/kernels.h" nogil:
+    ctypedef Py_ssize_t Size "ptrdiff_t"
+
+    ctypedef struct Rows:
+        char* data
+        Size stride
+
+    enum:
+        ACT_IDENTITY, ACT_RELU, ACT_TANH, ACT_SQRT, ACT_ABS, ACT_SIGMOID, ACT_SILU, ACT_SOFTPLUS
+        ACT_LEAKY_RELU, ACT_ELU, ACT_HARD_SIGMOID, ACT_GELU, ACT_GELU_TANH
+        MATH_INV_SQRT
+
+    ctypedef struct Activation:
+        int kind
+        double alpha, beta
+
+    ctypedef void (*VectorMath)(int, const void*, void*, Size) noexcept nogil
+
+    ctypedef struct ActivationKernels:
+        void (*forward)(const Activation*, VectorMath, const void*, void*, Size) noexcept nogil
+        void (*backward)(const Activation*, VectorMath, const void*, const void*, const void*, void*,
+                         Size) noexcept nogil
+
+    ctypedef struct Format
+    ctypedef struct MklKernels
+    cdef struct SoftmaxKernels
+    cdef struct NormKernels
+
+    ctypedef struct Kernels:
+        Size itemsize
+        const ActivationKernels* activations
+        const SoftmaxKernels* softmax
+        const NormKernels* norm
+
+    ctypedef struct InstructionSet:
+        const char* name
+        int (*supported)() noexcept nogil
+        double (*fma_peak)(Size) noexcept nogil
+
+
+cdef extern from "_engine/system/blocks.h" nogil:
+    enum:
+        BLOCK_LARGE_BYTES
+    void* mp_block_new(size_t, bint)
+    size_t mp_block_bytes(const void*)
+    void mp_block_free(void*)
+    void mp_block_empty_cache()
+
+
+cdef extern from "_engine/system/team.h" nogil:
+    ctypedef int (*Poll)() noexcept nogil
+    ctypedef void (*Task)(void* context, Size index, int thread) noexcept nogil
+
+    ctypedef struct Lender:
+        void (*run)(void* context, int count, void (*work)(void*, size_t) noexcept nogil, void* argument) noexcept nogil
+        void* context
+
+    ctypedef struct Threads:
+        int count
+        const Lender* lender
+        Poll poll
+
+    ctypedef struct Team:
+        int size
+        bint stopped
+
+    int mp_threads_for(double work)
+    void mp_team_begin(Team*, const Threads*, int wanted, bint flush)
+    void mp_team_run(Team*, Task, void* context, Size count)
+    void mp_team_end(Team*)
+    void mp_team_allow_processor(int)
+
+
+cdef extern from "_engine/engine.h" nogil:
+    enum:
+        MP_OK, MP_NO_MEMORY, MP_STOPPED
+        MP_NATIVE, MP_MKL
+        MP_FULL, MP_BFLOAT16, MP_INT8, MP_INT16
+        PARAMETER_COUNT
+
+    ctypedef struct Backend:
+        const Kernels* kernels
+        const Format* format
+        VectorMath math
+
+    const InstructionSet* mp_instruction_sets()
+    const InstructionSet* mp_instruction_set()
+    void mp_set_instruction_set(const InstructionSet*)
+    bint mp_has_mkl()
+    void mp_install_mkl(const MklKernels**)
+    Backend mp_backend(int which, Size itemsize, int precision)
+
+    ctypedef struct Matrix:
+        Backend backend
+        Size k, units, blocks, block_bytes
+
+    ctypedef struct Dense:
+        Size rows
+        Rows a, c, y
+        const void* bias
+        Activation activation
+        bint accumulate, descending
+
+    Matrix mp_matrix(Backend, Rows b, bint transposed, Size k, Size units, Size gates)
+    int mp_matrix_pack(Matrix*, const Threads*)
+    void mp_matrix_free(Matrix*)
+    int mp_multiply(const Matrix*, const Dense*, const Threads*)
+    int mp_dense_gradients(const Backend*, Size rows, Size m, Size n, Rows a, Rows b, void* weight, void* bias,
+                           const Threads*)
+
+    ctypedef struct RecurrentDescription:
+        const char* kind
+        Size inputs, hidden, projection, layers
+        bint bidirectional, reverse, bias, peepholes, reset_first, layer_norm
+        double clip
+        Activation gate, candidate, output
+
+    ctypedef struct Shape:
+        Size rows, columns
+
+    ctypedef struct Sizes:
+        Size layers, directions, inputs, outputs, cells, itemsize
+
+    ctypedef struct RecurrentStack
+    ctypedef struct RecurrentWeights
+    ctypedef struct RecurrentTape
+
+    ctypedef struct Batch:
+        Size count, steps
+        const Size* lengths
+        const Size* sequence_starts
+        const Size* step_starts
+        const Size* state_rows
+
+    ctypedef struct Series:
+        char* data
+        Size step, sequence, direction
+
+    ctypedef struct State:
+        char* data
+        Size sweep, sequence
+
+    ctypedef struct RecurrentCall:
+        Batch batch
+        Series x, y, cells, resets
+        State initial[2]
+        State final[2]
+        double dropout, recurrent_dropout
+        uint64_t seed
+
+    ctypedef struct RecurrentGradients:
+        Series dy, dx
+        State final[2]
+        State initial[2]
+        void** parameters
+
+    ctypedef struct Outline:
+        Size workers
+        double longest
+        size_t scratch_bytes
+
+    RecurrentStack* mp_stack_new(const RecurrentDescription*, Backend, const Format* first_input)
+    RecurrentStack* mp_stack_copy(const RecurrentStack*)
+    void mp_stack_free(RecurrentStack*)
+    Sizes mp_stack_sizes(const RecurrentStack*)
+    Shape mp_stack_shape(const RecurrentStack*, Size layer, int parameter)
+    RecurrentWeights* mp_weights_new(const RecurrentStack*, const void** arrays, bint pack, const Threads*)
+    void mp_weights_free(RecurrentWeights*)
+    int mp_recurrent_forward(const RecurrentWeights*, const RecurrentCall*, RecurrentTape**, void* scratch,
+                             const Threads*)
+    size_t mp_scratch_bytes(const RecurrentWeights*, Size count)
+    void mp_tape_free(RecurrentTape*)
+    int mp_recurrent_backward(const RecurrentWeights*, const RecurrentTape*, const RecurrentGradients*, const Threads*)
+    Outline mp_outline(const RecurrentStack*, Size count, Size steps, bint training, int threads, Size cache_bytes)
+
+
+cdef inline Size divide_up(Size n, Size by) noexcept nogil:
+    return (n + by - 1) // by
+
+
+cdef inline Size round_up(Size n, Size to) noexcept nogil:
+    return divide_up(n, to) * to
+
+
+cdef inline Rows dense(const void* data, Size stride) noexcept nogil:
+    return Rows(<char*>data, stride)
+
+
+cdef inline Rows submatrix(Rows m, Size row, Size offset) noexcept nogil:
+    """The part of a matrix that starts at `row`, `offset` bytes in."""
+    return dense(m.data + row * m.stride + offset, m.stride)
+
+
+cdef inline void start_forward(RecurrentCall* call, Size count, Size steps) noexcept nogil:
+    """Sequences of one length, with no cells, resets or dropout. Clearing the whole struct would show in a step."""
+    call.batch.count, call.batch.steps = count, steps
+    call.batch.lengths = call.batch.sequence_starts = call.batch.step_starts = call.batch.state_rows = NULL
+    call.cells.data = call.resets.data = NULL
+    call.dropout = call.recurrent_dropout = call.seed = 0
+
+
+cdef inline State state_at(const void* data, Size count, Size row_bytes) noexcept nogil:
+    """Contiguous (sweeps, count, size)."""
+    return State(<char*>data, count * row_bytes, row_bytes)

@@ -1,0 +1,15 @@
+engine_and_numpy = declare_dependency(
+  include_directories: source_root,
+  compile_args: [
+    '-isystem', numpy_include,
+    '-DNPY_NO_DEPRECATED_API=NPY_1_23_API_VERSION',
+    '-DNPY_TARGET_VERSION=NPY_1_23_API_VERSION',
+  ],
+  link_with: engine,
+)
+on_the_engine = {'dependencies': engine_and_numpy, 'install_rpath': '$ORIGIN/../../_engine'}
+
+subdir('numpy')
+subdir('onnxruntime')
+
+py.extension_module('door', 'torch/door.pyx', install: true, subdir: 'mklpack/_bindings/torch', kwargs: on_the_engine)

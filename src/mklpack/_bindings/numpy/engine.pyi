@@ -1,0 +1,159 @@
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..._base.arrays import Array
+
+_Code = tuple[int, float, float]
+
+NATIVE: int
+MKL: int
+FULL: int
+BFLOAT16: int
+INT8: int
+INT16: int
+ACTIVATIONS: dict[str, int]
+PARAMETERS: tuple[str, ...]
+
+def instruction_sets() -> list[str]: ...
+def set_instruction_set(name: str) -> None: ...
+def get_instruction_set() -> str: ...
+def install_mkl(capsule: object) -> None: ...
+def set_default_backend(which: int) -> None: ...
+def fma_peak(iterations: int) -> float: ...
+def set_thread_count(count: int) -> None: ...
+def get_thread_count() -> int: ...
+def allow_processor(number: int) -> None: ...
+def empty_cache() -> None: ...
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array: ...
+
+class Edit:
+    def __init__(self, layer: Any, open_edits: dict[int, Any]) -> None: ...
+    def __enter__(self) -> dict[str, Array]: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+def is_being_edited(open_edits: dict[int, Any], process: int) -> bool: ...
+
+class Backend:
+    def __init__(self, which: int, itemsize: int, precision: int = ...) -> None: ...
+
+class Packed:
+    def __init__(self, backend: Backend, b: Array, transposed: bool) -> None: ...
+    @property
+    def nbytes(self) -> int: ...
+
+def matmul(
+    packed: Packed,
+    a: Array,
+    out: Array,
+    *,
+    accumulate: bool = ...,
+    bias: Array | None = ...,
+    activation: _Code | None = ...,
+    activated: Array | None = ...,
+) -> None: ...
+def try_matmul(
+    packed: Packed, a: object, out: object, bias: Array | None = ..., activation: _Code | None = ...
+) -> Array | None: ...
+def dense_gradients(backend: Backend, dz: Array, x: Array, weight: Array, bias: Array | None) -> None: ...
+
+class Stack:
+    def __init__(
+        self,
+        backend: Backend,
+        first_input: Backend,
+        *,
+        kind: bytes,
+        inputs: int,
+        hidden: int,
+        layers: int,
+        bidirectional: bool,
+        reverse: bool,
+        bias: bool,
+        layer_norm: bool,
+        clip: float,
+        candidate: _Code,
+        gate: _Code | None = ...,
+        output: _Code | None = ...,
+        projection: int = ...,
+        peepholes: bool = ...,
+        reset_first: bool = ...,
+    ) -> None: ...
+    @property
+    def inputs(self) -> int: ...
+    @property
+    def outputs(self) -> int: ...
+    @property
+    def cells(self) -> int: ...
+    def shapes(self, layer: int) -> dict[str, tuple[int, ...]]: ...
+    def outline(
+        self, count: int, steps: int, training: bool, threads: int, cache_bytes: int
+    ) -> tuple[int, float, int]: ...
+
+class Weights:
+    stack: Stack
+    arrays: tuple[Array, ...]
+    def __init__(self, stack: Stack, arrays: tuple[Array, ...]) -> None: ...
+
+class Layout:
+    def __init__(
+        self,
+        count: int,
+        steps: int,
+        step_axis: int,
+        sequence_axis: int,
+        lengths: Array | None = ...,
+        starts: Array | None = ...,
+    ) -> None: ...
+
+class Record: ...
+
+def forward(
+    weights: Weights,
+    layout: Layout,
+    x: Array,
+    y: Array,
+    h: Array,
+    cell: Array | None,
+    resets: Array | None,
+    cells: Array | None = ...,
+    training: bool = ...,
+    dropout: float = ...,
+    recurrent_dropout: float = ...,
+    seed: int = ...,
+) -> Record: ...
+def backward(
+    weights: Weights,
+    record: Record,
+    layout: Layout,
+    dy: Array | None,
+    dx: Array | None,
+    dh: Array,
+    dcell: Array | None,
+    parameters: tuple[Array, ...] | None,
+) -> None: ...
+
+class StreamBase:
+    _layer: Any
+    _h: Array
+    _c: Array | None
+    _batch_first: bool
+    def _step(self, weights: Weights, x: Array, y: Array, index: Array | None) -> None: ...
+    def _select(self, index: Array) -> None: ...
+    def step(self, x: ArrayLike, out: Array | None = None, *, rows: ArrayLike | None = None) -> Array: ...
+    def run(
+        self,
+        x: ArrayLike,
+        *,
+        lengths: ArrayLike | None = None,
+        rows: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+    ) -> Array: ...
+    def reset(self, rows: ArrayLike | None = None, state: Any = None) -> None: ...
+    def select(self, rows: ArrayLike) -> None: ...
+
+class Use:
+    def __init__(self, stream: StreamBase) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...

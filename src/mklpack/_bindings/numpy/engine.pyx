@@ -1,0 +1,22 @@
+"""Python's way into the engine. It trusts its callers, except where it says that it takes anything.
+
+The parts are included, because every module more costs seconds to compile and time to import.
+"""
+
+cimport cython
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy, memset, strcpy
+
+import os
+import weakref
+
+cnp.import_array()
+
+include "backends.pxi"
+include "threads.pxi"
+include "memory.pxi"
+include "edits.pxi"
+include "products.pxi"
+include "stacks.pxi"
+include "streams.pxi"

@@ -1,0 +1,6 @@
+from ..._base.arrays import Array
+
+kernels: object
+
+def version() -> str: ...
+def plain_gemm(a: Array, b: Array, out: Array) -> None: ...

@@ -1,0 +1,56 @@
+#include "_bindings/onnxruntime/layer.h"
+
+namespace operators {
+namespace {
+
+constexpr Kind kinds[] = {{"rnn", 1, 1}, {"gru", 3, 1}, {"lstm", 4, 2}};
+
+const Kind& kind_named(const std::string& name) {
+    for (const Kind& kind : kinds)
+        if (name == kind.name) return kind;
+    throw Error{ort::invalid_argument, "kind must be rnn, gru or lstm"};
+}
+
+}  // namespace
+
+LayerOptions::LayerOptions(const Attributes& attributes)
+    : kind(kind_named(attributes.string("kind"))),
+      backend(attributes.backend("precision")),
+      input_format(attributes.backend("input_precision").format) {
+    if (input_format == backend.format) input_format = backend.of_states;  // the input is not raw, or would be wider
+    design.kind = kind.name;
+    design.layers = 1;
+    design.hidden = attributes.integer("hidden_size", 1, 1 << 24);
+}
+
+std::vector<float>& Parameters::add(const float* from, const std::vector<Size>& places, Size gate_values) {
+    std::vector<float>& array = arrays_.emplace_back(places.size() * size_t(gate_values));
+    float* to = array.data();
+    for (size_t gate = 0; from && gate < places.size(); ++gate)
+        to = std::copy_n(from + places[gate] * gate_values, gate_values, to);
+    return array;
+}
+
+std::vector<const void*> Parameters::pointers() const {
+    std::vector<const void*> all;
+    for (const std::vector<float>& array : arrays_) all.push_back(array.data());
+    return all;
+}
+
+Layer::Layer(const LayerOptions& options, const Parameters& parameters, const Threads* threads)
+    : directions(1 + options.design.bidirectional),
+      inputs(options.design.inputs),
+      hidden(options.design.hidden),
+      states(options.kind.states) {
+    stack_.reset(mp_stack_new(&options.design, options.backend, options.input_format));
+    need_memory(stack_ != nullptr);
+    weights_.reset(mp_weights_new(stack_.get(), parameters.pointers().data(), 1, threads));
+    need_memory(weights_ != nullptr);
+}
+
+void Layer::forward(const RecurrentCall& call, const Threads* threads) const {
+    if (call.batch.steps > 0 && call.batch.count > 0)
+        need_memory(mp_recurrent_forward(weights_.get(), &call, nullptr, nullptr, threads) == MP_OK);
+}
+
+}  // namespace operators

@@ -1,0 +1,48 @@
+// One recurrent layer, packed from a node's weights.
+#pragma once
+
+#include "_bindings/onnxruntime/node.h"
+
+namespace operators {
+
+struct Kind {
+    const char* name;
+    Size gates, states;
+};
+
+// What the attributes of both recurrent operators say. The design's other options are zero.
+struct LayerOptions {
+    explicit LayerOptions(const Attributes& attributes);
+
+    Size rows() const { return kind.gates * design.hidden; }
+
+    const Kind& kind;
+    Backend backend;
+    const Format* input_format;
+    RecurrentDescription design{};
+};
+
+// A layer's parameters in the engine's order, each with its gates in ours.
+class Parameters {
+public:
+    // `places` has the place in `from` of each of our gates. From NULL, zeros.
+    std::vector<float>& add(const float* from, const std::vector<Size>& places, Size gate_values);
+    std::vector<const void*> pointers() const;
+
+private:
+    std::vector<std::vector<float>> arrays_;
+};
+
+class Layer {
+public:
+    Layer(const LayerOptions& options, const Parameters& parameters, const Threads* threads);
+    void forward(const RecurrentCall& call, const Threads* threads) const;
+
+    const Size directions, inputs, hidden, states;
+
+private:
+    std::unique_ptr<RecurrentStack, void (*)(RecurrentStack*)> stack_{nullptr, mp_stack_free};
+    std::unique_ptr<RecurrentWeights, void (*)(RecurrentWeights*)> weights_{nullptr, mp_weights_free};
+};
+
+}  // namespace operators

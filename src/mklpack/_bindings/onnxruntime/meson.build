@@ -1,0 +1,13 @@
+# ONNX Runtime loads this library, and Python never imports it. It is built as a module so that Python can find it.
+py.extension_module(
+  'onnx_operators',
+  'cell.cpp', 'convolution.cpp', 'dense.cpp', 'layer.cpp', 'library.cpp', 'node.cpp', 'recurrent.cpp',
+  include_directories: source_root,
+  cpp_args: ['-DMKLPACK_ISA=onnx_side', '-DMKLPACK_VECTOR_BYTES=16'],
+  link_with: engine,
+  link_args: '-Wl,-z,nodelete',  # sessions may outlive the options that loaded it
+  install_rpath: '$ORIGIN',
+  override_options: ['cpp_eh=default', 'unity=on', 'unity_size=100'],
+  install: true,
+  subdir: engine_folder,
+)

@@ -1,0 +1,1 @@
+"""The engine on PyTorch's tensors and threads, for `mklpack.torch`."""

@@ -1,0 +1,1 @@
+# The convolution operator on tensors.

@@ -1,0 +1,33 @@
+"""The engine on tensors, where they lie. It is compiled because a call of one step is mostly overhead.
+
+Whatever does not fit raises Unfit before anything is computed, so that PyTorch can make the call instead.
+"""
+
+cimport cython
+cimport mklpack._bindings.interface as c
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport Py_EQ, PyObject_RichCompareBool
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy, memset
+from mklpack._bindings.numpy.engine cimport Backend, Stack, check_status, own_threads
+from mklpack._bindings.interface cimport Size
+
+import os
+
+import torch
+
+from mklpack._base import system
+from mklpack._base import threads as our_count
+
+from mklpack.torch._call import Unfit
+
+include "tensors.pxi"
+include "threads.pxi"
+include "stacks.pxi"
+include "linear.pxi"
+include "norm.pxi"
+include "pointwise.pxi"
+include "convolution.pxi"
+include "pooling.pxi"
+include "scan.pxi"

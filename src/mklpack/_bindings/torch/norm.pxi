@@ -1,0 +1,1 @@
+# The norm operator on tensors.

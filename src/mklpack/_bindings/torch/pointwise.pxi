@@ -1,0 +1,1 @@
+# The pointwise operator on tensors.

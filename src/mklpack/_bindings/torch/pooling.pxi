@@ -1,0 +1,1 @@
+# The pooling operator on tensors.

@@ -1,0 +1,49 @@
+tiles = files('gemm/floats.cpp', 'gemm/plain.cpp', 'gemm/integers.cpp', 'gemm/bfloat16.cpp', 'pointwise/norm.cpp', 'table.cpp')
+chains = files('pointwise/activations.cpp', 'pointwise/softmax.cpp', 'recurrent/cells.cpp')
+
+# name: [vector bytes, sources of its first unit, compiler flags]. dispatch.cpp lists the same builds.
+builds = {'generic': [16, tiles, []]}
+dispatch_flags = []
+if x86
+  avx2 = ['-mavx2', '-mfma']
+  avx512 = avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']
+  # GCC 12 warns about its own AVX-512 headers (GCC bug 105593).
+  avx512 += compiler.get_supported_arguments('-Wno-maybe-uninitialized', '-Wno-uninitialized')
+  builds += {
+    'avx2': [32, tiles, avx2],
+    'avx512': [64, tiles, avx512],
+    'avx2_vnni': [32, files('gemm/integers.cpp'), avx2 + ['-DMKLPACK_DOT']],
+    'avx512_vnni': [64, files('gemm/integers.cpp', 'gemm/winograd.cpp'), avx512 + ['-mavx512vnni', '-DMKLPACK_DOT']],
+    'avx512_bf16': [64, files('gemm/bfloat16.cpp'), avx512 + ['-mavx512bf16', '-DMKLPACK_DOT']],
+  }
+  if get_option('emulate_avx512')
+    emulated = avx2 + ['-Wno-psabi', '-O1']
+    dispatch_flags += '-DMKLPACK_EMULATE_AVX512'
+    builds += {
+      'emulated': [64, tiles, emulated],
+      'emulated_bf16': [64, files('gemm/bfloat16.cpp'), emulated + ['-DMKLPACK_DOT']],
+    }
+  endif
+else
+  builds += {'arm_dot': [16, files('gemm/integers.cpp'), ['-march=armv8.2-a+dotprod', '-DMKLPACK_DOT']]}
+endif
+
+kernel_libraries = [
+  static_library('dispatch', 'dispatch.cpp', include_directories: source_root, cpp_args: dispatch_flags, gnu_symbol_visibility: 'hidden'),
+]
+foreach name, build : builds
+  flags = ['-DMKLPACK_ISA=' + name, '-DMKLPACK_VECTOR_BYTES=@0@'.format(build[0])] + build[2]
+  units = {'tiles': [build[1], in_order]}
+  if name in ['generic', 'avx2', 'avx512', 'emulated']
+    units += {'chains': [chains, interleave]} + kernel_units
+  endif
+  foreach unit, parts : units
+    kernel_libraries += static_library(
+      name + '_' + unit, parts[0],
+      include_directories: source_root,
+      cpp_args: flags + parts[1],
+      gnu_symbol_visibility: 'hidden',
+      override_options: ['unity=on', 'unity_size=100'],
+    )
+  endforeach
+endforeach

@@ -1,0 +1,1 @@
+/* The convolution operator. It is a part of engine.h. */

@@ -1,0 +1,1 @@
+kernel_units += {'convolution': [files('../../kernels/convolution/table.cpp'), in_order]}

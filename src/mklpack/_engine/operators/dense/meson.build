@@ -1,0 +1,1 @@
+engine_sources += files('dense.cpp', 'sums.cpp')

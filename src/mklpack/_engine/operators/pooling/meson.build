@@ -1,0 +1,1 @@
+kernel_units += {'pooling': [files('../../kernels/pooling/table.cpp'), in_order]}

@@ -1,0 +1,1 @@
+/* The pooling operator. It is a part of engine.h. */

@@ -1,0 +1,3 @@
+engine_sources += files(
+  'backward.cpp', 'driver.cpp', 'forward.cpp', 'plan.cpp', 'schedule.cpp', 'stack.cpp', 'tape.cpp', 'time_loop.cpp',
+)

@@ -1,0 +1,1 @@
+kernel_units += {'scan': [files('../../kernels/scan/table.cpp'), in_order]}

@@ -1,0 +1,1 @@
+/* The scan operator. It is a part of engine.h. */

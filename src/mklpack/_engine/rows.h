@@ -1,0 +1,77 @@
+// Sizes, matrices of rows, and owned memory, for all of the engine.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+
+#include "_engine/engine.h"
+#include "_engine/system/blocks.h"
+
+using Size = ptrdiff_t;
+
+constexpr Size line_bytes = 64;
+
+constexpr Size divide_up(Size n, Size by) { return (n + by - 1) / by; }
+constexpr Size round_up(Size n, Size to) { return divide_up(n, to) * to; }
+
+// Part `part` of n things that are cut into `parts` nearly equal runs.
+struct Range {
+    Size first, end;
+    Range(Size n, Size part, Size parts)
+        : first(parts == 1 ? 0 : n * part / parts), end(parts == 1 ? n : n * (part + 1) / parts) {}
+    Size size() const { return end - first; }
+};
+
+// Whole cache lines, and never a count that would put all the rows of a tile in the same few cache sets.
+constexpr Size stride_for(Size bytes) {
+    const Size lines = divide_up(bytes, line_bytes);
+    return (lines + (lines > 0 && lines % 8 == 0)) * line_bytes;
+}
+
+inline char* row_at(Rows m, Size row) { return m.data + row * m.stride; }
+
+// The part of a matrix that starts at `row`, `offset` bytes in. What is absent stays so.
+inline Rows submatrix(Rows m, Size row, Size offset = 0) { return {m.data ? row_at(m, row) + offset : nullptr, m.stride}; }
+
+// From NULL, zeros.
+inline void copy_row(char* to, const char* from, Size bytes) {
+    if (from) std::memcpy(to, from, size_t(bytes));
+    else std::memset(to, 0, size_t(bytes));
+}
+
+struct FreeBlock {
+    void operator()(char* block) const { mp_block_free(block); }
+};
+using Block = std::unique_ptr<char, FreeBlock>;
+
+// Empty if there is no memory, or the size is beyond any address space.
+inline Block new_block(Size count, Size each = 1, bool sparse = false) {
+    Size bytes;
+    if (__builtin_mul_overflow(count, each, &bytes) || bytes < 0) return nullptr;
+    return Block(static_cast<char*>(mp_block_new(size_t(bytes), sparse)));
+}
+
+// The threads that a product of so many multiply-adds should ask for.
+inline int threads_for_product(const Threads* threads, double work) {
+    return mp_threads_for(threads->lender && threads->lender->eager ? 8 * work : work);
+}
+
+// Takes a call's threads for as long as it lives.
+struct ScopedTeam : Team {
+    ScopedTeam(const Threads* threads, int wanted, bool flush) { mp_team_begin(this, threads, wanted, flush); }
+    // For a call that may be short: `work` is in multiply-adds.
+    ScopedTeam(const Threads* threads, int wanted, bool flush, double work)
+        : ScopedTeam(threads, wanted > 1 && threads->lender && mp_lenders_rest(work) ? 1 : wanted, flush) {}
+    ScopedTeam(const ScopedTeam&) = delete;
+    ~ScopedTeam() { mp_team_end(this); }
+    int status() const { return stopped ? MP_STOPPED : MP_OK; }
+};
+
+// body(index, thread) for each index below count.
+template <class Body>
+void run_tasks(Team& team, Size count, Body body) {
+    mp_team_run(
+        &team, [](void* context, Size index, int thread) { (*static_cast<Body*>(context))(index, thread); }, &body,
+        count);
+}

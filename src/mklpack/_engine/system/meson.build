@@ -1,0 +1,1 @@
+engine_sources += files('blocks.cpp', 'caches.cpp', 'crew.cpp', 'team.cpp')
