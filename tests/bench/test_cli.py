@@ -182,13 +182,20 @@ def test_everyone_gives_the_right_answer_on_every_kind_of_case():
     flags += [["--lengths", "spread"], ["--layers", "linear", "--modes", "training"]]
     flags += [["--layers", "linear", "--precisions", "int16", "bfloat16", "int8"]]
     # OpenVINO loads a library with RTLD_DEEPBIND, which AddressSanitizer refuses.
-    peers = [peer for peer in PEERS if not (SANITIZED and peer == "openvino")]
+    peers = [peer for peer in PEERS if peer != "compile" and not (SANITIZED and peer == "openvino")]
     kinds = {}
     for each in flags:
         for case, its_entrants in plan_of(*each, "--peers", *peers).entrants().items():
             kinds.setdefault(shrunk(case), {}).update(dict.fromkeys(its_entrants))
-    offered = {(layer, mode) for layer, family in LAYERS.items() for mode in FAMILIES[family].modes}
+    models = {layer for layer, family in LAYERS.items() if FAMILIES[family].models}
+    offered = {(layer, mode) for layer in LAYERS.keys() - models for mode in FAMILIES[LAYERS[layer]].modes}
     assert offered <= {(case.layer, case.mode) for case in kinds}
+    assert models <= {case.layer for case in kinds}
+    # A published model has millions of weights at any shape.
+    for case in [case for case in kinds if case.family == "published model"]:
+        ours = Entrant("native", "accelerate" if case.mode == "training" else "frozen")
+        assert ours in kinds.pop(case)
+        kinds[dataclasses.replace(case, shape=(2, 7))] = {ours: None}
 
     runtimes = list({entrant.runtime for its_entrants in kinds.values() for entrant in its_entrants})
     assert set(runtimes) == {"native", "mkl", *peers} - (set() if HAS_MKL else {"mkl", "sgemm"})
@@ -197,6 +204,13 @@ def test_everyone_gives_the_right_answer_on_every_kind_of_case():
         rows = [row for case, its_entrants in kinds.items() for row in bench.run(case, list(its_entrants))]
     assert [f"{row.case}, {row.entrant}: {row.failure}" for row in rows if row.failure] == []
     assert all(row.seconds > 0 for row in rows)
+
+
+def test_the_published_suites_have_torch_compile_beside_plain_pytorch():
+    for suite in ("published", "published-training"):
+        for its_entrants in plan_of(suite, *NATIVE).entrants().values():
+            assert its_entrants[-2:] == [Entrant("torch"), Entrant("compile")]
+    assert "compile" not in plan_of("models", "inference").peers
 
 
 def test_a_wrong_answer_is_not_timed_and_fails_the_command(capsys, monkeypatch):

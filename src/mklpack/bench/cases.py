@@ -20,10 +20,10 @@ ELEMENTWISE = (
     *("leaky_relu", "elu", "hard_sigmoid", "gelu", "gelu_tanh"),
 )
 SOFTMAXES = ("softmax", "log_softmax")
-# Whole PyTorch models; see runtimes/torch_models.py.
+# Whole PyTorch models.
 SERVED_MODELS = ("speaker", "tagger", "separator", "lstm-denoiser", "gru-denoiser", "decoder")
 TRAINED_MODELS = ("word-model", "lstm-forecaster", "gru-forecaster", "policy")
-MODELS = SERVED_MODELS + TRAINED_MODELS
+PUBLISHED_MODELS = ("encodec", "demucs", "kokoro-text", "pyannet", "easyocr", "open-unmix")
 
 # Small enough that the weights stay ordinary over any number of steps; large enough to change their bits.
 LEARNING_RATE = 1e-7
@@ -41,6 +41,7 @@ class Family:
     axes: str
     ranks: range
     modes: tuple[str, ...]
+    models: str = ""  # for whole models, the module of `runtimes` whose `MODELS` makes them from a shape
 
 
 FAMILIES = {
@@ -49,8 +50,9 @@ FAMILIES = {
     "matmul": Family("rows,K,M", range(3, 4), ("inference",)),
     "batchnorm": Family("N,C and up to three more", range(2, 6), ("inference", "training")),
     "activation": Family("one to five sizes", range(1, 6), ("inference", "backward")),
-    "served model": Family("N,H", range(2, 3), ("inference",)),
-    "trained model": Family("N,H", range(2, 3), ("training",)),
+    "served model": Family("N,H", range(2, 3), ("inference", "training"), "torch_models"),
+    "trained model": Family("N,H", range(2, 3), ("training",), "torch_models"),
+    "published model": Family("N,T", range(2, 3), ("inference", "training"), "published_models"),
 }
 LAYERS = {
     **dict.fromkeys(RECURRENT, "recurrent"),
@@ -58,7 +60,9 @@ LAYERS = {
     **dict.fromkeys(ELEMENTWISE + SOFTMAXES, "activation"),
     **dict.fromkeys(SERVED_MODELS, "served model"),
     **dict.fromkeys(TRAINED_MODELS, "trained model"),
+    **dict.fromkeys(PUBLISHED_MODELS, "published model"),
 }
+MODELS = tuple(layer for layer, family in LAYERS.items() if FAMILIES[family].models)
 
 
 @dataclass(frozen=True)
@@ -122,9 +126,11 @@ class Case:
         elif self.family in ("linear", "matmul"):
             rows, inputs, outputs = self.shape
             values = rows * (inputs + outputs) + inputs * outputs
-        elif self.layer in MODELS:
+        elif self.family in ("served model", "trained model"):
             batch, hidden = self.shape
             values = (30 * batch + 6 * hidden) * hidden
+        elif self.layer in MODELS:
+            values = 256 * math.prod(self.shape)
         else:
             values = 2 * math.prod(self.shape)
         return values * (4 + 8)

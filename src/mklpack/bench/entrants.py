@@ -20,6 +20,7 @@ _TOLERANCES = {"int16": 1e-3, "bfloat16": 1.5e-2, "int8": 5e-2}
 # Each peer's modules, and the packages that hold them.
 PEERS = {
     "torch": {"torch": "torch"},
+    "compile": {"torch": "torch"},  # torch.compile, on whole models
     "onnxruntime": {"onnxruntime": "onnxruntime", "onnx": "onnx"},
     "openvino": {"openvino": "openvino", "onnx": "onnx"},
     "numpy": {},
@@ -78,7 +79,9 @@ def ways_to_run(peer: Entrant, case: Case) -> list[Entrant]:
         variants = [*LOOPS, ""] if case.layer in MODELS else [*LOOPS]
         return [Entrant("torch", variant) for variant in variants if peer.runtime == "torch"]
     if case.layer in MODELS:
-        return [peer] if peer.runtime == "torch" else []
+        return [peer] if peer.runtime in ("torch", "compile") else []
+    if peer.runtime == "compile":
+        return []
     if case.depth > 1:
         return [peer] if (peer.runtime, case.mode) == ("onnxruntime", "inference") else []
     if peer.runtime == "torch":

@@ -16,12 +16,20 @@ _COLOURS = {
     "native": "#0072B2",
     "mkl": "#D55E00",
     "torch": "#CC79A7",
+    "compile": "#000000",
     "onnxruntime": "#009E73",
     "openvino": "#E69F00",
 }
 # The variants of `native` differ in colour too: a run of one backend is mostly about them.
 _VARIANT_COLOURS = {"frozen": "#56B4E9", "int16": "#117733", "int8": "#882255"}
-_PEER_MARKERS = {"torch": "^", "onnxruntime": "s", "openvino": "D", "numpy": "v", "sgemm": "p"}
+_PEER_MARKERS = {
+    "torch": "^",
+    "compile": ">",
+    "onnxruntime": "s",
+    "openvino": "D",
+    "numpy": "v",
+    "sgemm": "p",
+}
 _OUR_MARKERS = {
     "": "o",
     "accelerate": "o",
@@ -33,7 +41,13 @@ _OUR_MARKERS = {
     "frozen int16": "d",
     "frozen int8": "X",
 }
-_NAMES = {"torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "numpy": "NumPy"}
+_NAMES = {
+    "torch": "PyTorch",
+    "compile": "torch.compile",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "numpy": "NumPy",
+}
 
 
 def draw(results: Results, processor: str, path: Path) -> None:

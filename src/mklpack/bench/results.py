@@ -69,9 +69,10 @@ class Results:
         return min((row.seconds for row in rows if row.failure is None), default=None)
 
     def baseline(self, case: Case, threads: int) -> Row | None:
-        """The fastest peer in float32."""
+        """The fastest peer in float32. torch.compile is measured against PyTorch, as mklpack is."""
         timed = [row for row in self.rows[case] if row.threads == threads and row.failure is None]
         peers = [row for row in timed if not row.entrant.is_ours and not row.entrant.precision]
+        peers = [row for row in peers if row.entrant.runtime != "compile"]
         return min(peers, key=lambda row: row.seconds, default=None)
 
     def share_of_peak(self, row: Row) -> float | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mklpack.bench.cases import (
     ELEMENTWISE,
     LAYERS,
+    PUBLISHED_MODELS,
     RECURRENT,
     SERVED_MODELS,
     SOFTMAXES,
@@ -37,6 +38,7 @@ class Rivals:
 
 FASTEST = Rivals("the fastest peer", tuple(map(Entrant, PEERS)))
 TORCH = Rivals("PyTorch", (Entrant("torch"),))
+COMPILED = Rivals("torch.compile", (Entrant("compile"),))
 TORCH_LOOP = Rivals("the fastest loop in PyTorch", TORCH.peers)
 TORCH_INT8 = Rivals("PyTorch's quantize_dynamic", (Entrant("torch", "int8"),))
 TORCH_OR_NUMPY = Rivals("the faster of PyTorch and NumPy", (Entrant("torch"), Entrant("numpy")))
@@ -84,7 +86,7 @@ MATMUL: list[Shape] = [(rows, hidden, 4 * hidden) for hidden in (128, 256, 1024)
 BATCHNORM: list[Shape] = [(32, 64, 28, 28), (4096, 256), (64, 128, 100)]
 VECTORS: list[Shape] = [(5000,), (1_000_000,)]
 MATRICES: list[Shape] = [(50, 100), (1000, 1000)]
-# Whole models' shapes are (N, H).
+# Whole models' shapes are (N, H), or for a published one (N, T).
 MODEL_SHAPES: dict[str, list[Shape]] = {
     "speaker": [(1, 256), (16, 256)],
     "tagger": [(1, 256), (32, 256)],
@@ -96,6 +98,12 @@ MODEL_SHAPES: dict[str, list[Shape]] = {
     "lstm-forecaster": [(64, 128)],
     "gru-forecaster": [(64, 128)],
     "policy": [(8, 128)],
+    "encodec": [(1, 225)],  # 3 seconds
+    "demucs": [(1, 187)],  # 3 seconds
+    "kokoro-text": [(1, 100)],
+    "pyannet": [(1, 589)],  # 10 seconds
+    "easyocr": [(1, 127)],  # 512 pixels
+    "open-unmix": [(1, 260)],  # 6 seconds
 }
 
 # From code/kernels/rnn_problems.h of github.com/baidu-research/DeepBench, as (layer, T, each N, each H), with
@@ -154,6 +162,15 @@ def whole_models(cases: list[Case]) -> list[Comparison]:
         Comparison("whole models, a step of Adam", trained, TORCH, "accelerate"),
     ]
     return [comparison for comparison in comparisons if comparison.cases]
+
+
+def _published(title: str, cases: list[Case], variants: dict[str, str]) -> list[Comparison]:
+    """`variants` are mklpack's, each with what it adds to the title."""
+    return [
+        Comparison(title + suffix, cases, against, variant)
+        for variant, suffix in variants.items()
+        for against in (TORCH, COMPILED)
+    ]
 
 
 def _grid(
@@ -309,6 +326,14 @@ SUITES: dict[str, list[Comparison]] = {
     ],
     "models": whole_models(_grid(SERVED_MODELS, "inference")),
     "models-training": whole_models(_grid(TRAINED_MODELS, "training")),
+    "published": _published(
+        "published models",
+        _grid(PUBLISHED_MODELS, "inference"),
+        {"accelerate": "", "frozen": ", frozen", "frozen int16": ", int16"},
+    ),
+    "published-training": _published(
+        "a step of Adam", _grid(["word-model", "separator", "open-unmix"], "training"), {"accelerate": ""}
+    ),
     "subnormals": [
         Comparison("a state decaying from 1e-30", [Case("rnn", "decay", (5000, 1, 64, 64))], ITSELF, "tiny")
     ],

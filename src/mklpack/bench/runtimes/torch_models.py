@@ -1,11 +1,12 @@
 """Whole PyTorch models of the kinds that people run, with random weights.
 
 Each is made from a batch size and a hidden size, and holds its own inputs. Calling one gives a tensor to
-check, which for a model that trains is its loss.
+check. A model that is trained gives its loss, or else the loss is its output's mean square.
 """
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from mklpack.bench.cases import LEARNING_RATE, Arrays, Case
+from mklpack.bench.cases import FAMILIES, LEARNING_RATE, Arrays, Case
 from mklpack.bench.runtimes import Call
 
 
@@ -209,7 +210,7 @@ class Policy(nn.Module):
         return functional.mse_loss(self.critic(h), self.returns) - torch.mean(odds * self.returns)
 
 
-_MODELS: dict[str, Callable[[int, int], nn.Module]] = {
+MODELS: dict[str, Callable[[int, int], nn.Module]] = {
     "speaker": Speaker,
     "tagger": Tagger,
     "separator": Separator,
@@ -225,8 +226,13 @@ _MODELS: dict[str, Callable[[int, int], nn.Module]] = {
 
 def make_model(case: Case) -> nn.Module:
     """The same weights and inputs in every process."""
+    makers = importlib.import_module(f"{__package__}.{FAMILIES[case.family].models}").MODELS
     torch.manual_seed(0)
-    return _MODELS[case.layer](*case.shape).train(case.mode == "training")
+    model: nn.Module = makers[case.layer](*case.shape).train(case.mode == "training")
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):  # whose masks would differ from those of the reference
+            module.eval()
+    return model
 
 
 def call_model(model: nn.Module, case: Case) -> Call:
@@ -238,7 +244,8 @@ def call_model(model: nn.Module, case: Case) -> Call:
 
     def train() -> Any:
         optimiser.zero_grad()
-        loss = model()
+        output = model()
+        loss = output.square().mean() if output.dim() else output
         loss.backward()
         optimiser.step()
         return loss.detach()
