@@ -33,6 +33,7 @@ class BatchNormOptions(Options):
     axis: int = option(partial(checks.integer, minimum=-_MOST_AXES, maximum=_MOST_AXES - 1), 1)
     activation: ActivationLike | None = option(optional(activation_spec.checked), None)
     fix_gamma: bool = option(checks.flag, False)
+    bias: bool = option(checks.flag, True)
     unbiased_running_var: bool = option(checks.flag, True)
 
 
@@ -56,7 +57,7 @@ class BatchNorm(Layer[Running]):
 
     x has 2 to 5 axes. `forward` moves each running statistic `momentum` of the way to the batch's;
     with None they are the plain average of all batches. With `fix_gamma`, `weight` acts as 1 and its
-    gradient is zero.
+    gradient is zero. With `bias=False` there is no `bias`.
     """
 
     num_features: int
@@ -66,6 +67,7 @@ class BatchNorm(Layer[Running]):
     axis: int
     activation: ActivationLike | None
     fix_gamma: bool
+    bias: bool
     unbiased_running_var: bool
 
     _Options = BatchNormOptions
@@ -80,6 +82,7 @@ class BatchNorm(Layer[Running]):
         axis: int = 1,
         activation: ActivationLike | None = None,
         fix_gamma: bool = False,
+        bias: bool = True,
         unbiased_running_var: bool = True,
         dtype: DTypeLike = "float32",
         backend: str | None = None,
@@ -92,6 +95,7 @@ class BatchNorm(Layer[Running]):
             axis=axis,
             activation=activation,
             fix_gamma=fix_gamma,
+            bias=bias,
             unbiased_running_var=unbiased_running_var,
             dtype=dtype,
         )
@@ -102,7 +106,8 @@ class BatchNorm(Layer[Running]):
         self._activation = activation_spec.parse("activation", self.activation or "identity").code
 
     def _trainable(self) -> dict[str, tuple[int, ...]]:
-        return dict.fromkeys(("weight", "bias") if self.affine else (), (self.num_features,))
+        names = ("weight", "bias") if self.bias else ("weight",)
+        return dict.fromkeys(names if self.affine else (), (self.num_features,))
 
     def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield from self._trainable().items()
@@ -165,6 +170,8 @@ class BatchNorm(Layer[Running]):
         """The output, and the tape for `backward`. Batch statistics also update the running ones."""
         tape, x = BatchNormTape(self, self._current()), as_real("x", x)
         tape._pass = self._prepare(tape._weights, x, use_global_stats)
+        if not use_global_stats:
+            self._require_trainable()
         values, y = contiguous(x, self.dtype), empty(x.shape, self.dtype)
         # A converted x is already the tape's own. Any other is copied by the pass that reads it.
         copy = empty(x.shape, self.dtype) if values is x else None

@@ -8,7 +8,7 @@ import sys
 sys.modules.update(dict.fromkeys(["torch", "onnx", "keras", "safetensors"]))  # importing these now fails
 import mklpack as mp
 
-assert isinstance(mp.convert.from_torch(mp.GRU(3, 5).state_dict()), mp.GRU)
+assert isinstance(mp.convert.from_torch(mp.GRU(3, 5).state_dict(), batch_first=False), mp.GRU)
 for call in (
     lambda: mp.torch.accelerate,
     lambda: mp.convert.from_torch(object()),

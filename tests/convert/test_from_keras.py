@@ -9,7 +9,7 @@ import torch
 from support import assert_close
 
 import mklpack as mp
-from mklpack.convert import Chain, from_keras
+from mklpack.convert import from_keras
 
 os.environ["KERAS_BACKEND"] = "torch"
 
@@ -49,11 +49,12 @@ def test_recurrent(engine, cls, options, direction):
     source = trained(layers.Bidirectional(source) if direction == "both" else source)
     want, *states = run(source)
     y, state = from_keras(source)(X)
-    assert_close(y[:, ::-1] if direction == "backward" else y, want, 1e-5)
+    assert_close(y, want, 1e-5)
     parts = np.stack(state, axis=1) if cls is layers.LSTM else state  # Keras: each direction's h, then its c
     assert_close(parts.reshape(-1, 2, 5), np.stack(states), 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
 def test_a_mask_of_trailing_padding_is_lengths(engine):
     source = trained(layers.Bidirectional(layers.GRU(5, return_sequences=True)))
     lengths = np.array([2, 4])
@@ -100,7 +101,7 @@ def test_an_rnn_of_cells(cell, stacked, direction):
     source = layers.RNN(cells, return_sequences=True, go_backwards=direction == "backward")
     source = trained(layers.Bidirectional(source) if direction == "both" else source)
     y, _ = from_keras(source)(X)
-    assert_close(y[:, ::-1] if direction == "backward" else y, run(source), 1e-5)
+    assert_close(y, run(source), 1e-5)
 
 
 def unlike_cells(**options):
@@ -113,7 +114,7 @@ def test_an_rnn_of_unlike_cells(direction):
     source = unlike_cells(go_backwards=direction == "backward")
     source = trained(layers.Bidirectional(source) if direction == "both" else source)
     y, _ = from_keras(source)(X)
-    assert_close(y[:, ::-1] if direction == "backward" else y, run(source), 1e-5)
+    assert_close(y, run(source), 1e-5)
 
 
 def test_wrappers_inside_wrappers():
@@ -142,7 +143,7 @@ def test_a_chain_takes_lengths_and_carries_its_state():
 def test_a_chain_is_pickled_and_saved(tmp_path):
     chain = from_keras(trained(unlike_cells()))
     mp.save(tmp_path / "chain", {"rnn": chain})
-    for other in pickle.loads(pickle.dumps(chain)), Chain(mp.load(tmp_path / "chain")["rnn"]):
+    for other in pickle.loads(pickle.dumps(chain)), mp.load(tmp_path / "chain")["rnn"]:
         assert_close(other(X)[0], chain(X)[0], 0)
 
 
@@ -166,6 +167,61 @@ def test_batch_normalization(engine, options):
     assert_close(layer(X), run(source), 1e-5)
     assert_close(layer.forward(X)[0], run(source, training=True), 1e-5)
     assert_close(layer(X), run(source), 1e-5)  # on the updated statistics
+
+
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+def test_going_backwards_over_padding(engine):
+    source = trained(layers.LSTM(5, go_backwards=True, return_sequences=True))
+    lengths = np.array([2, 4])
+    want = run(source, mask=keras.ops.convert_to_tensor(np.arange(4) < lengths[:, None]))
+    assert_close(from_keras(source)(X, lengths=lengths)[0], want, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.GRU(5, go_backwards=True, return_sequences=True),
+        lambda: layers.BatchNormalization(center=False),
+        lambda: layers.BatchNormalization(scale=False),
+    ],
+)
+def test_a_step_of_training_is_that_of_keras(engine, make):
+    source = trained(make())
+    layer, want = from_keras(source), source(X, training=True)
+    dy = np.random.default_rng(2).standard_normal(want.shape).astype(np.float32)
+    want.backward(torch.from_numpy(dy))
+    for weight in source.trainable_weights:
+        weight.assign_sub(0.1 * weight.value.grad)
+    gradients = layer.backward(layer.forward(X)[1], dy).params
+    with layer.edit() as weights:
+        for name, gradient in gradients.items():
+            weights[name] -= 0.1 * gradient
+    assert_close(keras.tree.flatten(layer(X))[0], run(source), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: layers.LSTM(5, dropout=0.2), "dropout=0.2"),
+        (lambda: layers.Bidirectional(layers.GRU(5, recurrent_dropout=0.3)), "recurrent_dropout=0.3"),
+        (lambda: layers.RNN([layers.GRUCell(5), layers.GRUCell(5, dropout=0.1)]), "dropout=0.1"),
+        (lambda: layers.RNN([layers.GRUCell(5), layers.GRUCell(5, use_bias=False)]), "use_bias"),
+        (lambda: layers.Bidirectional(layers.RNN([layers.GRUCell(5), layers.GRUCell(5)])), "own direction"),
+        (lambda: layers.BatchNormalization(trainable=False), "use_global_stats"),
+        (lambda: layers.BatchNormalization(renorm=True), "renormalisation"),
+        (lambda: layers.TimeDistributed(layers.BatchNormalization()), "each step"),
+    ],
+)
+def test_what_would_train_as_another_model_refuses_to(make, reason, tmp_path):
+    layer = from_keras(trained(make()))
+    mp.save(tmp_path / "file", layer)
+    for each in layer, pickle.loads(pickle.dumps(layer)), mp.load(tmp_path / "file"):
+        with pytest.raises(ValueError, match=f"{reason}.*layer.options"):
+            each.forward(X)
+    twin = type(layer)(**layer.options)  # as the message advises
+    twin.load_state_dict(layer.state_dict())
+    np.testing.assert_equal(twin(X), layer(X))
+    twin.forward(X)
 
 
 class Residual(layers.Dense):

@@ -1,5 +1,7 @@
 """from_torch against the modules it converts."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -27,10 +29,10 @@ def flat(value):
 
 # A module, the shape of an input, and the options that its state dict does not record.
 CASES = [
-    (nn.RNN(3, 5, 2, nonlinearity="relu"), (4, 2, 3), {"nonlinearity": "relu"}),
+    (nn.RNN(3, 5, 2, nonlinearity="relu"), (4, 2, 3), {"nonlinearity": "relu", "batch_first": False}),
     (nn.GRU(3, 5, bias=False, batch_first=True), (4, 2, 3), {"batch_first": True}),
-    (nn.LSTM(3, 5, 3, bidirectional=True, dropout=0.5), (4, 2, 3), {}),
-    (nn.LSTM(3, 8, 2, proj_size=2), (4, 2, 3), {}),
+    (nn.LSTM(3, 5, 3, bidirectional=True, dropout=0.5), (4, 2, 3), {"batch_first": False}),
+    (nn.LSTM(3, 8, 2, proj_size=2), (4, 2, 3), {"batch_first": False}),
     (nn.Linear(3, 5), (4, 2, 3), {}),
     (nn.Linear(3, 5, bias=False), (4, 3), {}),
     (nn.BatchNorm1d(3, eps=0.1, momentum=None), (4, 3), {"eps": 0.1}),
@@ -145,7 +147,11 @@ def test_computed_weights_of_a_reloaded_module(how, cls, name):
         source.eval()(x)  # a hook on the result of a later one lags by a call
         want = flat(source(x))
     reloaded.load_state_dict(source.state_dict())
-    for layer in from_torch(reloaded), from_torch(nn.Sequential(reloaded).state_dict(), prefix="0"):
+    options = {"batch_first": False} if cls is nn.LSTM else {}
+    for layer in (
+        from_torch(reloaded),
+        from_torch(nn.Sequential(reloaded).state_dict(), prefix="0", **options),
+    ):
         assert_close(flat(layer(x)), want, 1e-5)
     assert reloaded.training
     torch.testing.assert_close(reloaded.state_dict(), source.state_dict(), atol=0, rtol=0)
@@ -173,7 +179,7 @@ def test_weight_drop(on_wrapper):
     with pytest.warns(UserWarning, match="weight drop"):
         layer = from_torch(model, prefix="module.")
     assert_close(flat(layer(x)), want, 1e-5)
-    assert_close(flat(from_torch(model.state_dict(), prefix="module.")(x)), want, 1e-5)
+    assert_close(flat(from_torch(model.state_dict(), prefix="module.", batch_first=False)(x)), want, 1e-5)
     if on_wrapper:
         with pytest.warns(UserWarning, match="weight_hh_l0 is not a parameter"):
             from_torch(model.module)
@@ -193,7 +199,7 @@ def test_other_hooks_are_named_and_not_run(register):
         raise AssertionError
 
     module = nn.GRU(3, 5)
-    with register(module, rescale), pytest.warns(UserWarning, match="hook.*rescale"):
+    with register(module, rescale), pytest.raises(TypeError, match=r"hook.*rescale.*state_dict"):
         from_torch(module)
 
 
@@ -236,15 +242,17 @@ GRU_WEIGHTS = nn.GRU(3, 5).state_dict()
         (nn.RNN(3, 5).state_dict(), {}, ValueError, "nonlinearity"),
         (nn.Conv1d(3, 5, 1), {}, TypeError, "got Conv1d"),
         (nn.Conv1d(3, 5, 1).state_dict(), {}, ValueError, "2-axis 'weight'"),
-        (Residual(3, 3), {}, TypeError, "own forward"),
+        (Residual(3, 3), {}, TypeError, "own __call__, forward"),
         (nn.BatchNorm1d(3, track_running_stats=False), {}, ValueError, "running statistics"),
         (nn.Sequential(nn.GRU(3, 5)).state_dict(), {}, ValueError, r"prefix '' .* \['0\.'\]"),
         (nn.Sequential(nn.GRU(3, 5)), {"prefix": "1."}, ValueError, "prefix '1.'"),
         (GRU_WEIGHTS, {"prefix": None}, TypeError, "prefix"),
-        (GRU_WEIGHTS, {"hidden_size": 6}, ValueError, "shape"),
-        (GRU_WEIGHTS, {"colour": 6}, TypeError, "colour"),
+        (GRU_WEIGHTS, {"hidden_size": 6, "batch_first": True}, ValueError, "shape"),
+        (GRU_WEIGHTS, {"colour": 6, "batch_first": True}, TypeError, "colour"),
         ({**GRU_WEIGHTS, "weight_hh_l0": torch.zeros(10, 5)}, {}, ValueError, "1, 3 or 4"),
-        ({**GRU_WEIGHTS, "gain": torch.zeros(5)}, {}, ValueError, "gain"),
+        ({**GRU_WEIGHTS, "gain": torch.zeros(5)}, {"batch_first": True}, ValueError, "gain"),
+        (GRU_WEIGHTS, {}, ValueError, "pass batch_first=True or False"),
+        (nn.RNN(3, 5).state_dict(), {}, ValueError, "nonlinearity.*and batch_first"),
         ({"epoch": 3, "model": GRU_WEIGHTS}, {}, ValueError, r"checkpoint.*\['model'\]"),
         (nn.GRU(3, 5, device="meta"), {}, ValueError, "meta device"),
         (parametrizations.orthogonal(nn.Linear(3, 3)).state_dict(), {}, ValueError, "pass the module"),
@@ -263,10 +271,28 @@ def test_an_rnn_goes_by_its_mode_as_pytorch_does():
     assert_close(from_torch(module)(x)[0], module(x)[0].detach().numpy(), 1e-5)
 
 
-def test_a_class_with_its_own_call_gets_a_warning():
+def test_a_class_with_its_own_call_is_refused():
     class Doubled(nn.Linear):
         def __call__(self, x):
             return 2 * super().__call__(x)
 
-    with pytest.warns(UserWarning, match="own __call__"):
+    with pytest.raises(TypeError, match="own __call__"):
         from_torch(Doubled(3, 5))
+
+
+def test_a_forward_patched_on_the_class_is_refused(monkeypatch):
+    plain, module = nn.Linear.forward, nn.Linear(3, 5)
+    module.forward = module.forward  # as removing an offloading hook leaves it
+    assert isinstance(from_torch(module), mp.Linear)
+    monkeypatch.setattr(nn.Linear, "forward", functools.wraps(plain)(lambda self, x: 2 * plain(self, x)))
+    with pytest.raises(TypeError, match="own __call__, forward"):
+        from_torch(nn.Linear(3, 5))
+
+
+@pytest.mark.parametrize("then", ["nothing", "another weight is assigned"])
+def test_edited_flat_weights(then):
+    module, x = trained(nn.LSTM(3, 5)), torch.randn(4, 2, 3)
+    module._flat_weights[1] = 3 * module.weight_hh_l0
+    if then != "nothing":
+        module.bias_ih_l0 = nn.Parameter(torch.ones(20), requires_grad=False)
+    assert_close(flat(from_torch(module)(x)), flat(module(x)), 1e-5)

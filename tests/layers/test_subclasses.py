@@ -67,6 +67,53 @@ def test_quantize(cls):
     assert_close(layer.quantize("bfloat16").answer(), layer.answer(), 0.02)
 
 
-def test_a_file_warns_of_what_it_loses(tmp_path):
-    with pytest.warns(UserWarning, match=r"obj\['a'\].*plain GRU.*_scale"):
-        mp.save(tmp_path / "file", {"a": GRU(4, 5)})
+class Doubled(mp.Linear):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+class Inheriting(Doubled):
+    pass
+
+
+class WithConstant(mp.GRU):
+    scale = 3.0
+
+
+def labelled():
+    layer = mp.BatchNorm(4)
+    layer.label = "first"
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("layer", "lost"),
+    [
+        (GRU(4, 5), "answer.*_scale"),
+        (Linear(4, 5), "_scale"),
+        (Doubled(4, 5), "__call__"),
+        (Inheriting(4, 5).quantize("int8"), "__call__"),
+        (WithConstant(4, 5), "scale"),
+        (labelled(), "label"),
+    ],
+    ids=type,
+)
+def test_a_file_refuses_what_it_would_lose(tmp_path, layer, lost):
+    with pytest.raises(TypeError, match=rf"obj\['a'\].*plain.*{lost}.*state_dict"):
+        mp.save(tmp_path / "file", {"a": layer})
+    assert not list(tmp_path.iterdir())
+
+
+class Preset(mp.GRU):
+    """Only a constructor."""
+
+    size: int
+
+    def __init__(self):
+        super().__init__(4, 5)
+
+
+def test_a_file_takes_a_subclass_that_only_picks_options(tmp_path):
+    layer = copy.deepcopy(Preset())
+    mp.save(tmp_path / "file", layer)
+    np.testing.assert_equal(mp.load(tmp_path / "file")(X), layer(X))

@@ -64,12 +64,10 @@ def exported(model, path, dynamic=True, dynamo=False):
 def test_a_learned_state_from_pytorch(op, start, export, tmp_path):
     model, x = Model(op, STARTS[start]), torch.rand(6, 7, 3)
     path = exported(model, tmp_path / "model.onnx", **export)
-    with pytest.warns(UserWarning, match="stores an initial state.*load_states") as caught:
-        layers = load_layers(path)
-    assert len(caught) == 2
     y, states = x.numpy(), load_states(path, batch=7)
-    for key, layer in layers.items():
-        y, _ = layer(y, states[key])
+    for key, layer in load_layers(path).items():
+        np.testing.assert_equal(layer(y, states[key]), layer(y))
+        y, _ = layer(y)
     assert_close(y, model(x).detach().numpy(), 1e-5)
 
 
@@ -84,11 +82,9 @@ class Packed(Model):
 def test_a_learned_state_of_a_batch_that_is_sorted_at_run_time(dynamic, tmp_path):
     model, x = Packed("GRU", STARTS["expand"]), torch.rand(6, 7, 3)
     path = exported(model, tmp_path / "model.onnx", dynamic)
-    with pytest.warns(UserWarning, match="stores an initial state"):
-        layers = load_layers(path)
-    y, states = x.numpy(), load_states(path, batch=7)
-    for key, layer in layers.items():
-        y, h = layer(y, states[key])
+    y = x.numpy()
+    for layer in load_layers(path).values():
+        y, h = layer(y)
     assert_close(h, model(x)[2:].detach().numpy(), 1e-5)
 
 
@@ -98,7 +94,7 @@ def test_a_learned_state_of_a_batch_that_is_sorted_at_run_time(dynamic, tmp_path
     [lambda h, x: None, lambda h, x: x.new_zeros(4, x.shape[1], 5), lambda h, x: h * x[:, :, :1]],
     ids=["none", "zeros", "from the input"],
 )
-def test_other_states_are_the_callers_and_give_no_warning(start, tmp_path):
+def test_other_states_are_the_callers_(start, tmp_path):
     path = exported(Model("LSTM", start), tmp_path / "model.onnx")
     assert load_states(path) == dict.fromkeys(load_layers(path))
 
@@ -109,12 +105,12 @@ def test_a_state_for_each_sequence_and_only_c(layout):
     stored = random_weights("LSTM") | {"initial_c": feeds["initial_c"]}
     feeds = {"X": feeds["X"]}
     model = make_model([recurrent_node("LSTM", stored | feeds, layout=layout)], stored, feeds)
-    with pytest.warns(UserWarning, match="'cell'.*initial state"):
-        layer = load_layers(model)["cell"]
+    layer = load_layers(model)["cell"]
     state = load_states(model, N)["cell"]
     assert state[0] is None
     want = ReferenceEvaluator(model).run(None, feeds)[0]
     assert_close(layer(feeds["X"], state)[0], want.squeeze(1 + layout), 1e-5)
+    assert_close(layer(feeds["X"])[0], want.squeeze(1 + layout), 1e-5)
     with pytest.raises(ValueError, match=f"'cell'.*batch must be {N}"):
         load_states(model)
 
@@ -122,7 +118,7 @@ def test_a_state_for_each_sequence_and_only_c(layout):
 def test_a_state_that_cannot_be_evaluated():
     stored = random_weights("GRU") | {"raw": random_feeds("GRU")["initial_h"]}
     nodes = [helper.make_node("Erf", ["raw"], ["initial_h"]), recurrent_node("GRU", [*stored, "initial_h"])]
-    with pytest.warns(UserWarning, match="'cell'.*starts from zeros.*Erf"):
+    with pytest.raises(ValueError, match=r"'cell'.*Erf"):
         load_layers(make_model(nodes, stored))
     with pytest.raises(ValueError, match=r"'cell'.*Erf"):
         load_states(make_model(nodes, stored))
@@ -130,5 +126,8 @@ def test_a_state_that_cannot_be_evaluated():
 
 def test_stored_lengths():
     stored = random_weights("GRU") | {"sequence_lens": np.int32([2, 4, 1])}
-    with pytest.warns(UserWarning, match=r"sequence_lens, \[2 4 1\]"):
-        load_layers(make_model([recurrent_node("GRU", stored)], stored))
+    layer = load_layers(make_model([recurrent_node("GRU", stored)], stored))["cell"]
+    x = random_feeds("GRU")["X"]
+    np.testing.assert_equal(layer(x), layer(x, lengths=[2, 4, 1]))
+    assert not layer(x)[0][2:, 0].any()
+    assert layer(x, lengths=[4, 4, 4])[0].all()

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,8 @@ LAYERS = {
     ),
     "linear": lambda: mp.Linear(9, 5, bias=False, activation="gelu", flatten=True, rng=0),
     "batch norm": lambda: mp.BatchNorm(3, momentum=None, axis=-1),
+    "batch norm without bias": lambda: mp.BatchNorm(3, bias=False),
+    "flipped": lambda: mp.GRU(3, 5, reverse=True, flip_output=True, default_lengths=[4, 1, 2], rng=0),
     "int8": lambda: mp.LSTM(3, 5, rng=0).quantize("int8"),
     "int8 throughout": lambda: mp.LSTM(3, 5, rng=0).quantize("int8", input_precision="int8"),
     "int16": lambda: mp.GRU(3, 5, 2, rng=0).quantize("int16"),
@@ -109,30 +112,46 @@ def test_files_of_every_format_still_open(every_build, file):
     assert_close(output(kept["layer"], kept["x"]), kept["y"], tolerance(kept["layer"]))
 
 
+def test_a_file_has_the_newest_format_and_the_documented_checksum(path):
+    mp.save(path, {"layer": mp.GRU(3, 5), "ü": np.arange(2**18 + 1), "flag": np.array(True)})
+    with safetensors.safe_open(path, "np") as file:
+        metadata, tensors = file.metadata(), file.get_tensors()
+    stored = metadata.pop("mklpack.checksum")
+    hashes = {name: [a.dtype.name, a.shape, sha256(a.tobytes()).hexdigest()] for name, a in tensors.items()}
+    summary = json.dumps([metadata, hashes], sort_keys=True, separators=(",", ":"))
+    assert (metadata["mklpack.version"], stored) == ("3", sha256(summary.encode()).hexdigest())
+
+
+def test_no_flipped_bit_loads(path):
+    layer = mp.Linear(2, 1, activation=("elu", {"alpha": 0.5}), rng=0)
+    mp.save(path, {"layer": layer, "a": np.int32([1, 2]), "b": np.uint32([3, 4]), "epoch": 3})
+    whole = path.read_bytes()
+    data_start = 8 + int.from_bytes(whole[:8], "little")
+    with path.open("r+b", buffering=0) as file:
+        for position, byte in enumerate(whole):
+            for bit in range(8):
+                os.pwrite(file.fileno(), bytes([byte ^ 1 << bit]), position)
+                with pytest.raises(ValueError, match=" is damaged" if position >= data_start else " is "):
+                    mp.load(path)
+            os.pwrite(file.fileno(), bytes([byte]), position)
+    assert mp.load(path)["epoch"] == 3
+
+
 @pytest.mark.parametrize(
-    ("version", "make"),
+    ("old", "new"),
     [
-        (1, lambda: mp.LSTM(3, 5)),
-        (1, lambda: mp.Linear(3, 5).quantize("int8")),
-        (1, lambda: mp.GRU(3, 5).quantize("bfloat16")),
-        (1, lambda: mp.GRU(3, 5).quantize("int8", input_precision="int8")),
-        (1, lambda: mp.GRU(None, 5).quantize("int8")),
-        (2, lambda: mp.GRU(3, 5).quantize("int8")),
-        (2, lambda: mp.GRU(3, 5).quantize("bfloat16", input_precision="float32")),
-        (2, lambda: mp.GRU(3, 5).quantize("int16", input_precision="int16")),
-        (2, lambda: mp.Linear(3, 5).quantize("int16")),
-        (2, lambda: mp.RNN(3, 5, layer_norm=True)),
-        (2, lambda: mp.RNN(3, 5, recurrent_dropout=0.1)),
+        (b'version":"3"', b'version":"2"'),
+        (b'version":"3"', b'version":"1"'),
+        (b"mklpack.checksum", b"mklpack.checksun"),
+        (b"mklpack.version", b"mklpack.versiom"),
+        (b"0.5", b"0.4"),
     ],
 )
-def test_a_file_has_the_oldest_format_that_can_hold_it(path, version, make):
-    mp.save(path, {"first": mp.BatchNorm(2), "nested": [{"layer": make()}], "last": mp.Linear(1, 1)})
-    with safetensors.safe_open(path, "np") as file:
-        metadata = file.metadata()
-    assert metadata["mklpack.version"] == str(version)
-    if version == 1:
-        later = "int16", "input_precision", "layer_norm", "recurrent_dropout"
-        assert not any(word in metadata["mklpack.contents"] for word in later)
+def test_damage_to_the_metadata_is_named_as_such(path, old, new):
+    mp.save(path, mp.GRU(2, 2, clip=0.5))
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    with pytest.raises(ValueError, match=f"{path.name} is damaged"):
+        mp.load(path)
 
 
 def circular():
@@ -281,7 +300,7 @@ BAD_FILES = [
     ("not an mklpack file", b"some text that is no model"),
     ("not an mklpack file", pickle.dumps({"weight": [1.0]})),
     ("not an mklpack file.*from_torch", safetensors.numpy.save({"weight": np.ones(2)})),
-    ("from a newer mklpack.*format 3", with_metadata("3")),
+    ("from a newer mklpack.*format 4", with_metadata("4")),
     ("damaged", with_metadata("one", {"dict": {}})),
     ("damaged", with_metadata("1")),
     ("damaged", linear() + b"more"),

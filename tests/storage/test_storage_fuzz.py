@@ -103,7 +103,8 @@ def test_contents(path):
         container[key] = draw(st.just(REMOVE) | scalars | values)
         if container[key] is REMOVE:
             del container[key]
-        metadata["mklpack.contents"] = json.dumps(contents)
+        # As a format with no checksum, or that would refuse every change.
+        metadata = {"mklpack.version": "2", "mklpack.contents": json.dumps(contents)}
         path.write_bytes(safetensors.numpy.save(tensors, metadata))
         return outcome(path)
 

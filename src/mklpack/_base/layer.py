@@ -64,7 +64,10 @@ class Layer(Closeable[Snapshot[Packing]]):
     _fixed: Collection[str] = ()  # the attributes that show the options
     _identity: object  # what a tape knows its layer by
     _rng: np.random.Generator | None = None
-    _internal = Closeable._internal | {"_rng"}
+    _untrainable: str | None = (
+        None  # what the original of an imported layer does in training, and this cannot
+    )
+    _internal = Closeable._internal | {"_rng", "_untrainable"}
 
     # ---- For subclasses ----
 
@@ -105,6 +108,8 @@ class Layer(Closeable[Snapshot[Packing]]):
             self._adopt_precision(config)
             if config.get("rng") is not None:
                 self._rng = _generator_from(config["rng"])
+            if config.get("untrainable") is not None:
+                self._untrainable = str(config["untrainable"])
             self._weights = self._snapshot(checked)
 
     def _configure(self, options: Options, backend: str | None) -> None:
@@ -147,6 +152,14 @@ class Layer(Closeable[Snapshot[Packing]]):
             )
         return weights
 
+    def _require_trainable(self) -> None:
+        if self._untrainable:
+            raise ValueError(
+                f"forward would not train this layer as its original is trained: {self._untrainable}. "
+                f"To train it without that, make mklpack.{type(self).__name__}(**layer.options) "
+                "and load this layer's state_dict() into it"
+            )
+
     def _check_backward(self, tape: Any, param_grad: bool, into: Any) -> None:
         """Checks the arguments that every `backward` has."""
         self._require_float("backward")
@@ -184,7 +197,7 @@ class Layer(Closeable[Snapshot[Packing]]):
     @property
     def options(self) -> dict[str, Any]:
         """The constructor's arguments, without `backend` and `rng`."""
-        return dict(self._options.as_dict())
+        return dict(self._options.listed())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._fixed:
@@ -264,11 +277,8 @@ class Layer(Closeable[Snapshot[Packing]]):
     def _export(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """JSON values and the arrays themselves, from which `from_arrays` makes an equal layer."""
         rng = self._rng.bit_generator.state if self._rng else None
-        return {"options": self._options.stored(), "precision": self.precision, "rng": rng}, self._arrays()
-
-    def _format_version(self) -> int:
-        """The oldest format of files whose readers would make this layer of `_export`'s values."""
-        return int(self._options.format_version())
+        config = {"options": self.options, "precision": self.precision, "rng": rng}
+        return config | ({"untrainable": self._untrainable} if self._untrainable else {}), self._arrays()
 
     def _derive(self: Self, config: Mapping[str, Any], arrays: Mapping[str, Any]) -> Self:
         """A layer as from `from_arrays`, with this one's class, backend and user's attributes."""

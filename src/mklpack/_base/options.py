@@ -12,9 +12,9 @@ from . import checks
 Check = Callable[[str, Any], Any]  # from an option's name and given value to the value that is kept
 
 
-def option(check: Check, default: Any = dataclasses.MISSING, *, since: int = 1) -> Any:
-    """A field of an `Options`. `since` is the first format of files that can hold another value."""
-    return dataclasses.field(default=default, metadata={"check": check, "since": since})
+def option(check: Check, default: Any = dataclasses.MISSING, *, rare: bool = False) -> Any:
+    """A field of an `Options`. A `rare` one is listed only where it differs from its default."""
+    return dataclasses.field(default=default, metadata={"check": check, "rare": rare})
 
 
 def optional(check: Check) -> Check:
@@ -41,13 +41,10 @@ class Options:
         values["dtype"] = values.pop("dtype")  # last, as in the constructors
         return values
 
-    def format_version(self) -> int:
-        """The oldest format of files that can hold these values."""
-        changed = (field for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)
-        return max((field.metadata["since"] for field in changed), default=1)
-
-    def stored(self) -> dict[str, Any]:
-        """`as_dict` without the names that `format_version` lacks, which hold their defaults."""
-        version = self.format_version()
-        later = {field.name for field in dataclasses.fields(self) if field.metadata["since"] > version}
-        return {name: value for name, value in self.as_dict().items() if name not in later}
+    def listed(self) -> dict[str, Any]:
+        """`as_dict` without the rare options that hold their defaults."""
+        values = self.as_dict()
+        for field in dataclasses.fields(self):
+            if field.metadata["rare"] and values[field.name] == field.default:
+                del values[field.name]
+        return values

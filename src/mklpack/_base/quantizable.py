@@ -55,9 +55,6 @@ class Quantizable(Layer[Packing]):
         check_shapes(precision, self._shapes(), attribute)
         vars(self)[attribute] = precision
 
-    def _format_version(self) -> int:
-        return max(super()._format_version(), 2 if self.precision == "int16" else 1)
-
 
 class QuantizableStack(Quantizable[Packing]):
     """A stack of layers, whose first input product has a precision of its own."""
@@ -95,6 +92,3 @@ class QuantizableStack(Quantizable[Packing]):
     def _export(self) -> tuple[dict[str, Any], dict[str, Array]]:
         config, arrays = super()._export()
         return config | ({"input_precision": self.input_precision} if self._is_mixed() else {}), arrays
-
-    def _format_version(self) -> int:
-        return max(super()._format_version(), 2 if self._is_mixed() else 1)

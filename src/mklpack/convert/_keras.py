@@ -27,8 +27,8 @@ def from_keras(layer: Any) -> Any:
 
     Takes `SimpleRNN`, `LSTM`, `GRU`, their cells, an `RNN` of such cells, `Bidirectional`, `Dense`,
     `BatchNormalization`, and `TimeDistributed` around the last two. A recurrent result is `batch_first` and
-    returns every step and the state; cells that differ give a `Chain`. With `go_backwards` its steps come in
-    the order of the input, where Keras reverses them. Keras's dropout is not carried over.
+    returns every step and the state; cells that differ give a `Chain`. With `go_backwards` the last step
+    comes first, as in Keras. Where training would differ from Keras's, as with dropout, `forward` raises.
     """
     readers = {
         **dict.fromkeys((*_RECURRENT, *_CELLS), _recurrent),
@@ -41,7 +41,12 @@ def from_keras(layer: Any) -> Any:
     try:
         if not layer.built:
             raise ValueError("it has no weights yet; build it or call it first")
-        layers = [build(cls, options, arrays) for (cls, options), arrays in read(layer)]
+        found = read(layer)
+        (_, last_options), _ = found[-1]
+        if last_options.get("reverse"):  # those before it hand on their steps in the input's order
+            last_options["flip_output"] = True
+        reason = _training_difference(layer)
+        layers = [build(cls, options | {"untrainable": reason}, arrays) for (cls, options), arrays in found]
         return layers[0] if len(layers) == 1 else Chain(layers)
     except ValueError as error:
         raise ValueError(f"cannot convert Keras layer {layer.name!r}: {error}") from error
@@ -170,7 +175,8 @@ def _batch_norm(layer: Any) -> _Layers:
     affine = bool(layer.scale or layer.center)
     if affine:
         arrays["weight"] = _array(layer.gamma) if layer.scale else np.ones_like(mean)
-        arrays["bias"] = _array(layer.beta) if layer.center else np.zeros_like(mean)
+    if layer.center:
+        arrays["bias"] = _array(layer.beta)
     options = {
         "num_features": len(mean),
         "eps": layer.epsilon,
@@ -178,6 +184,40 @@ def _batch_norm(layer: Any) -> _Layers:
         "affine": affine,
         "axis": layer.axis,
         "fix_gamma": affine and not layer.scale,
+        "bias": bool(layer.center) or not affine,
         "unbiased_running_var": False,
     }
     return [((BatchNorm, options), arrays)]
+
+
+def _training_difference(layer: Any) -> str | None:
+    """Return something that Keras does in training this layer, and its counterpart here does not."""
+    layers = require("keras", extra="keras").layers
+    if isinstance(layer, layers.Bidirectional):
+        if len(_single_cells(layer.forward_layer.cell)) > 1:
+            return "Keras's stacked cells read their own direction alone, and these would learn to read both"
+        return _training_difference(layer.forward_layer) or _training_difference(layer.backward_layer)
+    if isinstance(layer, layers.TimeDistributed):
+        if isinstance(layer.layer, layers.BatchNormalization) and layer.layer.trainable:
+            return "Keras takes each step's statistics on their own, and this would take those of all steps"
+        return _training_difference(layer.layer)
+    if isinstance(layer, layers.RNN):
+        return _training_difference(layer.cell)
+    if isinstance(layer, layers.BatchNormalization):
+        if not layer.trainable:
+            return "with trainable=False Keras keeps to the running statistics, as use_global_stats=True does"
+        return "Keras applies batch renormalisation" if getattr(layer, "renorm", False) else None
+    if isinstance(layer, layers.Dense):
+        return "Keras trains only its LoRA factors" if layer.lora_enabled else None
+
+    cells = _single_cells(layer)
+    for cell in cells:
+        for name in "dropout", "recurrent_dropout":
+            if rate := getattr(cell, name):
+                return f"Keras applies {name}={rate}, with masks unlike those of mklpack's {name}"
+    if (
+        len({bool(cell.use_bias) for cell in cells}) > 1
+        and len({(type(cell), cell.units) for cell in cells}) == 1
+    ):
+        return "some of Keras's cells have use_bias=False, and these would learn a bias"
+    return None

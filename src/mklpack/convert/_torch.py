@@ -31,11 +31,11 @@ def from_torch(module_or_state_dict: Any, *, prefix: str = "", **options: Any) -
     Takes `nn.RNN`, `nn.LSTM`, `nn.GRU`, their cells (which become one-layer stacks), `nn.Linear`, the
     batch norms and the modules of `mklpack.torch`, or the state dict of one, as tensors or arrays. `prefix`,
     such as `"encoder.lstm."`, picks one out of a larger model. Pruning, weight norm, spectral norm and weight
-    drop give the weights of evaluation mode. Any other hook cannot be carried over, and gives a warning.
+    drop give the weights of evaluation mode. Any other forward hook raises `TypeError`.
 
     `options` go to the layer's constructor and override what the module says. A state dict gives only
-    the kind and the sizes: pass `batch_first`, `eps` and the like if they were not the defaults, and
-    always `nonlinearity` for a plain RNN.
+    the kind and the sizes: it needs `batch_first` for a recurrent stack and `nonlinearity` for a plain RNN,
+    and `eps` and the like if they were not the defaults.
     """
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, got {type(prefix).__name__}")
@@ -44,16 +44,20 @@ def from_torch(module_or_state_dict: Any, *, prefix: str = "", **options: Any) -
         recorded: dict[str, Any] = {}
     else:
         arrays, recorded = _read_module(module_or_state_dict, prefix)
-    if "weight_hh" in arrays:
+    if "weight_hh" in arrays:  # a cell, which has no axis of time
         arrays = {f"{name}_l0": array for name, array in arrays.items()}
+        recorded["batch_first"] = False
     if "running_mean" in arrays:
         arrays.setdefault("num_batches_tracked", np.array(0))  # absent before PyTorch 0.4.1
 
     cls, sizes = _describe_arrays(arrays)
     options = {**sizes, **recorded, **options}
-    if cls is RNN and "nonlinearity" not in options:
+    needed = {"nonlinearity": '"tanh" or "relu"'} if cls is RNN else {}
+    if cls in (RNN, LSTM, GRU):
+        needed["batch_first"] = "True or False"
+    if missing := [f"{name}={values}" for name, values in needed.items() if name not in options]:
         raise ValueError(
-            'a state dict does not record an RNN\'s nonlinearity: pass nonlinearity="tanh" or "relu"'
+            f"a state dict does not record how its module was made: pass {', and '.join(missing)}"
         )
     return build(cls, options, arrays)
 
@@ -81,6 +85,18 @@ def has_own_forward(module: Any) -> bool:
         if not getattr(shadow, "__module__", "").startswith("mklpack.torch."):
             return True
     return not all(owner.startswith(("torch.nn.modules.", "mklpack.torch.")) for owner in owners)
+
+
+def _is_patched(module: Any) -> bool:
+    """Tell whether a step of a call was written outside PyTorch and mklpack, wherever it has been put."""
+    for name in "__call__", "_call_impl", "forward", "permute_hidden":
+        for step in getattr(type(module), name, None), vars(module).get(name):
+            function = getattr(step, "func", step)  # `accelerate` puts a partial there
+            # By its globals, since a wrapper copies the `__module__` of what it wraps.
+            home = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+            if step is not None and not home.startswith(("torch.nn.modules.", "mklpack.")):
+                return True
+    return False
 
 
 def is_quantised(module: Any) -> bool:
@@ -126,9 +142,10 @@ def _read_module(model: Any, prefix: str) -> tuple[Arrays, dict[str, Any]]:
         )
     else:
         raise TypeError(f"from_torch converts {_KINDS}, got {kind}; prefix= picks one out of a model")
-    if has_own_forward(module):
+    if _is_patched(module):
         raise TypeError(
-            f"{kind} has its own forward or permute_hidden; to take only its weights, pass its state_dict()"
+            f"{kind} has its own __call__, forward or permute_hidden; "
+            "to take only its weights, pass its state_dict()"
         )
 
     parent = model.get_submodule(prefix.removesuffix(".").rpartition(".")[0])
@@ -181,9 +198,8 @@ def _describe_arrays(arrays: Arrays) -> Description:
 
     if "running_mean" in arrays:
         (features,) = shape("running_mean", 1)
-        if "weight" in arrays:
-            arrays.setdefault("bias", np.zeros_like(arrays["weight"]))  # bias=False
-        return BatchNorm, {"num_features": features, "affine": "weight" in arrays}
+        affine = "weight" in arrays
+        return BatchNorm, {"num_features": features, "affine": affine, "bias": "bias" in arrays or not affine}
     if "weight_hh_l0" not in arrays:
         outputs, inputs = shape("weight", 2)
         return Linear, {"in_features": inputs, "out_features": outputs, "bias": "bias" in arrays}
@@ -198,6 +214,8 @@ def _describe_arrays(arrays: Arrays) -> Description:
     for option, name in (("layer_norm", "gain_hh_l0"), ("peepholes", "weight_peephole_l0")):
         if name in arrays:
             options[option] = True
+    if "initial_h" in arrays:
+        options["initial_states"] = shape("initial_h", 3)[1]
     if "weight_hr_l0" in arrays:
         options["proj_size"], hidden = shape("weight_hr_l0", 2)
     cls = {hidden: RNN, 3 * hidden: GRU, 4 * hidden: LSTM}.get(rows)

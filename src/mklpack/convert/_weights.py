@@ -22,9 +22,13 @@ def reorder_gates(array: Array, source: str, target: str) -> Array:
 
 
 def build(cls: type[Layer[Any]], options: Mapping[str, Any], arrays: Arrays) -> Any:
-    """Make a layer that holds `arrays`: float64 if they are, else float32, unless `options` has a dtype."""
+    """Make a layer that holds `arrays`: float64 if they are, else float32, unless `options` has a dtype.
+
+    Beside the constructor's keywords, `options` may have `untrainable`: why `forward` must refuse.
+    """
     double = any(array.dtype == np.float64 for array in arrays.values())
     options = {"dtype": "float64" if double else "float32", **options}
     backend, rng = options.pop("backend", None), options.pop("rng", None)
     dropout_rng = np.random.PCG64(checks.generator(rng).integers(2**63, size=2))
-    return from_arrays(cls, {"options": options, "rng": dropout_rng.state}, arrays, backend)
+    config = {"untrainable": options.pop("untrainable", None), "options": options, "rng": dropout_rng.state}
+    return from_arrays(cls, config, arrays, backend)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from .._base import checks
 from .._base.arrays import Array
+from .._base.layer import Snapshot, from_arrays
+from ..recurrent import initial_state
 from ._constants import Reader, Scope
 from ._functions import inline
 from ._nodes import Builder, is_recurrent
@@ -25,16 +26,20 @@ def load_layers(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> dict
 
     The keys, in the graph's order, are the nodes' names, or their first outputs' where they have none;
     a name that comes again gets `#2`, `#3` and so on. The graph is not run: the layers take mklpack's
-    shapes (`layout=1` is `batch_first`), and the caller passes lengths and initial states.
-    If the file stores either, there is a warning; `load_states` gives the states.
+    shapes (`layout=1` is `batch_first`). An initial state or lengths that the file stores are the layer's
+    own, which it uses unless it is given others.
 
     Raises `ValueError` if there is no recurrent node, or, naming it, if one cannot be represented.
     """
-    found, states = _load(path_or_model)
+    found, states, reader = _load(path_or_model)
+    layers = {}
     for key, (node, scope, layer) in found.items():
-        for omission in _omissions(node, scope, layer, states):
-            warnings.warn(f"{node.op_type} node {key!r}: {omission}", stacklevel=2)
-    return {key: layer for key, (_, _, layer) in found.items()}
+        try:
+            parts = states.stored(node, scope, layer)
+            layers[key] = _with_stored_inputs(layer, parts, states.lengths(node, scope), reader)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"cannot load {node.op_type} node {key!r}: {error}") from error
+    return layers
 
 
 def load_states(path_or_model: str | os.PathLike[str] | onnx.ModelProto, batch: int = 1) -> dict[str, Any]:
@@ -44,7 +49,7 @@ def load_states(path_or_model: str | os.PathLike[str] | onnx.ModelProto, batch: 
     zero or is known only at run time.
     """
     batch = checks.integer("batch", batch, 0)
-    found, states = _load(path_or_model)
+    found, states, _ = _load(path_or_model)
 
     def repeated(part: Array | None) -> Array | None:
         if part is None or part.shape[1] == batch:
@@ -63,7 +68,7 @@ def load_states(path_or_model: str | os.PathLike[str] | onnx.ModelProto, batch: 
     return result
 
 
-def _load(path_or_model: Any) -> tuple[dict[str, tuple[onnx.NodeProto, Scope, Any]], States]:
+def _load(path_or_model: Any) -> tuple[dict[str, tuple[onnx.NodeProto, Scope, Any]], States, Reader]:
     """Return each recurrent node with its scope and its layer, by key."""
     model, folder = _open(path_or_model)
     reader = Reader(model, folder)
@@ -87,21 +92,28 @@ def _load(path_or_model: Any) -> tuple[dict[str, tuple[onnx.NodeProto, Scope, An
             "the model has no RNN, LSTM or GRU node; its exporter may have unrolled the cell into "
             "plain operators, and then the weights must come from the original model"
         )
-    return found, States(nodes)
+    return found, States(nodes), reader
 
 
-def _omissions(node: onnx.NodeProto, scope: Scope, layer: Any, states: States) -> Iterator[str]:
-    """Yield what the file fixes of a node's inputs, and its layer does not hold."""
-    try:
-        if any(part is not None for part in states.stored(node, scope, layer)):
-            yield (
-                "the file stores an initial state, and the layer starts from zeros; "
-                "pass it the state that mklpack.onnx.load_states gives"
-            )
-    except ValueError as error:
-        yield f"the layer starts from zeros, unlike the node, and {error}"
-    if (lengths := states.lengths(node, scope)) is not None:
-        yield f"the file stores sequence_lens, {lengths}; pass them to the layer as lengths="
+def _with_stored_inputs(layer: Any, parts: list[Array | None], lengths: Array | None, reader: Reader) -> Any:
+    """Return a layer on the same packed weights that holds h and c, each (D, N, H) or None, and `lengths`."""
+    count = max((part.shape[1] for part in parts if part is not None), default=0)
+    if not count and lengths is None:
+        return layer
+    stored = dict(zip(initial_state.NAMES, parts, strict=True))
+    state = {}
+    for name, shape in initial_state.shapes(layer._design, count).items():
+        state[name] = np.broadcast_to(0 if (part := stored[name]) is None else part, shape)
+        reader.spend(state[name].size)
+    reader.spend(0 if lengths is None else lengths.size)
+
+    config, arrays = layer._export()
+    config["options"] |= {"initial_states": count, "default_lengths": lengths}
+    result = from_arrays(type(layer), config, arrays | state, layer.backend)
+    # Nodes with tied weights go on holding them once.
+    shared = layer._current()
+    result._replace(Snapshot(result._arrays() | shared.arrays, shared.backend, shared.packed))
+    return result
 
 
 def _open(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> tuple[onnx.ModelProto, Path | None]:

@@ -1,4 +1,4 @@
-"""Finds the initial states and lengths that a model stores, which a layer takes from its caller instead.
+"""Finds the initial states and lengths that a model stores.
 
 A learned state is seldom a plain constant: the graph repeats it for as many sequences as its input has.
 """

@@ -11,10 +11,11 @@ from numpy.typing import ArrayLike
 
 from .._base import backends, checks
 from .._base.arrays import Array, as_real, contiguous
-from .._base.layer import Gradients, Tape
+from .._base.layer import Gradients, Snapshot, Tape
 from .._base.quantizable import QuantizableStack
 from .._bindings.numpy import engine
 from .._bindings.numpy.engine import Backend, Record, Weights, empty
+from . import initial_state
 from .batch import Batch
 from .design import Design, new_stack, norm_start, public_state
 from .stream import Stream
@@ -23,13 +24,15 @@ from .stream import Stream
 class RecurrentTape(Tape[Weights]):
     _batch: Batch
     _record: Record
+    _learned: tuple[str, ...]  # the names of the learned states that the call started from
 
 
 class Recurrent(QuantizableStack[Weights]):
     """T steps, N sequences, I inputs, H hidden units, L layers, D directions.
 
     x is (T, N, I), or (N, T, I) with `batch_first`, or (T, I) for one sequence, whose states have no N.
-    A state is h, or (h, c) for an LSTM, each (L * D, N, size); None is zeros.
+    A state is h, or (h, c) for an LSTM, each (L * D, N, size). None is zeros, or with
+    `initial_states` the parameters `initial_h` and `initial_c`, each (L * D, initial_states, size).
 
     `lengths` gives each sequence's steps: the padding after them is never read, and is zero in results.
     `offsets` instead takes sequences laid end to end, as (rows, I): N + 1 numbers from 0 to the row count.
@@ -47,13 +50,17 @@ class Recurrent(QuantizableStack[Weights]):
     clip: float | None
     layer_norm: bool
     recurrent_dropout: float
+    initial_states: int
+    default_lengths: tuple[int, ...] | None
+    flip_output: bool
 
     def _configure(self, options: Any, backend: str | None) -> None:
         super()._configure(options, backend)
         self._design = Design(options)
 
     def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        return self._design.shapes()
+        yield from self._design.shapes()
+        yield from initial_state.shapes(self._design, self.initial_states).items()
 
     def _initial(self, rng: Any) -> dict[str, Array]:
         design = self._design
@@ -67,36 +74,54 @@ class Recurrent(QuantizableStack[Weights]):
             f"input_size={self.input_size}, hidden_size={self.hidden_size}, num_layers={self.num_layers}",
             size,
         )
+        states = initial_state.shapes(design, self.initial_states).values()
+        checks.fits_memory(
+            f"initial_states={self.initial_states}", sum(map(math.prod, states)) * self.dtype.itemsize
+        )
         arrays = self._uniform(rng, self.hidden_size**-0.5)
         for name, array in arrays.items():
             if (value := norm_start(name)) is not None:
                 array.fill(value)
+            elif name in initial_state.NAMES:
+                array.fill(0)
         return arrays
 
     def _pack(self, arrays: dict[str, Array], backend: Backend) -> Weights:
         stack = new_stack(
             self._options, backend, backends.find(self.backend, self.dtype, self.input_precision)
         )
-        return Weights(stack, tuple(arrays[name] for name, _ in self._shapes()))
+        return Weights(stack, tuple(arrays[name] for name, _ in self._design.shapes()))
+
+    def _require_plain_calls(self, user: str) -> None:
+        """For those who take the packed weights and run the engine themselves."""
+        for name in "initial_states", "default_lengths", "flip_output":
+            if getattr(self, name):
+                raise ValueError(f"layer has {name}={getattr(self, name)}, which {user} cannot follow")
 
     def _arguments(
-        self, x: ArrayLike, state: Any, lengths: Any, offsets: Any, resets: Any
+        self, weights: Snapshot[Weights], x: ArrayLike, state: Any, lengths: Any, offsets: Any, resets: Any
     ) -> tuple[Batch, tuple[Array, Array, Array, Array | None, Array | None]]:
         """The batch, and what the engine takes of every call: x, y, h, c and resets."""
         design, x = self._design, as_real("x", x)
+        if lengths is None and offsets is None:
+            lengths = self.default_lengths
         batch = Batch(x, design, self.batch_first, lengths, offsets)
         h, c = design.new_state("state", state, batch.count, batch.batched)
+        if self.initial_states:
+            initial_state.fill(weights.arrays, state, h, c)
         resets = batch.resets(resets, self._options)
         return batch, (contiguous(x, self.dtype), batch.new(design.directions * design.outputs), h, c, resets)
 
     def _infer(
         self, x: ArrayLike, state: Any, lengths: Any, offsets: Any, resets: Any, with_cells: bool
     ) -> Any:
-        weights = self._current().packed
-        batch, arrays = self._arguments(x, state, lengths, offsets, resets)
+        weights = self._current()
+        batch, arrays = self._arguments(weights, x, state, lengths, offsets, resets)
         cells = batch.new(self._design.directions * self._design.cells) if with_cells else None
-        engine.forward(weights, batch.layout, *arrays, cells)
+        engine.forward(weights.packed, batch.layout, *arrays, cells)
         _, y, h, c, _ = arrays
+        if self.flip_output:
+            y, cells = batch.flipped(y), None if cells is None else batch.flipped(cells)
         result = y, public_state(h, c, batch.batched)
         return (*result, cells) if with_cells else result
 
@@ -124,12 +149,14 @@ class Recurrent(QuantizableStack[Weights]):
     ) -> tuple[tuple[Array, Any], RecurrentTape]:
         """Training: returns (y, state) and the tape. Dropout draws from `rng`, or the layer's generator."""
         tape = RecurrentTape(self, self._require_float("forward"))
-        batch, arrays = self._arguments(x, state, lengths, offsets, resets)
+        self._require_trainable()
+        batch, arrays = self._arguments(tape._weights, x, state, lengths, offsets, resets)
         dropouts = self.dropout, self.recurrent_dropout, self._dropout_seed(rng)
         tape._batch = batch
+        tape._learned = initial_state.wanted(tape._weights.arrays, state)
         tape._record = engine.forward(tape._weights.packed, batch.layout, *arrays, None, True, *dropouts)
         _, y, h, c, _ = arrays
-        return (y, public_state(h, c, batch.batched)), tape
+        return (batch.flipped(y) if self.flip_output else y, public_state(h, c, batch.batched)), tape
 
     def _dropout_seed(self, rng: Any) -> int:
         """All of a call's masks come from one draw."""
@@ -160,11 +187,15 @@ class Recurrent(QuantizableStack[Weights]):
         design, batch = self._design, tape._batch
         if dy is not None:
             dy = batch.like_x("dy", dy, design.directions * design.outputs)
+            if self.flip_output:
+                dy = batch.flipped(dy)
         dh, dc = design.new_state("dstate", dstate, batch.count, batch.batched)
         dx = batch.new(design.inputs) if checks.flag("input_grad", input_grad) else None
-        params = {name: empty(shape, self.dtype) for name, shape in self._shapes()} if param_grad else None
+        params = {name: empty(shape, self.dtype) for name, shape in design.shapes()} if param_grad else None
         wanted = None if params is None else tuple(params.values())
         engine.backward(tape._weights.packed, tape._record, batch.layout, dy, dx, dh, dc, wanted)
+        if params is not None and self.initial_states:
+            params |= initial_state.gradients(tape._weights.arrays, tape._learned, dh, dc)
         return self._gradients(dx, public_state(dh, dc, batch.batched), params, accumulate_into)
 
     def stream(self, batch: int = 1, state: Any = None) -> Stream:

@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from .._base.arrays import Array, as_array, as_integers, as_real, check_shape, contiguous
+from .._base.arrays import Array, as_array, as_integers, as_real, check_shape, contiguous, copy_of
 from .._bindings.numpy.engine import Layout, empty
 from .design import Design
-from .options import RecurrentOptions
+from .options import CallOptions
 
 
 class Batch:
     """`shape` is that of x without its features, `count` is N, and `batched` is whether states have N."""
 
-    __slots__ = "_dtype", "batched", "count", "layout", "shape"
+    __slots__ = "_dtype", "_offsets", "_step_axis", "batched", "count", "layout", "shape"
     count: int
+    _offsets: Array | None
 
     def __init__(self, x: Array, design: Design, batch_first: bool, lengths: Any, offsets: Any) -> None:
         ndim, features, self._dtype = x.ndim, design.inputs, design.dtype
@@ -40,6 +41,7 @@ class Batch:
                 raise ValueError(
                     f"lengths must have one entry for each of {self.count} sequences, got {len(lengths)}"
                 )
+        self._step_axis, self._offsets = step_axis, None
         self.layout = Layout(self.count, steps, step_axis, sequence_axis, lengths)
 
     def _end_to_end(self, offsets: Array, rows: int) -> None:
@@ -48,7 +50,7 @@ class Batch:
             raise ValueError(
                 f"offsets must rise, never falling, from 0 to the {rows} rows of x, got {offsets}"
             )
-        self.count = len(lengths)
+        self.count, self._offsets = len(lengths), offsets
         self.layout = Layout(self.count, int(lengths.max(initial=0)), 0, 0, lengths, offsets)
 
     def new(self, features: int) -> Array:
@@ -59,12 +61,24 @@ class Batch:
         """An argument that is laid out as x, as the engine reads it."""
         return contiguous(check_shape(name, as_real(name, value), (*self.shape, features)), self._dtype)
 
-    def resets(self, value: Any, options: RecurrentOptions) -> Array | None:
+    def flipped(self, series: Array) -> Array:
+        """A copy with the last step first. Padding is turned round with the rest."""
+        if self._offsets is None:
+            return copy_of(np.flip(series, self._step_axis), self._dtype)
+        first_plus_last = np.repeat(self._offsets[:-1] + self._offsets[1:] - 1, np.diff(self._offsets))
+        return np.asarray(series.take(first_plus_last - np.arange(len(series)), axis=0))
+
+    def resets(self, value: Any, options: CallOptions) -> Array | None:
         """A checked copy of that argument."""
         if value is None:
             return None
         if options.bidirectional or options.reverse:
             raise ValueError("resets cannot be combined with bidirectional or reverse")
+        if options.initial_states:
+            raise ValueError(
+                "resets cannot be combined with initial_states, since they restart a sequence from zeros; "
+                "split the sequence there, or use a stream's reset()"
+            )
         given = check_shape("resets", as_array("resets", value), self.shape)
         if given.dtype.kind not in "biuf":
             raise TypeError(f"resets must hold booleans, got dtype {given.dtype}")

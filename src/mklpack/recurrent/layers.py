@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from .._base import checks
 from .._base.activation_spec import ActivationLike
 from .base import Recurrent
-from .options import GRUOptions, LSTMOptions, RNNOptions
+from .options import GRULayerOptions, LSTMLayerOptions, RNNLayerOptions
 
 
 class RNN(Recurrent):
@@ -21,7 +21,7 @@ class RNN(Recurrent):
 
     nonlinearity: ActivationLike
 
-    _Options = RNNOptions
+    _Options = RNNLayerOptions
 
     def __init__(
         self,
@@ -38,11 +38,14 @@ class RNN(Recurrent):
         clip: float | None = None,
         layer_norm: bool = False,
         recurrent_dropout: float = 0.0,
+        initial_states: int = 0,
+        default_lengths: ArrayLike | None = None,
+        flip_output: bool = False,
         dtype: DTypeLike = "float32",
         backend: str | None = None,
         rng: Any = None,
     ) -> None:
-        options = RNNOptions(
+        options = RNNLayerOptions(
             input_size=input_size,
             hidden_size=hidden_size,
             num_layers=num_layers,
@@ -54,6 +57,9 @@ class RNN(Recurrent):
             clip=clip,
             layer_norm=layer_norm,
             recurrent_dropout=recurrent_dropout,
+            initial_states=initial_states,
+            default_lengths=default_lengths,
+            flip_output=flip_output,
             dtype=dtype,
             nonlinearity=nonlinearity,
         )
@@ -71,7 +77,7 @@ class LSTM(Recurrent):
     peepholes: bool
     activations: tuple[ActivationLike, ...] | None
 
-    _Options = LSTMOptions
+    _Options = LSTMLayerOptions
 
     def __init__(
         self,
@@ -90,11 +96,14 @@ class LSTM(Recurrent):
         clip: float | None = None,
         layer_norm: bool = False,
         recurrent_dropout: float = 0.0,
+        initial_states: int = 0,
+        default_lengths: ArrayLike | None = None,
+        flip_output: bool = False,
         dtype: DTypeLike = "float32",
         backend: str | None = None,
         rng: Any = None,
     ) -> None:
-        options = LSTMOptions(
+        options = LSTMLayerOptions(
             input_size=input_size,
             hidden_size=hidden_size,
             num_layers=num_layers,
@@ -106,6 +115,9 @@ class LSTM(Recurrent):
             clip=clip,
             layer_norm=layer_norm,
             recurrent_dropout=recurrent_dropout,
+            initial_states=initial_states,
+            default_lengths=default_lengths,
+            flip_output=flip_output,
             dtype=dtype,
             proj_size=proj_size,
             peepholes=peepholes,
@@ -138,7 +150,7 @@ class GRU(Recurrent):
     reset_after: bool
     activations: tuple[ActivationLike, ...] | None
 
-    _Options = GRUOptions
+    _Options = GRULayerOptions
 
     def __init__(
         self,
@@ -156,11 +168,14 @@ class GRU(Recurrent):
         clip: float | None = None,
         layer_norm: bool = False,
         recurrent_dropout: float = 0.0,
+        initial_states: int = 0,
+        default_lengths: ArrayLike | None = None,
+        flip_output: bool = False,
         dtype: DTypeLike = "float32",
         backend: str | None = None,
         rng: Any = None,
     ) -> None:
-        options = GRUOptions(
+        options = GRULayerOptions(
             input_size=input_size,
             hidden_size=hidden_size,
             num_layers=num_layers,
@@ -172,6 +187,9 @@ class GRU(Recurrent):
             clip=clip,
             layer_norm=layer_norm,
             recurrent_dropout=recurrent_dropout,
+            initial_states=initial_states,
+            default_lengths=default_lengths,
+            flip_output=flip_output,
             dtype=dtype,
             reset_after=reset_after,
             activations=activations,

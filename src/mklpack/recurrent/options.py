@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 
 from .._base import activation_spec, checks
 from .._base.activation_spec import ActivationLike
+from .._base.arrays import as_integers
 from .._base.options import Options, fraction, option, optional
 
 _LSTM_ACTIVATIONS = "sigmoid", "tanh", "tanh"
@@ -25,6 +27,10 @@ def _activations(defaults: tuple[str, ...], name: str, value: Any) -> tuple[Acti
     if not isinstance(value, (tuple, list)) or len(value) != len(defaults):
         raise ValueError(f"{name} must be None or {len(defaults)} activations like {defaults}, got {value!r}")
     return tuple(activation_spec.checked(name, item) for item in value)
+
+
+def _lengths(name: str, value: Any) -> tuple[int, ...]:
+    return tuple(as_integers(name, value, 0, sys.maxsize).tolist())
 
 
 def _roles(roles: list[str], activations: Sequence[ActivationLike]) -> dict[str, Any]:
@@ -44,8 +50,8 @@ class RecurrentOptions(Options):
     reverse: bool = option(checks.flag, False)
     dropout: float = option(fraction, 0.0)
     clip: float | None = option(optional(_clip), None)
-    layer_norm: bool = option(checks.flag, False, since=2)
-    recurrent_dropout: float = option(fraction, 0.0, since=2)
+    layer_norm: bool = option(checks.flag, False)
+    recurrent_dropout: float = option(fraction, 0.0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -97,3 +103,32 @@ class GRUOptions(RecurrentOptions):
     def cell(self) -> dict[str, Any]:
         roles = _roles(["gate", "candidate"], self.activations or _GRU_ACTIVATIONS)
         return {"kind": b"gru", "reset_first": not self.reset_after, **roles}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallOptions(RecurrentOptions):
+    """What a layer does around the engine, as imported models need. PyTorch's modules lack these."""
+
+    initial_states: int = option(partial(checks.integer, minimum=0), 0, rare=True)
+    default_lengths: Any = option(optional(_lengths), None, rare=True)
+    flip_output: bool = option(checks.flag, False, rare=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.flip_output and not self.reverse:
+            raise ValueError("flip_output needs reverse=True")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RNNLayerOptions(CallOptions, RNNOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class LSTMLayerOptions(CallOptions, LSTMOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class GRULayerOptions(CallOptions, GRUOptions):
+    pass

@@ -11,6 +11,7 @@ from .._base import checks
 from .._base.arrays import Array, as_array, as_integers, as_real, compute_into, contiguous
 from .._bindings.numpy import engine
 from .._bindings.numpy.engine import StreamBase, Use
+from . import initial_state
 from .batch import Batch
 from .design import Design, public_state
 
@@ -24,6 +25,11 @@ def check_streamable(layer: Recurrent, batch: Any) -> int:
     if layer.bidirectional or layer.reverse:
         raise ValueError(
             "a stream needs a layer that only runs forward in time, not bidirectional or reverse"
+        )
+    if layer.initial_states > 1 or layer.default_lengths is not None:
+        raise ValueError(
+            "a stream needs a layer that treats all sequences alike, with no default_lengths "
+            "and at most one of initial_states"
         )
     count, design = checks.integer("batch", batch, 0), layer._design
     size = count * design.layers * (design.outputs + design.cells) * design.dtype.itemsize
@@ -54,7 +60,9 @@ class Stream(StreamBase):
         unbatched = count == 1 and any(
             part is not None and as_real("state", part).ndim == 2 for part in parts
         )
-        return self._design.new_state("state", state, count, not unbatched)
+        h, c = self._design.new_state("state", state, count, not unbatched)
+        initial_state.fill(self._layer._current().arrays, state, h, c)
+        return h, c
 
     def _index(self, rows: Any, *, distinct: bool) -> Array:
         """The indices that `rows` stands for."""
@@ -87,8 +95,15 @@ class Stream(StreamBase):
         with Use(self):
             return public_state(self._h.copy(), None if self._c is None else self._c.copy())
 
+    def reset(self, rows: Any = None, state: Any = None) -> None:
+        """Sets those rows, or all, to `state`, which holds only them, or to the layer's initial state."""
+        if self._layer.initial_states:  # the compiled call writes zeros
+            self._checked_reset(rows, state)
+        else:
+            super().reset(rows, state)
+
     def resize(self, batch: int) -> None:
-        """Keeps the first `batch` rows. New ones start from zeros."""
+        """Keeps the first `batch` rows. New ones start from the layer's initial state."""
         with Use(self):
             batch = check_streamable(self._layer, batch)
             h, c = self._new_state(None, batch)

@@ -6,8 +6,8 @@ mistaken for a layer or an array.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,10 @@ import numpy as np
 from .._base.arrays import Array
 from .._base.layer import Layer, from_arrays
 from ..batchnorm import BatchNorm
+from ..convert._chain import Chain
 from ..linear import Linear
 from ..recurrent import GRU, LSTM, RNN
+from ..recurrent.base import Recurrent
 from ._file import DTYPES
 
 Tensors = dict[str, Array]
@@ -29,21 +31,24 @@ _LAYERS: dict[str, type[Layer[Any]]] = {
     "BatchNorm": BatchNorm,
 }
 
+# What a class may have and still behave as its base: a constructor, and the names Python gives any class.
+_INERT = {
+    *("__init__", "__doc__", "__module__", "__dict__", "__weakref__", "__slots__", "__firstlineno__"),
+    *("__static_attributes__", "__annotations__", "__annotate_func__", "__annotations_cache__"),
+    *("__parameters__", "__orig_bases__", "__abstractmethods__", "_abc_impl", "__slotnames__"),
+}
 
-def encode(obj: Any, path: tuple[str | int, ...], tensors: Tensors, versions: set[int]) -> dict[str, Any]:
-    """Return the node for `obj`, which `path` leads to.
 
-    Its arrays are added to `tensors`, and the formats that its layers need to `versions`.
-    """
+def encode(obj: Any, path: tuple[str | int, ...], tensors: Tensors) -> dict[str, Any]:
+    """Return the node for `obj`, which `path` leads to. Its arrays are added to `tensors`."""
     for kind, cls in _LAYERS.items():
         if isinstance(obj, cls):
             config, arrays = obj._export()
-            versions.add(obj._format_version())
-            if type(obj) is not cls and (lost := list(obj._user_attributes())):
-                warnings.warn(
-                    f"{_where(path)} is saved as a plain {kind}, without the attributes {lost} of its "
-                    f"class {type(obj).__name__}",
-                    stacklevel=3,
+            if lost := [*_additions(type(obj), cls), *obj._user_attributes()]:
+                raise TypeError(
+                    f"{_where(path)}, a {type(obj).__name__}, would load as a plain {kind}, without {lost}; "
+                    "save its state_dict() and those values in a dict, and load them into your own object, "
+                    "or use pickle"
                 )
             names = {name: _add(array, (*path, name), tensors) for name, array in arrays.items()}
             return {"layer": {"kind": kind, "config": config, "tensors": names}}
@@ -53,15 +58,34 @@ def encode(obj: Any, path: tuple[str | int, ...], tensors: Tensors, versions: se
         for key in obj:
             if not isinstance(key, str):
                 raise TypeError(f"the keys of {_where(path)} must be strings, got {key!r}")
-        return {"dict": {key: encode(value, (*path, key), tensors, versions) for key, value in obj.items()}}
+        return {"dict": {key: encode(value, (*path, key), tensors) for key, value in obj.items()}}
+    if isinstance(obj, Chain):
+        if lost := [*_additions(type(obj), Chain), *getattr(obj, "__dict__", ())]:
+            raise TypeError(
+                f"{_where(path)} would load as a plain Chain, without {lost}; save a list of its layers"
+            )
+        if not all(isinstance(layer, Recurrent) for layer in obj):
+            raise TypeError(f"{_where(path)} is a Chain, so it must hold only recurrent layers")
+        return {"chain": [encode(layer, (*path, index), tensors) for index, layer in enumerate(obj)]}
     if isinstance(obj, (list, tuple)):
-        return {"list": [encode(value, (*path, index), tensors, versions) for index, value in enumerate(obj)]}
+        return {"list": [encode(value, (*path, index), tensors) for index, value in enumerate(obj)]}
     value = obj.item() if isinstance(obj, (np.bool_, np.integer, np.floating)) else obj
     if value is None or isinstance(value, (str, int, float)):
         return {"value": value}
     raise TypeError(
         f"{_where(path)} must be a layer, a NumPy array or a JSON value, got {type(obj).__name__}"
     )
+
+
+def _additions(cls: type, base: type) -> list[str]:
+    """Return the methods and class attributes that `cls` adds to `base`, or replaces."""
+    added = (vars(parent) for parent in cls.__mro__ if parent not in base.__mro__)
+    return [
+        name
+        for members in added
+        for name, member in members.items()
+        if name not in _INERT and not isinstance(member, MemberDescriptorType)  # a slot counts once it is set
+    ]
 
 
 def _add(array: Array, path: tuple[str | int, ...], tensors: Tensors) -> str:
@@ -93,6 +117,8 @@ def decode(node: Any, tensors: Tensors, backend: str | None) -> Any:
             return {key: decode(item, tensors, backend) for key, item in items.items()}
         case {"list": list(items)}:
             return [decode(item, tensors, backend) for item in items]
+        case {"chain": list(items)}:
+            return Chain(decode(item, tensors, backend) for item in items)
         case {"value": value}:
             return value
     raise ValueError(f"its contents have an entry that is not understood: {node!r:.100}")

@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from .._base.arrays import Array
 from .._base.extras import require
+from . import _checksum
 from ._replacing import replacing
 
 # The types that safetensors and NumPy share.
@@ -27,15 +26,20 @@ _MOST_HEADER_BYTES = 10**8  # safetensors reads no longer one
 
 
 def write(path: Path, tensors: dict[str, Array], metadata: dict[str, str]) -> None:
-    """Write the arrays from where they are. safetensors would copy them, and abort if it could not."""
+    """Write the arrays from where they are, and a checksum. safetensors would copy them, or abort."""
     require("safetensors", extra="storage")  # now, and not when the file is needed again
     # The widest first, so that each is aligned in the file.
     tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
-    header = _header(tensors, metadata)
+    header = _header(tensors, metadata | {_checksum.KEY: _checksum.PLACEHOLDER})
+    checksum = _checksum.Checksum(metadata, tensors)
     with replacing(path) as file:
         file.write(len(header).to_bytes(8, "little") + header)
-        for array in tensors.values():
-            file.write(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
+        for name, array in tensors.items():
+            for piece in _checksum.pieces(array):
+                checksum.add(name, piece)
+                file.write(piece)
+        file.seek(8)
+        file.write(_header(tensors, metadata | {_checksum.KEY: checksum.text()}))
 
 
 def _header(tensors: dict[str, Array], metadata: dict[str, str]) -> bytes:
