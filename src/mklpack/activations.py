@@ -17,8 +17,8 @@ from ._base import checks
 from ._base.activation_spec import parse
 from ._base.arrays import Array, as_real, check_shape, compute_into, contiguous, natural_dtype
 from ._base.backends import get_backend
-from ._bindings.numpy.engine import ACTIVATIONS
-from ._bindings.numpy.pointwise import (
+from ._bindings.numpy.engine import (
+    ACTIVATIONS,
     FROM_OUTPUT,
     LOGARITHM,
     PLAIN,

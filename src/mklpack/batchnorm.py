@@ -16,8 +16,7 @@ from ._base.activation_spec import ActivationLike
 from ._base.arrays import FLOAT64, Array, as_real, check_shape, compute_into, contiguous
 from ._base.layer import Gradients, Layer, Snapshot, Tape, from_arrays
 from ._base.options import Options, fraction, option, optional
-from ._bindings.numpy.engine import Backend, empty
-from ._bindings.numpy.pointwise import Pass, Running
+from ._bindings.numpy.engine import Backend, BatchNormPass, RunningStatistics, empty
 from .linear import Linear
 
 _RUNNING = "running_mean", "running_var", "num_batches_tracked"
@@ -37,9 +36,9 @@ class BatchNormOptions(Options):
     unbiased_running_var: bool = option(checks.flag, True)
 
 
-class BatchNormTape(Tape[Running]):
+class BatchNormTape(Tape[RunningStatistics]):
     _x: Array
-    _pass: Pass
+    _pass: BatchNormPass
 
     @property
     def mean(self) -> Array:
@@ -52,7 +51,7 @@ class BatchNormTape(Tape[Running]):
         return self._pass.statistic(1)
 
 
-class BatchNorm(Layer[Running]):
+class BatchNorm(Layer[RunningStatistics]):
     """y = activation((x - mean) / sqrt(var + eps) * weight + bias), for each channel along `axis`.
 
     x has 2 to 5 axes. `forward` moves each running statistic `momentum` of the way to the batch's;
@@ -125,9 +124,9 @@ class BatchNorm(Layer[Running]):
             raise ValueError(f"num_batches_tracked must be a whole number from 0 to 2**62, got {array}")
         return array.astype(np.int64)
 
-    def _pack(self, arrays: dict[str, Array], backend: Backend) -> Running:
+    def _pack(self, arrays: dict[str, Array], backend: Backend) -> RunningStatistics:
         """Moves the running statistics out of the arrays, which never change."""
-        return Running(*map(arrays.pop, _RUNNING))
+        return RunningStatistics(*map(arrays.pop, _RUNNING))
 
     def _arrays(self) -> dict[str, Array]:
         weights = self._current()
@@ -141,7 +140,9 @@ class BatchNorm(Layer[Running]):
                 arrays[name] = live
         super()._install(arrays, before)
 
-    def _prepare(self, weights: Snapshot[Running], x: Array, use_global_stats: bool) -> Pass:
+    def _prepare(
+        self, weights: Snapshot[RunningStatistics], x: Array, use_global_stats: bool
+    ) -> BatchNormPass:
         shape, axis = x.shape, self.axis
         if not 2 <= x.ndim <= _MOST_AXES:
             raise ValueError(f"x must have 2 to {_MOST_AXES} axes, got shape {shape}")
@@ -155,7 +156,7 @@ class BatchNorm(Layer[Running]):
         axis %= x.ndim
         view = math.prod(shape[:axis]), self.num_features, math.prod(shape[axis + 1 :])
         weight = None if self.fix_gamma else weights.arrays.get("weight")
-        return Pass(
+        return BatchNormPass(
             weights.backend, view, self.eps, weight, weights.arrays.get("bias"), self._activation, running
         )
 

@@ -1,4 +1,4 @@
-"""The stable surface for other Cython extensions: it checks arguments and forwards to the core.
+"""The stable surface for other Cython extensions: it checks arguments and forwards to the engine.
 
 cython_api.pxd documents each function. An _f32 and _f64 pair shares one body, which takes the element's size.
 The parts are included, because an exported function has to be defined in the module that declares it.
@@ -13,9 +13,7 @@ from posix.unistd cimport getpid
 # Cython leaves `from ._bindings.numpy cimport module` out of its dependency file, and a rebuild would then be stale.
 cimport mklpack._bindings.numpy.engine as engine
 cimport mklpack._bindings.interface as core
-cimport mklpack._bindings.numpy.pointwise as pointwise
 from mklpack._bindings.interface cimport ACT_IDENTITY, Activation, Rows, Size, dense, submatrix
-from mklpack._bindings.numpy.pointwise cimport Norm
 
 from ._base import backends
 from .recurrent.base import Recurrent

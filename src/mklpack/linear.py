@@ -15,9 +15,7 @@ from ._base.arrays import Array, as_real, check_shape, compute_into, contiguous,
 from ._base.layer import Gradients, Snapshot, Tape
 from ._base.options import Options, option, optional
 from ._base.quantizable import Quantizable
-from ._bindings.numpy import engine
-from ._bindings.numpy.engine import Backend, Packed, empty
-from ._bindings.numpy.pointwise import activation_gradient
+from ._bindings.numpy.engine import Backend, PackedMatrix, empty
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,26 +27,13 @@ class LinearOptions(Options):
     flatten: bool = option(checks.flag, False)
 
 
-class _Packing:
-    def __init__(self, weight: Array, backend: Backend) -> None:
-        self._weight, self._backend = weight, backend
-        self._backward: Packed | None = None
-        self.forward = Packed(backend, weight, True)
-
-    def backward(self) -> Packed:
-        """Packed on first use: inference never needs it."""
-        if self._backward is None:
-            self._backward = Packed(self._backend, self._weight, False)
-        return self._backward
-
-
-class LinearTape(Tape[_Packing]):
+class LinearTape(Tape[PackedMatrix]):
     _x: Array  # (rows, in_features)
     _z: Array | None  # before the activation
     _shapes: tuple[tuple[int, ...], tuple[int, ...]]  # of x and y
 
 
-class Linear(Quantizable[_Packing]):
+class Linear(Quantizable[PackedMatrix]):
     """y = activation(x @ weight.T + bias), over the last axis of x.
 
     `weight` is (out_features, in_features). With `flatten`, all axes after the first together are the input.
@@ -100,8 +85,8 @@ class Linear(Quantizable[_Packing]):
         checks.fits_memory(f"in_features={self.in_features} by out_features={self.out_features}", size)
         return self._uniform(rng, self.in_features**-0.5)
 
-    def _pack(self, arrays: dict[str, Array], backend: Backend) -> _Packing:
-        return _Packing(arrays["weight"], backend)
+    def _pack(self, arrays: dict[str, Array], backend: Backend) -> PackedMatrix:
+        return PackedMatrix(backend, arrays["weight"], True)
 
     def _output_shape(self, x: Array) -> tuple[int, ...]:
         if not self.flatten:
@@ -114,24 +99,15 @@ class Linear(Quantizable[_Packing]):
             )
         return len(x), self.out_features
 
-    def _run(self, weights: Snapshot[_Packing], x: Array, y: Array, z: Array | None = None) -> None:
+    def _run(self, weights: Snapshot[PackedMatrix], x: Array, y: Array, z: Array | None = None) -> None:
         y = y.reshape(len(x), self.out_features)
-        engine.matmul(
-            weights.packed.forward,
-            x,
-            y if z is None else z,
-            bias=weights.arrays.get("bias"),
-            activation=self._activation,
-            activated=None if z is None else y,
-        )
+        weights.packed.forward(x, y, weights.arrays.get("bias"), self._activation, z=z)
 
     def __call__(self, x: ArrayLike, out: Array | None = None) -> Array:
         """(..., in_features) to (..., out_features)."""
         weights = self._current()
         if not self.flatten:
-            y = engine.try_matmul(
-                weights.packed.forward, x, out, weights.arrays.get("bias"), self._activation
-            )
+            y = weights.packed.try_forward(x, out, weights.arrays.get("bias"), self._activation)
             if y is not None:
                 return y
         x = as_real("x", x)
@@ -142,6 +118,7 @@ class Linear(Quantizable[_Packing]):
     def forward(self, x: ArrayLike) -> tuple[Array, LinearTape]:
         """The output, and the tape for `backward`."""
         tape = LinearTape(self, self._require_float("forward"))
+        self._require_trainable()
         x = as_real("x", x)
         y = empty(self._output_shape(x), self.dtype)
         tape._shapes = x.shape, y.shape
@@ -161,17 +138,17 @@ class Linear(Quantizable[_Packing]):
     ) -> Gradients:
         """The gradients of x and the parameters, given that of the output."""
         self._check_backward(tape, param_grad, accumulate_into)
-        weights, (x_shape, y_shape) = tape._weights, tape._shapes
-        dz = contiguous(check_shape("dy", as_real("dy", dy), y_shape), self.dtype).reshape(
-            -1, self.out_features
+        x_shape, y_shape = tape._shapes
+        dy = contiguous(check_shape("dy", as_real("dy", dy), y_shape), self.dtype)
+        dx = empty(x_shape, self.dtype) if checks.flag("input_grad", input_grad) else None
+        params = {name: empty(shape, self.dtype) for name, shape in self._shapes() if param_grad}
+        tape._weights.packed.backward(
+            tape._x,
+            tape._z,
+            self._activation,
+            dy.reshape(-1, self.out_features),
+            None if dx is None else dx.reshape(tape._x.shape),
+            params.get("weight"),
+            params.get("bias"),
         )
-        if tape._z is not None and self._activation:
-            dz = activation_gradient(weights.backend, self._activation, tape._z, dz)
-        dx = params = None
-        if checks.flag("input_grad", input_grad):
-            dx = empty(x_shape, self.dtype)
-            engine.matmul(weights.packed.backward(), dz, dx.reshape(tape._x.shape))
-        if param_grad:
-            params = {name: empty(shape, self.dtype) for name, shape in self._shapes()}
-            engine.dense_gradients(weights.backend, dz, tape._x, params["weight"], params.get("bias"))
-        return self._gradients(dx, None, params, accumulate_into)
+        return self._gradients(dx, None, params if param_grad else None, accumulate_into)

@@ -1,23 +1,17 @@
 """A matrix packed once for many products."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import ArrayLike
 
 from ._base import backends, checks
 from ._base.arrays import Array, DType, as_real, check_shape, compute_into, contiguous, copy_of, natural_dtype
 from ._base.closing import Closeable
-from ._bindings.numpy import engine
-from ._bindings.numpy.engine import Packed
+from ._bindings.numpy.engine import PackedMatrix
 
 
-class _Matrix(NamedTuple):
-    plain: Array  # packed bytes cannot travel, so pickling needs this
-    packed: Packed
-
-
-class PackedWeight(Closeable[_Matrix]):
+class PackedWeight(Closeable[PackedMatrix]):
     """The right-hand side of `a @ b`, laid out for the processor.
 
     `b` is (K, M), or (M, K) with `transpose`. It is copied.
@@ -38,10 +32,10 @@ class PackedWeight(Closeable[_Matrix]):
             self._shape: tuple[int, int] = b.T.shape if transpose else b.shape
             self._weights = self._pack(b)
 
-    def _pack(self, b: Array) -> _Matrix:
+    def _pack(self, b: Array) -> PackedMatrix:
         checks.fits_memory("b", 2 * b.size * self._dtype.itemsize)
-        plain = copy_of(b, self._dtype)
-        return _Matrix(plain, Packed(backends.find(self._backend, self._dtype), plain, self._transpose))
+        backend = backends.find(self._backend, self._dtype)
+        return PackedMatrix(backend, copy_of(b, self._dtype), self._transpose)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -59,12 +53,12 @@ class PackedWeight(Closeable[_Matrix]):
     @property
     def nbytes(self) -> int:
         """The size of the packed buffer. MKL asks for megabytes that it never touches; they count here."""
-        return self._current().packed.nbytes
+        return self._current().nbytes
 
     def matmul(self, a: ArrayLike, *, out: Array | None = None, accumulate: bool = False) -> Array:
         """(..., K) to (..., M). With `accumulate`, the product is added to `out`."""
-        packed = self._current().packed
-        if accumulate is False and (product := engine.try_matmul(packed, a, out)) is not None:
+        packed = self._current()
+        if accumulate is False and (product := packed.try_forward(a, out)) is not None:
             return product
         k, m = self._shape
         a = as_real("a", a)
@@ -76,7 +70,7 @@ class PackedWeight(Closeable[_Matrix]):
         left = contiguous(a, self._dtype).reshape(rows, k)
 
         def compute(target: Array) -> None:
-            engine.matmul(packed, left, target.reshape(rows, m), accumulate=accumulate)
+            packed.forward(left, target.reshape(rows, m), accumulate=accumulate)
 
         return compute_into(out, (*a.shape[:-1], m), self._dtype, (left,), compute, reads_out=accumulate)
 
@@ -85,11 +79,11 @@ class PackedWeight(Closeable[_Matrix]):
 
     def repack(self, b: ArrayLike) -> None:
         """Replaces the matrix with another of the same shape, laid out as the first was."""
-        self._replace(self._pack(check_shape("b", as_real("b", b), self._current().plain.shape)))
+        self._replace(self._pack(check_shape("b", as_real("b", b), self._current().values.shape)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            "b": self._current().plain.copy(),
+            "b": self._current().values.copy(),
             "transpose": self._transpose,
             "backend": self._backend,
             "attributes": self._user_attributes(),

@@ -13,7 +13,6 @@ cdef extern from "_engine/kernels/kernels.h" nogil:
     enum:
         ACT_IDENTITY, ACT_RELU, ACT_TANH, ACT_SQRT, ACT_ABS, ACT_SIGMOID, ACT_SILU, ACT_SOFTPLUS
         ACT_LEAKY_RELU, ACT_ELU, ACT_HARD_SIGMOID, ACT_GELU, ACT_GELU_TANH
-        MATH_INV_SQRT
 
     ctypedef struct Activation:
         int kind
@@ -21,21 +20,11 @@ cdef extern from "_engine/kernels/kernels.h" nogil:
 
     ctypedef void (*VectorMath)(int, const void*, void*, Size) noexcept nogil
 
-    ctypedef struct ActivationKernels:
-        void (*forward)(const Activation*, VectorMath, const void*, void*, Size) noexcept nogil
-        void (*backward)(const Activation*, VectorMath, const void*, const void*, const void*, void*,
-                         Size) noexcept nogil
-
     ctypedef struct Format
     ctypedef struct MklKernels
-    cdef struct SoftmaxKernels
-    cdef struct NormKernels
 
     ctypedef struct Kernels:
         Size itemsize
-        const ActivationKernels* activations
-        const SoftmaxKernels* softmax
-        const NormKernels* norm
 
     ctypedef struct InstructionSet:
         const char* name
@@ -50,6 +39,7 @@ cdef extern from "_engine/system/blocks.h" nogil:
     size_t mp_block_bytes(const void*)
     void mp_block_free(void*)
     void mp_block_empty_cache()
+    void mp_advise_huge_pages(void*, size_t)
 
 
 cdef extern from "_engine/system/team.h" nogil:
@@ -80,7 +70,7 @@ cdef extern from "_engine/engine.h" nogil:
     enum:
         MP_OK, MP_NO_MEMORY, MP_STOPPED
         MP_NATIVE, MP_MKL
-        MP_FULL, MP_BFLOAT16, MP_INT8, MP_INT16
+        MP_FULL, MP_BFLOAT16, MP_INT8, MP_INT16, MP_PRECISIONS
         PARAMETER_COUNT
 
     ctypedef struct Backend:
@@ -95,9 +85,20 @@ cdef extern from "_engine/engine.h" nogil:
     void mp_install_mkl(const MklKernels**)
     Backend mp_backend(int which, Size itemsize, int precision)
 
+    # weights/weights.h
+
     ctypedef struct Matrix:
         Backend backend
         Size k, units, blocks, block_bytes
+
+    ctypedef struct WeightMatrix:
+        Matrix matrix
+        bint descending
+
+    WeightMatrix mp_weight_matrix(Backend, Rows values, bint transposed, Size inputs, Size outputs)
+    int mp_weight_matrix_pack(WeightMatrix*, const Threads*)
+    size_t mp_weight_matrix_bytes(const WeightMatrix*)
+    void mp_weight_matrix_free(WeightMatrix*)
 
     ctypedef struct Dense:
         Size rows
@@ -110,8 +111,94 @@ cdef extern from "_engine/engine.h" nogil:
     int mp_matrix_pack(Matrix*, const Threads*)
     void mp_matrix_free(Matrix*)
     int mp_multiply(const Matrix*, const Dense*, const Threads*)
-    int mp_dense_gradients(const Backend*, Size rows, Size m, Size n, Rows a, Rows b, void* weight, void* bias,
-                           const Threads*)
+
+    # operators/dense/dense.h
+
+    ctypedef struct DenseCall:
+        Size rows
+        Rows x, y, z
+        const void* bias
+        Activation activation
+        bint accumulate
+
+    ctypedef struct DenseGradients:
+        Size rows
+        Rows x, z, dy, dx
+        Activation activation
+        void* dweight
+        void* dbias
+
+    int mp_dense_forward(const WeightMatrix*, const DenseCall*, const Threads*)
+    int mp_dense_backward(const WeightMatrix*, const DenseGradients*, const Threads*)
+
+    # operators/norm/norm.h
+
+    ctypedef struct NormDescription:
+        Backend backend
+        Size outer, channels, inner
+        double eps
+        const void* weight
+        const void* bias
+        Activation activation
+
+    ctypedef struct NormStatistics:
+        double* mean
+        double* var
+        bint of_batch
+
+    int mp_batch_norm_forward(const NormDescription*, const NormStatistics*, const void* x, void* y, void* copy,
+                              const Threads*)
+    int mp_batch_norm_backward(const NormDescription*, const NormStatistics*, const void* x, const void* dy, void* dx,
+                               void* dweight, void* dbias, const Threads*)
+    void mp_batch_norm_read_running(const NormDescription*, const NormStatistics*, const void* mean, const void* var)
+    void mp_batch_norm_update_running(const NormDescription*, const NormStatistics*, double momentum, bint unbiased,
+                                      void* mean, void* var)
+    int mp_group_norm_forward(const NormDescription*, Size groups, const void* x, void* y, const Threads*)
+
+    # operators/pointwise/pointwise.h
+
+    enum:
+        SOFTMAX_PLAIN, SOFTMAX_LOGARITHM, SOFTMAX_FROM_OUTPUT
+
+    ctypedef struct SoftmaxDescription:
+        Size outer, length, inner
+        int form
+
+    int mp_activation_forward(const Backend*, const Activation*, const void* x, void* y, Size count, const Threads*)
+    int mp_activation_forward_rows(const Backend*, const Activation*, Rows x, Rows y, Size rows, Size length,
+                                   const Threads*)
+    int mp_activation_backward(const Backend*, const Activation*, const void* x, const void* y, const void* dy,
+                               void* dx, Size count, const Threads*)
+    int mp_softmax(const Backend*, const SoftmaxDescription*, const void* x, const void* dy, void* out, const Threads*)
+
+    # rules/rules.h
+
+    enum:
+        MP_RECURRENT, MP_DENSE, MP_CONVOLUTION, MP_NORM, MP_POINTWISE, MP_POOLING
+        MP_PYTORCH, MP_ONNX_RUNTIME
+
+    ctypedef struct PrecisionQuestion:
+        int kind, asked
+        Size inputs, outputs
+        bint raw, even_if_slower
+
+    ctypedef struct PrecisionAnswer:
+        int precision
+        const char* reason
+
+    ctypedef struct WorthQuestion:
+        int host, kind, precision
+        bint live, training, saves_more
+        Size rows, inputs, outputs, taps, stride, dilation, groups
+        bint transposed
+
+    const char* mp_precision_name(int precision)
+    PrecisionAnswer mp_choose_precision(const PrecisionQuestion*)
+    const char* mp_reason_to_leave(const WorthQuestion*)
+    bint mp_host_products_are_tuned()
+    void mp_set_host_products_are_tuned(bint)
+
+    # operators/recurrent/recurrent.h
 
     ctypedef struct RecurrentDescription:
         const char* kind
@@ -136,6 +223,8 @@ cdef extern from "_engine/engine.h" nogil:
         const Size* sequence_starts
         const Size* step_starts
         const Size* state_rows
+
+    Size mp_first_bad_length(const Batch*)
 
     ctypedef struct Series:
         char* data

@@ -7,9 +7,15 @@ interleave = compiler.get_supported_arguments('-fschedule-insns', '-fsched-press
 in_order = compiler.get_supported_arguments('-fno-schedule-insns')  # for Arm, the default is to interleave
 
 # Each operator adds its sources, and any unit of kernels that it has: name: [sources, compiler flags].
-engine_sources = files('weights/backend.cpp', 'weights/matrix.cpp')
+engine_sources = files(
+  'rules/precision.cpp', 'rules/worth.cpp', 'weights/backend.cpp', 'weights/matrix.cpp', 'weights/weights.cpp',
+)
 kernel_units = {}
-foreach operator : ['convolution', 'dense', 'pooling', 'recurrent', 'scan']
+operators = [
+  'convolution', 'cross_entropy', 'dense', 'formula', 'gating', 'norm', 'padding', 'pointwise', 'pooling', 'recurrent',
+  'scan',
+]
+foreach operator : operators
   subdir('operators' / operator)
 endforeach
 subdir('system')

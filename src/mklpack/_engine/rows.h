@@ -32,7 +32,13 @@ constexpr Size stride_for(Size bytes) {
 inline char* row_at(Rows m, Size row) { return m.data + row * m.stride; }
 
 // The part of a matrix that starts at `row`, `offset` bytes in. What is absent stays so.
-inline Rows submatrix(Rows m, Size row, Size offset = 0) { return {m.data ? row_at(m, row) + offset : nullptr, m.stride}; }
+inline Rows submatrix(Rows m, Size row, Size offset = 0) {
+    return {m.data ? row_at(m, row) + offset : nullptr, m.stride};
+}
+
+// So many bytes into an array. What is absent stays so.
+inline char* bytes_on(void* data, Size bytes) { return data ? static_cast<char*>(data) + bytes : nullptr; }
+inline const char* bytes_on(const void* data, Size bytes) { return bytes_on(const_cast<void*>(data), bytes); }
 
 // From NULL, zeros.
 inline void copy_row(char* to, const char* from, Size bytes) {

@@ -19,9 +19,12 @@ cdef int activate(int kind, double alpha, double beta, const void* x, const void
     cdef Activation f = Activation(kind, alpha, beta)  # the kernels number the kinds in the same way
     cdef core.Backend found
     cdef int status = check_elementwise(x, dy, out, count, itemsize) or find(&found, backend, itemsize)
-    if not status:
-        pointwise.activate(&found, &f, x, dy, out, count)
-    return status
+    if status:
+        return status
+    cdef core.Threads threads = engine.own_threads(False)
+    if dy:
+        return status_of(core.mp_activation_backward(&found, &f, x, NULL, dy, out, count, &threads))
+    return status_of(core.mp_activation_forward(&found, &f, x, out, count, &threads))
 
 
 cdef int activation_f32(int kind, double alpha, double beta, const float* x, float* y, Py_ssize_t count,
@@ -51,9 +54,10 @@ cdef int softmax(const void* x, const void* dy, void* out, Size outer, Size leng
                        or find(&found, backend, itemsize))
     if status:
         return status
-    if pointwise.softmax(&found, logarithm != 0, x, dy, out, outer, length, inner, False):
-        return STATUS_NO_MEMORY
-    return STATUS_OK
+    cdef core.Threads threads = engine.own_threads(False)
+    cdef core.SoftmaxDescription description = core.SoftmaxDescription(
+        outer, length, inner, core.SOFTMAX_LOGARITHM if logarithm else core.SOFTMAX_PLAIN)
+    return status_of(core.mp_softmax(&found, &description, x, dy, out, &threads))
 
 
 cdef int softmax_f32(const float* x, float* y, Py_ssize_t outer, Py_ssize_t length, Py_ssize_t inner,

@@ -56,6 +56,7 @@ cdef int report_sizes(Py_ssize_t** results, const Py_ssize_t* sizes, int count) 
 cdef engine.Weights weights_of(object layer):
     if not isinstance(layer, Recurrent):
         raise TypeError(f"layer must be an mklpack RNN, LSTM or GRU, got {type(layer).__name__}")
+    layer._require_plain_calls("the Cython interface")
     return layer._current().packed
 
 

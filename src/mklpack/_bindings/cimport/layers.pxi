@@ -91,8 +91,8 @@ cdef Version* acquire(const Layer* shared, Version* replacement) noexcept nogil:
 cdef Layer* layer_new(object layer) except NULL:
     cdef engine.Weights weights = weights_of(layer)
     cdef bytes values = b"".join(weights.arrays)
-    cdef Layer made = Layer(NULL, 0, layer.precision is None, not (layer.bidirectional or layer.reverse),
-                            layer.dropout, layer.recurrent_dropout)
+    cdef Layer made = Layer(NULL, 0, layer.precision is None and not layer._untrainable,
+                            not (layer.bidirectional or layer.reverse), layer.dropout, layer.recurrent_dropout)
     cdef Layer* result = <Layer*>calloc(1, sizeof(Layer))
     made.current = new_version(weights.stack.stack, <const char*>values) if result else NULL
     if not made.current:
@@ -169,9 +169,8 @@ cdef int find_states(const core.Sizes* sizes, Size batch, void* h, void* c, Exte
 
 
 cdef int forward_on(const Layer* layer, Version* v, core.RecurrentCall* call, Extent x, Extent y,
-                    const unsigned char* resets,
-                    void* h, void* c, Tape** tape) noexcept nogil:
-    cdef Size n, batch = call.batch.count
+                    const unsigned char* resets, void* h, void* c, Tape** tape) noexcept nogil:
+    cdef Size batch = call.batch.count
     cdef core.Threads threads = engine.own_threads(False)
     cdef Extent[6] arrays
     if v.sizes.itemsize != x.itemsize:
@@ -182,9 +181,8 @@ cdef int forward_on(const Layer* layer, Version* v, core.RecurrentCall* call, Ex
         return status
     if (tape and not layer.trains) or (resets and not layer.runs_forward):
         return STATUS_BAD_ARGUMENT
-    for n in range(batch if call.batch.lengths else 0):
-        if not 0 <= call.batch.lengths[n] <= call.batch.steps:
-            return STATUS_BAD_ARGUMENT
+    if core.mp_first_bad_length(&call.batch) >= 0:
+        return STATUS_BAD_ARGUMENT
     arrays[2], arrays[3] = y, x
     arrays[4], arrays[5] = vector(call.batch.lengths, batch, sizeof(Size)), vector(resets, x.rows, 1)
     if clashes(arrays, 6, 3):

@@ -1,11 +1,7 @@
 # Packed weights.
 
 cdef struct Weight:
-    core.Matrix matrix
-    int descending  # the order of the last product; it changes no result
-
-cdef enum:
-    TURNING_BYTES = 256 * 1024  # a smaller weight stays in cache whichever way it is walked
+    core.WeightMatrix weights
 
 
 cdef Weight* pack(const void* b, Size k, Size m, Size ldb, bint transpose, int backend, Size itemsize) noexcept nogil:
@@ -17,8 +13,8 @@ cdef Weight* pack(const void* b, Size k, Size m, Size ldb, bint transpose, int b
     cdef Weight* w = <Weight*>calloc(1, sizeof(Weight))
     if not w:
         return NULL
-    w.matrix = core.mp_matrix(found, rows_in(source), transpose != 0, k, m, 1)
-    if core.mp_matrix_pack(&w.matrix, &threads):
+    w.weights = core.mp_weight_matrix(found, rows_in(source), transpose != 0, k, m)
+    if core.mp_weight_matrix_pack(&w.weights, &threads):
         free(w)
         return NULL
     return w
@@ -34,11 +30,11 @@ cdef Weight* weight_pack_f64(const double* b, Py_ssize_t k, Py_ssize_t m, Py_ssi
     return pack(b, k, m, ldb, transpose, backend, 8)
 
 
-cdef int matmul(Weight* w, const void* a, Size rows, Size lda, void* c, Size ldc, bint accumulate,
+cdef int matmul(const Weight* w, const void* a, Size rows, Size lda, void* c, Size ldc, bint accumulate,
                 Size itemsize) noexcept nogil:
     if not w:
         return STATUS_NULL_POINTER
-    cdef const core.Matrix* weight = &w.matrix
+    cdef const core.Matrix* weight = &w.weights.matrix
     if weight.backend.kernels.itemsize != itemsize:
         return STATUS_WRONG_DTYPE
     cdef Extent left = matrix(a, rows, weight.k, lda, itemsize), out = matrix(c, rows, weight.units, ldc, itemsize)
@@ -48,25 +44,22 @@ cdef int matmul(Weight* w, const void* a, Size rows, Size lda, void* c, Size ldc
     if overlap(left, out):
         return STATUS_OVERLAP
     cdef core.Threads threads = engine.own_threads(False)
-    cdef core.Dense product = core.Dense(rows, rows_in(left), rows_in(out), dense(NULL, 0), NULL,
-                                         Activation(ACT_IDENTITY, 0, 0), accumulate != 0, False)
-    if weight.k * weight.units * itemsize >= TURNING_BYTES:
-        product.descending = not atomic_load(&w.descending, RELAXED)
-        atomic_store(&w.descending, product.descending, RELAXED)
-    return status_of(core.mp_multiply(weight, &product, &threads))
+    cdef core.DenseCall call = core.DenseCall(rows, rows_in(left), rows_in(out), dense(NULL, 0), NULL,
+                                              Activation(ACT_IDENTITY, 0, 0), accumulate != 0)
+    return status_of(core.mp_dense_forward(&w.weights, &call, &threads))
 
 
 cdef int weight_matmul_f32(const Weight* w, const float* a, Py_ssize_t rows, Py_ssize_t lda,
                            float* c, Py_ssize_t ldc, bint accumulate) noexcept nogil:
-    return matmul(<Weight*>w, a, rows, lda, c, ldc, accumulate, 4)
+    return matmul(w, a, rows, lda, c, ldc, accumulate, 4)
 
 
 cdef int weight_matmul_f64(const Weight* w, const double* a, Py_ssize_t rows, Py_ssize_t lda,
                            double* c, Py_ssize_t ldc, bint accumulate) noexcept nogil:
-    return matmul(<Weight*>w, a, rows, lda, c, ldc, accumulate, 8)
+    return matmul(w, a, rows, lda, c, ldc, accumulate, 8)
 
 
 cdef void weight_free(Weight* w) noexcept nogil:
     if w:
-        core.mp_matrix_free(&w.matrix)
+        core.mp_weight_matrix_free(&w.weights)
         free(w)

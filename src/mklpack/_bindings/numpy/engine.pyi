@@ -13,6 +13,10 @@ FULL: int
 BFLOAT16: int
 INT8: int
 INT16: int
+PLAIN: int
+LOGARITHM: int
+FROM_OUTPUT: int
+PRECISIONS: dict[str, int]
 ACTIVATIONS: dict[str, int]
 PARAMETERS: tuple[str, ...]
 
@@ -38,25 +42,85 @@ def is_being_edited(open_edits: dict[int, Any], process: int) -> bool: ...
 class Backend:
     def __init__(self, which: int, itemsize: int, precision: int = ...) -> None: ...
 
-class Packed:
-    def __init__(self, backend: Backend, b: Array, transposed: bool) -> None: ...
+def choose_precision(
+    kind: str, asked: str, inputs: int, outputs: int, *, raw: bool = ..., even_if_slower: bool = ...
+) -> tuple[str, str | None]: ...
+def reason_to_leave(
+    host: str,
+    kind: str,
+    *,
+    precision: str = ...,
+    live: bool = ...,
+    training: bool = ...,
+    saves_more: bool = ...,
+    rows: int = ...,
+    inputs: int = ...,
+    outputs: int = ...,
+    taps: int = ...,
+    stride: int = ...,
+    dilation: int = ...,
+    groups: int = ...,
+    transposed: bool = ...,
+) -> str | None: ...
+def set_host_products_are_tuned(tuned: bool) -> None: ...
+
+class PackedMatrix:
+    values: Array
+    def __init__(self, backend: Backend, values: Array, transposed: bool) -> None: ...
     @property
     def nbytes(self) -> int: ...
+    def forward(
+        self,
+        x: Array,
+        y: Array,
+        bias: Array | None = ...,
+        activation: _Code | None = ...,
+        *,
+        z: Array | None = ...,
+        accumulate: bool = ...,
+    ) -> None: ...
+    def try_forward(
+        self, x: object, out: object, bias: Array | None = ..., activation: _Code | None = ...
+    ) -> Array | None: ...
+    def backward(
+        self,
+        x: Array,
+        z: Array | None,
+        activation: _Code | None,
+        dy: Array,
+        dx: Array | None,
+        dweight: Array | None,
+        dbias: Array | None,
+    ) -> None: ...
 
-def matmul(
-    packed: Packed,
-    a: Array,
-    out: Array,
-    *,
-    accumulate: bool = ...,
-    bias: Array | None = ...,
-    activation: _Code | None = ...,
-    activated: Array | None = ...,
-) -> None: ...
-def try_matmul(
-    packed: Packed, a: object, out: object, bias: Array | None = ..., activation: _Code | None = ...
-) -> Array | None: ...
-def dense_gradients(backend: Backend, dz: Array, x: Array, weight: Array, bias: Array | None) -> None: ...
+def try_activation(on_mkl: bool, code: _Code, x: object, dy: object, out: object) -> Array | None: ...
+def try_from_output(on_mkl: bool, code: _Code, y: object, dy: object, out: object) -> Array | None: ...
+def try_softmax(on_mkl: bool, code: tuple[int, int], x: object, dy: object, out: object) -> Array | None: ...
+
+class RunningStatistics:
+    mean: Array
+    var: Array
+    batches: Array
+    def __init__(self, mean: Array, var: Array, batches: Array) -> None: ...
+    def copies(self) -> list[Array]: ...
+
+class BatchNormPass:
+    def __init__(
+        self,
+        backend: Backend,
+        shape: tuple[int, int, int],
+        eps: float,
+        weight: Array | None,
+        bias: Array | None,
+        activation: _Code,
+        running: RunningStatistics | None,
+    ) -> None: ...
+    def statistic(self, which: int) -> Array: ...
+    def forward(self, x: Array, y: Array, copy: Array | None = ...) -> None: ...
+    def backward(
+        self, x: Array, dy: Array, dx: Array | None, dweight: Array | None, dbias: Array | None
+    ) -> None: ...
+    def update(self, running: RunningStatistics, momentum: float | None, unbiased: bool) -> None: ...
 
 class Stack:
     def __init__(

@@ -4,8 +4,9 @@ The parts are included, because every module more costs seconds to compile and t
 """
 
 cimport cython
+cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset, strcpy
 
 import os
@@ -13,10 +14,14 @@ import weakref
 
 cnp.import_array()
 
+include "arrays.pxi"
 include "backends.pxi"
 include "threads.pxi"
 include "memory.pxi"
 include "edits.pxi"
-include "products.pxi"
+include "rules.pxi"
+include "dense.pxi"
+include "norm.pxi"
+include "pointwise.pxi"
 include "stacks.pxi"
 include "streams.pxi"

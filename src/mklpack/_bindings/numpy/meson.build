@@ -1,5 +1,5 @@
 # name: what it needs beyond its own .pyx
-modules = {'engine': on_the_engine, 'pointwise': on_the_engine}
+modules = {'engine': on_the_engine}
 
 mkl = get_option('mkl').require(x86, error_message: 'MKL exists only for x86-64')
 mkl_paths = mkl.allowed() ? run_command(py, meson.project_source_root() / 'tools/find_mkl.py', check: true).stdout().splitlines() : []

@@ -20,11 +20,8 @@ template <class T> void multiply_plain(const Plain* plain, const Product* produc
 template <class T> void column_sums(Rows a, Rows b, Size rows, Size m, double* totals);
 
 // Each operator's own table.
-template <class T> const RecurrentKernels* recurrent_kernels();
-template <class T> const SoftmaxKernels* softmax_kernels();
-template <class T> const NormKernels* norm_kernels();
-template <class T> const ConvolutionKernels* convolution_kernels();
-template <class T> const PoolingKernels* pooling_kernels();
-template <class T> const ScanKernels* scan_kernels();
+#define MKLPACK_DECLARE(Table, name) template <class T> const Table* name##_kernels();
+MKLPACK_OPERATOR_TABLES(MKLPACK_DECLARE)
+#undef MKLPACK_DECLARE
 
 }  // namespace MKLPACK_ISA

@@ -1,4 +1,4 @@
-/* What the core sees of the kernels: plain C tables of single-threaded functions.
+/* What the engine sees of the kernels: plain C tables of single-threaded functions.
  *
  * A table serves one element type, so data travel as void pointers. Every stride counts bytes.
  * No kernel allocates, locks, or touches memory outside the extent that it is given. */
@@ -68,7 +68,7 @@ enum { MP_FULL, MP_BFLOAT16, MP_INT8, MP_INT16, MP_PRECISIONS };
 typedef struct {
     ptrdiff_t block_columns; /* the narrowest block that this format runs well on */
     size_t (*packed_bytes)(ptrdiff_t k, ptrdiff_t m);
-    /* b is (k, m), or (m, k) if transposed, as a narrow format needs. Returns non-zero if memory ran out. */
+    /* b is (k, m), or (m, k) if transposed, which a narrow format needs. Returns non-zero if memory ran out. */
     int (*pack)(Rows b, int transposed, ptrdiff_t k, ptrdiff_t m, void* packed);
     /* Formats that need their left operand narrowed first; both NULL for the others. */
     ptrdiff_t (*narrow_stride)(ptrdiff_t k);
@@ -86,6 +86,9 @@ typedef struct {
     ptrdiff_t k, gates, all_units, unit, units;
 } Plain;
 
+/* A product on one gate's weights as they are. Its packed, k and m are not read. No size is 0. */
+typedef void (*UnpackedProduct)(const Plain* plain, const Product* product);
+
 /* c (m, n) = the transpose of a (rows, m) times b (rows, n), plus c itself with `accumulate`. No size is 0. */
 typedef struct {
     ptrdiff_t rows, m, n;
@@ -102,9 +105,21 @@ typedef struct {
     const Format* narrow[MP_PRECISIONS]; /* NULL for the full one */
     OuterProduct outer[2];
     VectorMath math[2];
+    UnpackedProduct unpacked[2];
 } MklKernels;
 
 /* ---- One instruction set ---- */
+
+/* The operators that have a table of kernels. Each is a member of Kernels, which name_kernels<T>() supplies. */
+#define MKLPACK_OPERATOR_TABLES(each)        \
+    each(ConvolutionKernels, convolution)    \
+    each(CrossEntropyKernels, cross_entropy) \
+    each(FormulaKernels, formula)            \
+    each(NormKernels, norm)                  \
+    each(PoolingKernels, pooling)            \
+    each(RecurrentKernels, recurrent)        \
+    each(ScanKernels, scan)                  \
+    each(SoftmaxKernels, softmax)
 
 typedef struct {
     ptrdiff_t itemsize, lanes;
@@ -118,12 +133,9 @@ typedef struct {
     /* to (columns, rows) = the transpose of from (rows, columns). */
     void (*transpose)(Rows from, ptrdiff_t rows, ptrdiff_t columns, Rows to);
     const ActivationKernels* activations;
-    const struct RecurrentKernels* recurrent;
-    const struct SoftmaxKernels* softmax;
-    const struct NormKernels* norm;
-    const struct ConvolutionKernels* convolution;
-    const struct PoolingKernels* pooling;
-    const struct ScanKernels* scan;
+#define MKLPACK_MEMBER(Table, name) const struct Table* name;
+    MKLPACK_OPERATOR_TABLES(MKLPACK_MEMBER)
+#undef MKLPACK_MEMBER
 } Kernels;
 
 typedef struct {

@@ -5,13 +5,14 @@
 namespace MKLPACK_ISA {
 namespace {
 
+#define MKLPACK_ENTRY(Table, name) name##_kernels<T>(),
+
 template <class T>
 const Kernels* kernels_of() {
     static constexpr ActivationKernels activations{activate<T>, activate_backward<T>};
     static const Kernels kernels{sizeof(T), lanes<T>, float_format<T>(), outer_product<T>, pack_plain<T>,
                                  multiply_plain<T>, column_sums<T>, transpose_matrix<T>, &activations,
-                                 recurrent_kernels<T>(), softmax_kernels<T>(), norm_kernels<T>(),
-                                 convolution_kernels<T>(), pooling_kernels<T>(), scan_kernels<T>()};
+                                 MKLPACK_OPERATOR_TABLES(MKLPACK_ENTRY)};
     return &kernels;
 }
 

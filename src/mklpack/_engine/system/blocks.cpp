@@ -140,3 +140,9 @@ void mp_block_empty_cache() {
     malloc_trim(0);  // the small blocks went back to malloc, which keeps them too
 #endif
 }
+
+void mp_advise_huge_pages(void* data, size_t bytes) {
+    const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+    const uintptr_t first = (start + huge_page - 1) & -huge_page, end = (start + bytes) & -huge_page;
+    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+}

@@ -32,6 +32,27 @@ void interleave_gates(const Matrix& w, Size unit, Size units, Rows out) {
     }
 }
 
+void cut_into_blocks(Matrix& w) {
+    w.block_units = w.backend.format->block_columns / (w.gates == 3 ? 4 : w.gates);
+    w.blocks = divide_up(w.units, w.block_units);
+}
+
+bool allocate(Matrix& w) {
+    if ((double(w.k) + 16) * (double(w.units) + 16) * double(w.gates) > 0x1p56) return false;
+    const Size bytes = lay_out(w);
+    return (w.packed = new_block(bytes, 1, w.backend.format->sparse).release());
+}
+
+}  // namespace
+
+Size lay_out(Matrix& w) {
+    if (w.k == 0 || w.units == 0) w.backend.format = w.backend.kernels->format;  // MKL refuses empty matrices
+    cut_into_blocks(w);
+    const Size columns = columns_of(w, std::min(w.block_units, w.units));
+    w.block_bytes = round_up(Size(w.backend.format->packed_bytes(w.k, columns)), line_bytes);
+    return w.blocks * w.block_bytes;
+}
+
 bool pack_blocks(const Matrix& w, Range blocks) {
     const Size item = itemsize_of(w);
     if (!blocks.size()) return true;
@@ -42,34 +63,22 @@ bool pack_blocks(const Matrix& w, Range blocks) {
         return true;
     }
     const Size stride = stride_for(w.k * item);
-    const Block interleaved = new_block(w.gates > 1 ? columns_of(w, std::min(w.block_units, w.units)) : 0, stride);
-    if (!interleaved) return false;
+    // A format takes one gate, and a narrow one takes each unit's weights in a row.
+    const bool turns = !w.transposed && w.backend.format != w.backend.full, copies = turns || w.gates > 1;
+    const Block memory = new_block(copies ? columns_of(w, std::min(w.block_units, w.units)) : 0, stride);
+    if (!memory) return false;
+    const Rows copy{memory.get(), stride};
     for (Size block = blocks.first; block < blocks.end; ++block) {
         const Size unit = block * w.block_units, units = std::min(w.block_units, w.units - unit);
-        Rows source = w.transposed ? submatrix(w.plain, unit) : submatrix(w.plain, 0, unit * item);
-        if (w.gates > 1) interleave_gates(w, unit, units, source = {interleaved.get(), stride});
-        if (w.backend.format->pack(source, w.transposed, w.k, columns_of(w, units), w.packed + block * w.block_bytes))
+        const Rows source = w.transposed ? submatrix(w.plain, unit) : submatrix(w.plain, 0, unit * item);
+        if (turns) w.backend.kernels->transpose(source, w.k, units, copy);
+        if (w.gates > 1) interleave_gates(w, unit, units, copy);
+        char* packed = w.packed + block * w.block_bytes;
+        if (w.backend.format->pack(copies ? copy : source, w.transposed || turns, w.k, columns_of(w, units), packed))
             return false;
     }
     return true;
 }
-
-void cut_into_blocks(Matrix& w) {
-    w.block_units = w.backend.format->block_columns / (w.gates == 3 ? 4 : w.gates);
-    w.blocks = divide_up(w.units, w.block_units);
-}
-
-bool allocate(Matrix& w) {
-    if (w.k == 0 || w.units == 0) w.backend.format = w.backend.kernels->format;  // MKL refuses empty matrices
-    if ((double(w.k) + 16) * (double(w.units) + 16) * double(w.gates) > 0x1p56) return false;
-    cut_into_blocks(w);
-    const Format& format = *w.backend.format;
-    w.block_bytes =
-        round_up(Size(format.packed_bytes(w.k, columns_of(w, std::min(w.block_units, w.units)))), line_bytes);
-    return (w.packed = new_block(w.blocks, w.block_bytes, format.sparse).release());
-}
-
-}  // namespace
 
 Matrix mp_matrix(Backend backend, Rows b, int transposed, Size k, Size units, Size gates) {
     Matrix w{backend, k, units, gates, 0, 0, 0, nullptr, b, transposed};

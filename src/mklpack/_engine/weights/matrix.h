@@ -9,8 +9,18 @@ inline double values_in(const Matrix& w) { return double(w.k) * double(w.units) 
 // The multiply-adds that take as long as packing one value.
 constexpr double packing_work = 16;
 
+// For a matrix that is packed into somebody else's memory: the bytes that `packed` must point to, and the packing.
+Size lay_out(Matrix& w);
+bool pack_blocks(const Matrix& w, Range blocks);
+
 // Packs several matrices at once. On failure some may still need freeing.
 int pack_matrices(Matrix* const* matrices, Size count, Team& team);
+
+// Whether the next product should walk these weights from their end.
+bool next_is_descending(const WeightMatrix& weights);
+
+// Finds the matrix that takes the gradient of the outputs to that of the inputs. False if there is no memory.
+bool matrix_for_backward(const WeightMatrix& weights, const Threads* threads, Matrix& found);
 
 // The stride of the rows that this format multiplies, or 0 if it takes them as they are.
 inline Size narrowed_stride(const Format* format, Size k) { return format->narrow ? format->narrow_stride(k) : 0; }

@@ -67,6 +67,16 @@ struct Floats {
                         row_of<T>(p->c, 0), leading<T>(p->c));
     }
 
+    static void unpacked(const Plain* w, const Product* p) {
+        const OneThread serial;
+        const T* b = w->transposed ? row_of<const T>(w->b, w->unit) : data<T>(w->b) + w->unit;
+        Product sized = *p;
+        sized.m = w->units;
+        Mkl<T>::gemm(CblasRowMajor, CblasNoTrans, w->transposed ? CblasTrans : CblasNoTrans, p->rows, w->units, w->k, 1,
+                     data<T>(p->a), leading<T>(p->a), b, leading<T>(w->b), start_from<T>(sized), row_of<T>(p->c, 0),
+                     leading<T>(p->c));
+    }
+
     static void outer(const Outer* o, void*) {
         const OneThread serial;
         Mkl<T>::gemm(CblasRowMajor, CblasTrans, CblasNoTrans, o->m, o->n, o->rows, 1, data<T>(o->a), leading<T>(o->a),
@@ -272,6 +282,7 @@ extern const MklKernels mkl_kernels = {
     {nullptr, &Bfloat16::format, &Int8::format, &Int16::format},
     {Floats<float>::outer, Floats<double>::outer},
     {Floats<float>::math, Floats<double>::math},
+    {Floats<float>::unpacked, Floats<double>::unpacked},
 };
 
 }  // namespace MKLPACK_ISA

@@ -1,4 +1,4 @@
-// The passes of batch normalisation; norm.h describes them. Sums are float64 whatever the data.
+// The passes of batch norm and group norm; norm.h describes them. Batch norm's sums are float64 whatever the data.
 #include "_engine/kernels/pointwise/norm.h"
 
 #include "_engine/kernels/exports.h"
@@ -206,11 +206,76 @@ void input_gradient(const NormTile* tile, Rows coefficients) {
     }, x, dy);
 }
 
+// The sums of x - shift and of its square.
+template <class T>
+MKLPACK_INLINE void sum_about(const T* x, Size n, T shift, double& plain, double& squares) {
+    constexpr Size chains = 4;  // to cover the latency of an addition
+    Vec<T> sums[chains] = {}, products[chains] = {};
+    const auto add = [&](Size chain, Vec<T> centred) MKLPACK_LAMBDA {
+        sums[chain] += centred;
+        products[chain] = fma(centred, centred, products[chain]);
+    };
+    Size i = 0;
+    for (; i + chains * lanes<T> <= n; i += chains * lanes<T>) {
+        MKLPACK_UNROLL
+        for (Size c = 0; c < chains; ++c) add(c, load(x + i + c * lanes<T>) - shift);
+    }
+    for (; i + lanes<T> <= n; i += lanes<T>) add(0, load(x + i) - shift);
+    const auto plus = [](Vec<T> a, Vec<T> b) { return a + b; };
+    plain = across_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]), plus)[0];
+    squares = across_lanes((products[0] + products[1]) + (products[2] + products[3]), plus)[0];
+    for (; i < n; ++i) {
+        const double centred = x[i] - shift;
+        plain += centred;
+        squares += centred * centred;
+    }
+}
+
+// The first pass finds the mean nearly, so that the second one's sums do not cancel.
+template <class T>
+Moments moments(const void* values, Size n) {
+    const T* x = static_cast<const T*>(values);
+    const double share = 1 / double(n);
+    double plain, squares;
+    sum_about(x, n, x[0], plain, squares);
+    const T centre = T(x[0] + plain * share);
+    sum_about(x, n, centre, plain, squares);
+    squares -= plain * plain * share;
+    return {double(n), centre + plain * share, squares < 0 ? 0 : squares};
+}
+
+template <class T>
+void normalize_group(const GroupPiece* piece) {
+    const GroupPiece p = *piece;
+    const T *x = reinterpret_cast<const T*>(p.x), *weight = reinterpret_cast<const T*>(p.weight);
+    const T* bias = reinterpret_cast<const T*>(p.bias);
+    T* y = reinterpret_cast<T*>(p.y);
+    // x - centre is exact, or nearly, and the rest of the mean is in an offset.
+    const Vec<T> centre = splat(T(p.mean));
+    const double rest = (T(p.mean) - p.mean) * p.inv_std;
+    if (p.inner == 1) {
+        const Vec<T> scale = splat(T(p.inv_std)), offset = splat(T(rest));
+        return map_vectors(y, p.count, [=](Size i, auto count) MKLPACK_LAMBDA {
+            Vec<T> value = fma(load(x + i, count) - centre, scale, offset);
+            if (weight) value *= load(weight + p.first + i, count);
+            return bias ? value + load(bias + p.first + i, count) : value;
+        }, ahead_bytes, x);
+    }
+    for (Size channel = p.first / p.inner, at = 0, end; at < p.count; ++channel, at = end) {
+        end = lesser((channel + 1) * p.inner - p.first, p.count);
+        const double gain = weight ? weight[channel] : 1;
+        const Vec<T> scale = splat(T(p.inv_std * gain)), offset = splat(T(rest * gain + (bias ? bias[channel] : 0)));
+        map_vectors(y + at, end - at, [=](Size i, auto count) MKLPACK_LAMBDA {
+            return fma(load(x + at + i, count) - centre, scale, offset);
+        }, ahead_bytes, x + at);
+    }
+}
+
 }  // namespace
 
 template <class T>
 const NormKernels* norm_kernels() {
-    static constexpr NormKernels kernels{sums<T>, affine<T>, input_gradient<T>};
+    static constexpr NormKernels kernels{sums<T>, affine<T>, input_gradient<T>, moments<T>, normalize_group<T>};
     return &kernels;
 }
 template const NormKernels* norm_kernels<float>();

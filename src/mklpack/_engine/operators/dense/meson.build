@@ -1,1 +1,1 @@
-engine_sources += files('dense.cpp', 'sums.cpp')
+engine_sources += files('dense.cpp', 'product.cpp', 'sums.cpp')

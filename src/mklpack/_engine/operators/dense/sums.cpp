@@ -15,13 +15,13 @@ struct Columns {
     }
 };
 
+}  // namespace
+
 double work_of(const Sum* sums, Size count, Size rows) {
     double work = 0;
     for (Size i = 0; i < count; ++i) work += double(sums[i].count) * double(sums[i].inputs + 8) * double(rows + 16);
     return work;
 }
-
-}  // namespace
 
 void store_totals(const double* totals, Size count, Size itemsize, bool accumulate, char* out) {
     const auto store = [=](auto* values) {
@@ -51,7 +51,7 @@ int add_up(const Backend& backend, const Sum* sums, Size count, Size rows, bool 
         };
         each([&](const Sum& sum, Columns share, double* totals) {
             if (sum.bias) std::fill_n(totals, share.count, 0.0);
-            if (!rows && !accumulate)
+            if (!rows && !accumulate && sum.inputs)
                 copy_row(sum.out + share.offset * sum.inputs * item, nullptr, share.count * sum.inputs * item);
         });
         for (Size block = 0, blocks = divide_up(rows, block_rows); block < blocks; ++block) {
@@ -70,11 +70,4 @@ int add_up(const Backend& backend, const Sum* sums, Size count, Size rows, bool 
         });
     });
     return team.stopped ? MP_STOPPED : MP_OK;
-}
-
-int mp_dense_gradients(const Backend* backend, Size rows, Size m, Size n, Rows a, Rows b, void* weight, void* bias,
-                       const Threads* threads) {
-    const Sum sum{a, m, 0, m, b, n, static_cast<char*>(weight), static_cast<char*>(bias)};
-    ScopedTeam team(threads, mp_threads_for(work_of(&sum, 1, rows)), false);
-    return add_up(*backend, &sum, 1, rows, false, team);
 }

@@ -15,6 +15,9 @@ struct Sum {
     char* bias;  // NULL, or for the sum of those columns by themselves
 };
 
+// In multiply-adds.
+double work_of(const Sum* sums, Size count, Size rows);
+
 // Works through the rows in blocks, so that sums which share a left side read it from memory once.
 int add_up(const Backend& backend, const Sum* sums, Size count, Size rows, bool accumulate, Team& team);
 

@@ -261,7 +261,7 @@ __attribute__((flatten, noinline)) int step_unplanned(const RecurrentWeights& we
     Crew crew(&team, 0);
     const Batch batch{count, 1, nullptr, nullptr, nullptr, call.batch.state_rows};
     const Group group{&batch, nullptr, 0, 1, count, count, 0, 0};
-    const ForwardRunner runner{stack, *weights.packed[FORWARD].load(std::memory_order_relaxed), plan, call, nullptr,
+    const ForwardRunner runner{stack, *weights.packed[FORWARD], plan, call, nullptr,
                                nullptr, group, layout, base, 0, next_flip(weights, 1), false};
     const Slab slab{{{0, count, 0}, 1, 0, count}, 0};
     for (Size layer = 0; layer < stack.design.layers; ++layer) {

@@ -76,3 +76,9 @@ Size Schedule::deal(const Plan& plan, Size first, Size tape_row, Group* groups) 
     }
     return rows;
 }
+
+Size mp_first_bad_length(const Batch* batch) {
+    for (Size n = 0; batch->lengths && n < batch->count; ++n)
+        if (batch->lengths[n] < 0 || batch->lengths[n] > batch->steps) return n;
+    return -1;
+}

@@ -2,6 +2,8 @@
 
 #include <new>
 
+#include "_engine/weights/once.h"
+
 namespace {
 
 // Packing a matrix takes about as long as this many passes over it lose, at up to four rows each, by its being plain.
@@ -10,7 +12,8 @@ constexpr Size passes_worth_packing = 12;
 bool is_matrix(int parameter) { return parameter == WEIGHT_IH || parameter == WEIGHT_HH || parameter == WEIGHT_HR; }
 
 // Going back, a matrix is multiplied as it lies; going forward, transposed.
-Matrix matrix_of(const RecurrentStack& stack, Backend backend, const void* array, Size columns, Slice slice, Pass pass) {
+Matrix matrix_of(const RecurrentStack& stack, Backend backend, const void* array, Size columns, Slice slice,
+                 Pass pass) {
     const Rows rows = submatrix({static_cast<char*>(const_cast<void*>(array)), columns * stack.itemsize}, slice.first);
     return pass == FORWARD ? mp_matrix(backend, rows, true, columns, slice.units, slice.gates)
                            : mp_matrix(backend, rows, false, slice.gates * slice.units, columns, 1);
@@ -93,7 +96,9 @@ Sizes mp_stack_sizes(const RecurrentStack* stack) {
             stack->cells[0].has_c ? stack->design.hidden : 0, stack->itemsize};
 }
 
-Shape mp_stack_shape(const RecurrentStack* stack, Size layer, int parameter) { return stack->cell(layer).shapes[parameter]; }
+Shape mp_stack_shape(const RecurrentStack* stack, Size layer, int parameter) {
+    return stack->cell(layer).shapes[parameter];
+}
 
 Size RecurrentStack::array_index(Size layer, Size direction, int parameter) const {
     const Shape* shapes = cell(layer).shapes;
@@ -104,7 +109,8 @@ Size RecurrentStack::array_index(Size layer, Size direction, int parameter) cons
     return index;
 }
 
-Sweeps::Sweeps(const RecurrentStack& stack, const void* const* arrays, Pass pass, const Workload* once, const Threads* threads) {
+Sweeps::Sweeps(const RecurrentStack& stack, const void* const* arrays, Pass pass, const Workload* once,
+               const Threads* threads) {
     const Size count = stack.sweeps(), hidden = stack.design.hidden;
     const Size head_bytes = round_up(Size(sizeof(Sweep) + (1 + MOST_MATRICES) * sizeof(Matrix*)), line_bytes);
     Size vector_bytes = 0;
@@ -166,23 +172,22 @@ Sweeps::~Sweeps() {
     }
 }
 
-// No lock, which a fork could leave held: threads that race both pack, and one keeps its work.
 const Sweeps* RecurrentWeights::packed_for(Pass pass, const Threads* threads) const {
-    Sweeps* known = packed[pass].load(std::memory_order_acquire);
-    if (known) return known;
-    const Threads to_the_end{threads->count, threads->lender, nullptr};
-    std::unique_ptr<Sweeps> made(new (std::nothrow) Sweeps(*stack, arrays, pass, nullptr, &to_the_end));
-    if (!made || made->status) return nullptr;
-    return packed[pass].compare_exchange_strong(known, made.get()) ? made.release() : known;
+    return made_once(packed[pass], packing_process, [&]() -> Sweeps* {
+        const Threads to_the_end{threads->count, threads->lender, nullptr};
+        std::unique_ptr<Sweeps> made(new (std::nothrow) Sweeps(*stack, arrays, pass, nullptr, &to_the_end));
+        return made && made->status == MP_OK ? made.release() : nullptr;
+    });
 }
 
-RecurrentWeights* mp_weights_new(const RecurrentStack* stack, const void* const* arrays, int pack, const Threads* threads) {
+RecurrentWeights* mp_weights_new(const RecurrentStack* stack, const void* const* arrays, int pack,
+                                 const Threads* threads) {
     const Size count = stack->directions * (stack->arrays[0] + (stack->design.layers - 1) * stack->arrays[1]);
     char* memory = new_block(Size(sizeof(RecurrentWeights)) + count * Size(sizeof(void*))).release();
     if (!memory) return nullptr;
     const void** list = reinterpret_cast<const void**>(memory + sizeof(RecurrentWeights));
     std::copy_n(arrays, count, list);
-    RecurrentWeights* weights = new (memory) RecurrentWeights{stack, list, pack != 0, {}, {}};
+    RecurrentWeights* weights = new (memory) RecurrentWeights{stack, list, pack != 0, {}, 0, {}};
     if (!pack || weights->packed_for(FORWARD, threads)) return weights;
     mp_weights_free(weights);
     return nullptr;
@@ -190,6 +195,6 @@ RecurrentWeights* mp_weights_new(const RecurrentStack* stack, const void* const*
 
 void mp_weights_free(RecurrentWeights* weights) {
     if (!weights) return;
-    for (const auto& sweeps : weights->packed) delete sweeps.load();
+    for (const Sweeps* sweeps : weights->packed) delete sweeps;
     mp_block_free(weights);
 }

@@ -49,7 +49,8 @@ struct Sweep {
 class Sweeps {
 public:
     // Packs every matrix; or with a workload, those that it would pay to. See `status`.
-    Sweeps(const RecurrentStack& stack, const void* const* arrays, Pass pass, const Workload* once, const Threads* threads);
+    Sweeps(const RecurrentStack& stack, const void* const* arrays, Pass pass, const Workload* once,
+           const Threads* threads);
     Sweeps(const Sweeps&) = delete;
     ~Sweeps();
 
@@ -65,8 +66,9 @@ struct RecurrentWeights {
     const RecurrentStack* stack;
     const void* const* arrays;
     bool packs;
-    mutable std::atomic<Sweeps*> packed[2];  // for each Pass; backward's is made on first use
-    mutable std::atomic<bool> flipped;       // the next call starts at the other end of each matrix; it changes no result
+    mutable Sweeps* packed[2];          // for each Pass; backward's is made on first use
+    mutable int packing_process;        // see once.h
+    mutable std::atomic<bool> flipped;  // the next call starts at the other end of each matrix; it changes no result
 
     // NULL if there is no memory.
     const Sweeps* packed_for(Pass pass, const Threads* threads) const;

@@ -1,7 +1,7 @@
 # Batch normalisation for Python: the running statistics, and one call's pass forward and back.
 
 @cython.auto_pickle(False)
-cdef class Running:
+cdef class RunningStatistics:
     """Running statistics. The arrays change in place, but only with the GIL held, so each use of them is atomic."""
 
     cdef readonly cnp.ndarray mean, var, batches
@@ -20,25 +20,24 @@ cdef class Running:
 
 
 @cython.auto_pickle(False)
-cdef class Pass:
+cdef class BatchNormPass:
     """One normalisation of an (outer, channels, inner) array: by `running`, or if that is None by the batch."""
 
-    cdef Norm norm
+    cdef c.NormDescription norm
+    cdef c.NormStatistics statistics
     cdef tuple owners
     cdef cnp.ndarray moments
 
     def __cinit__(self, Backend backend not None, tuple shape not None, double eps, cnp.ndarray weight,
-                  cnp.ndarray bias, activation, Running running):
-        self.owners = backend, weight, bias
-        self.norm.backend, self.norm.eps, self.norm.batch_statistics = &backend.backend, eps, running is None
-        self.norm.outer, self.norm.channels, self.norm.inner = shape
-        self.norm.weight, self.norm.bias = data_of(weight), data_of(bias)
-        self.norm.activation = activation_of(activation)
+                  cnp.ndarray bias, activation, RunningStatistics running):
+        self.owners = weight, bias
+        self.norm = c.NormDescription(backend.backend, shape[0], shape[1], shape[2], eps, data_of(weight),
+                                      data_of(bias), activation_of(activation))
         self.moments = new_array(2, [2, self.norm.channels], cnp.NPY_DOUBLE)
-        self.norm.mean = <double*>data_of(self.moments)
-        self.norm.var = self.norm.mean + self.norm.channels
+        cdef double* mean = <double*>data_of(self.moments)
+        self.statistics = c.NormStatistics(mean, mean + self.norm.channels, running is None)
         if running is not None:
-            norm_read_running(&self.norm, data_of(running.mean), data_of(running.var))
+            c.mp_batch_norm_read_running(&self.norm, &self.statistics, data_of(running.mean), data_of(running.var))
 
     def statistic(self, Size which):
         """A copy of the mean (0) or the variance (1)."""
@@ -48,23 +47,27 @@ cdef class Pass:
         cdef void* source = data_of(x)
         cdef void* target = data_of(y)
         cdef void* kept = data_of(copy)
+        cdef c.Threads threads = own_threads(True)
         cdef int status
         with nogil:
-            status = norm_forward(&self.norm, source, target, kept, True)
+            status = c.mp_batch_norm_forward(&self.norm, &self.statistics, source, target, kept, &threads)
         check_status(status, "for batch normalisation")
 
     def backward(self, cnp.ndarray x not None, cnp.ndarray dy not None, cnp.ndarray dx, cnp.ndarray dweight,
                  cnp.ndarray dbias):
         cdef void* data[5]
         data[:] = [data_of(x), data_of(dy), data_of(dx), data_of(dweight), data_of(dbias)]
+        cdef c.Threads threads = own_threads(True)
         cdef int status
         with nogil:
-            status = norm_backward(&self.norm, data[0], data[1], data[2], data[3], data[4], True)
+            status = c.mp_batch_norm_backward(&self.norm, &self.statistics, data[0], data[1], data[2], data[3], data[4],
+                                              &threads)
         check_status(status, "for batch normalisation")
 
-    def update(self, Running running not None, momentum, bint unbiased):
+    def update(self, RunningStatistics running not None, momentum, bint unbiased):
         """Counts this batch into `running`. Without a momentum, all batches weigh the same."""
         cdef int64_t* batches = <int64_t*>data_of(running.batches)
         cdef double weight = 1 / (batches[0] + 1.0) if momentum is None else momentum
-        norm_update_running(&self.norm, weight, unbiased, data_of(running.mean), data_of(running.var))
+        c.mp_batch_norm_update_running(&self.norm, &self.statistics, weight, unbiased, data_of(running.mean),
+                                       data_of(running.var))
         batches[0] += 1

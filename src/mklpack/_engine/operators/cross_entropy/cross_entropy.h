@@ -1,0 +1,1 @@
+/* The cross_entropy operator. It is a part of engine.h. */

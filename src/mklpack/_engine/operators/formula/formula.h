@@ -1,0 +1,1 @@
+/* The formula operator. It is a part of engine.h. */

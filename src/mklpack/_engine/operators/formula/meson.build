@@ -1,0 +1,1 @@
+kernel_units += {'formula': [files('../../kernels/formula/table.cpp'), in_order]}

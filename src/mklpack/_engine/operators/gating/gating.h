@@ -1,0 +1,1 @@
+/* The gating operator. It is a part of engine.h. */

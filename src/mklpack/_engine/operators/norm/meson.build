@@ -1,0 +1,1 @@
+engine_sources += files('batch_norm.cpp', 'group_norm.cpp')

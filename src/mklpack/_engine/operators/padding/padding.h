@@ -1,0 +1,1 @@
+/* The padding operator. It is a part of engine.h. */
