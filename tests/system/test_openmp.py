@@ -2,6 +2,7 @@
 
 import ctypes.util
 import os
+from importlib import metadata
 
 import pytest
 from workload import run
@@ -49,7 +50,8 @@ print(seen, mkl.get_max_threads())
 
 @needs_mkl
 @needs_libomp
-def test_llvms_openmp_after_a_sequential_mkl():
+@pytest.mark.parametrize("variables", [{}, {"MKL_THREADING_LAYER": "SEQUENTIAL"}], ids=str)
+def test_llvms_openmp_after_mkl(variables):
     script = """
 import ctypes, ctypes.util, workload
 before = workload.results("mkl")
@@ -59,7 +61,67 @@ llvm.GOMP_parallel(region, None, 2, 0)
 workload.assert_results(workload.results("mkl"), before)
 print(seen)
 """
-    assert run(script, MKL_THREADING_LAYER="SEQUENTIAL") == "{0, 1}"
+    assert run(script, **variables) == "{0, 1}"
+
+
+ONE_POOL = """
+import torch
+from mklpack.torch import accelerate
+from workload import count_threads, in_child
+
+torch.set_num_threads(3)
+plain, x = torch.nn.GRU(256, 256).requires_grad_(False), torch.randn(32, 16, 256)
+want = plain(x)[0]
+torch.ones(1 << 20).sum()
+before, model = count_threads(), accelerate(plain)
+
+def check():
+    assert abs(model(x)[0].numpy() - want.numpy()).max() < 1e-5
+
+check()
+print(before >= 3, count_threads() - before)
+in_child(check)
+check()
+assert torch.ones(1 << 20).sum() == 1 << 20
+"""
+
+
+@needs_mkl
+@pytest.mark.parametrize("first", ["LD_PRELOAD", "our mkl backend", "Intel's mkl module"])
+def test_the_pool_that_pytorch_uses_is_the_one_borrowed(first):
+    script, variables = "", {}
+    if first == "LD_PRELOAD":
+        (intel,) = (file.locate() for file in metadata.files("intel-openmp") if file.name == "libiomp5.so")
+        variables = {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {intel}"}
+    elif first == "our mkl backend":
+        script = "import mklpack; mklpack.Linear(2, 2, backend='mkl')([1, 2])"
+    else:
+        script = "import mkl; mkl.get_max_threads()"
+    assert run(script + ONE_POOL, **variables) == "True 0"
+
+
+@needs_mkl
+def test_a_fork_while_another_thread_loads_mkl():
+    script = """
+import os, signal, sys, threading, time
+import mklpack as mp
+
+def slow_disk(event, arguments):
+    if event == "exec" and arguments[0].co_filename.endswith("mkl_libraries.py"):
+        importing.set()
+        time.sleep(0.2)
+
+importing = threading.Event()
+sys.addaudithook(slow_disk)
+threading.Thread(target=mp.info).start()
+assert importing.wait(60)
+if not os.fork():
+    signal.alarm(30)
+    mp.Linear(2, 2, backend="mkl")([1, 2])
+    os._exit(0)
+print(os.wait()[1])
+"""
+    assert run(script) == "0"
 
 
 @needs_mkl

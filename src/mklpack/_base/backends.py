@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from types import ModuleType
 from typing import Any
 
@@ -21,10 +22,21 @@ _ISA_CAPS = (*_ISA_LEVELS, *(f"{level}-plain" for level in _ISA_LEVELS))
 _default = "auto"
 
 
+# A fork waits while MKL is being loaded, or the child would inherit the locks of Python's imports, held.
+_loading = threading.RLock()
+os.register_at_fork(
+    before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
+)
+
+
 @functools.cache
-@system.keeping_affinity()
 def _mkl() -> ModuleType | str:
     """The module that links MKL, or the reason that it cannot be had."""
+    with _loading, system.keeping_affinity():
+        return _import_mkl()
+
+
+def _import_mkl() -> ModuleType | str:
     from importlib import import_module, util
 
     from .mkl_libraries import preload

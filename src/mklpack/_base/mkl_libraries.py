@@ -12,6 +12,7 @@ from importlib import metadata
 from . import system
 
 _INTERFACE_GNU = 2  # MKL_INTERFACE_GNU in mkl_service.h
+_THREADING_GNU = 3  # MKL_THREADING_GNU
 
 
 def _load(package: str, library: str, *, for_all: bool = False) -> ctypes.CDLL | None:
@@ -33,14 +34,24 @@ def preload() -> str | None:
     runtime = _load("mkl", system.MKL_RUNTIME)
     if runtime is None:
         return None
-    # MKL would start Intel's OpenMP, which ends a process that has one of its family. It can use that one.
-    for path in system.loaded_libraries("libomp", "libiomp5")[:1]:
-        system.load_library(path, for_all=True)
+    _choose_openmp(runtime)
     if _asks_for("MKL_THREADING_LAYER", "TBB") and not _load("tbb", system.TBB):
         return "MKL_THREADING_LAYER asks for TBB, which is not installed"
     if _asks_for("MKL_INTERFACE_LAYER", "GNU"):
         return _complete_gnu_layer(runtime)
     return None
+
+
+def _choose_openmp(runtime: ctypes.CDLL) -> None:
+    """MKL would start Intel's OpenMP, and a second of that family, such as LLVM's, ends the process.
+
+    So MKL gets the one that is there, or else GNU's, which any other may join later. Its sequential layer
+    would do for us, but the choice holds for all in the process who use MKL.
+    """
+    if family := system.loaded_libraries("libomp", "libiomp5"):
+        system.load_library(family[0], for_all=True)
+    elif not os.environ.get("MKL_THREADING_LAYER") and system.load_library(system.GNU_OPENMP, for_all=True):
+        runtime.MKL_Set_Threading_Layer(_THREADING_GNU)  # does nothing if MKL has started
 
 
 def _complete_gnu_layer(runtime: ctypes.CDLL) -> str | None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 MKL_RUNTIME, MKL_INTERFACE, TBB = "libmkl_rt.so.3", "libmkl_intel_lp64.so.3", "libtbb.so.12"
+GNU_OPENMP = "libgomp.so.1"
 
 _BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
 
@@ -115,9 +116,13 @@ def load_library(path: str, *, for_all: bool = False) -> ctypes.CDLL | None:
 
 
 def function_addresses(path: str, *names: str) -> list[int]:
-    """Of functions in a loaded library, or in those that it needs; 0 for any that is missing."""
-    library = ctypes.CDLL(path, os.RTLD_NOLOAD)
-    return [ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0 for name in names]
+    """Of the functions that a loaded library calls by these names; 0 for any that is missing.
+
+    The loader looks in the global scope, where LD_PRELOAD puts a library, before those that it was linked to.
+    """
+    everywhere, library = ctypes.CDLL(None), ctypes.CDLL(path, os.RTLD_NOLOAD)
+    functions = (getattr(everywhere, name, None) or getattr(library, name, 0) for name in names)
+    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
 
 
 def is_forked() -> bool:

@@ -64,7 +64,7 @@ def _in_child():
 
 
 def find_threads(library):
-    """Looks for OpenMP through one of PyTorch's libraries, so as to get the one that it uses, whatever its name."""
+    """Looks for OpenMP as the loader did for this library of PyTorch's, so as to get the one that it uses."""
     global omp_parallel, omp_thread_number, omp_pause, can_borrow, can_pause
     cdef size_t parallel, thread_number, pause
     parallel, thread_number, pause = system.function_addresses(

@@ -5,17 +5,21 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <atomic>
+
 #include "_engine/system/processors.h"
+
+/* No static here is initialised on first use: that takes a lock, which a forked child could inherit held. */
+inline thread_local bool has_met_openmp = false;
+inline const int openmp_fork_handler = pthread_atfork(nullptr, nullptr, [] { has_met_openmp = false; });
 
 /* Under OMP_PROC_BIND or KMP_AFFINITY, the runtime ties a thread to one processor when it first meets it, even for
  * a region of one thread, and again in a forked child.
  * Runs `meet` once on each thread, and undoes that. */
 template <class Meet>
 void meet_openmp_unbound(Meet meet) {
-    static thread_local bool met = false;
-    if (met) return;
-    met = true;
-    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { met = false; });
+    if (has_met_openmp) return;
+    has_met_openmp = true;
     const Processors before = Processors::of_this_thread();
     meet();
     before.give_to(pthread_self());
@@ -23,8 +27,15 @@ void meet_openmp_unbound(Meet meet) {
 
 /* Sets this thread's count in the runtime that MKL's first call put in the global scope, if any. Returns the last. */
 inline int exchange_openmp_threads(int count) {
-    static const auto get = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
-    static const auto set = reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "omp_set_num_threads"));
+    static std::atomic<void*> getter{nullptr}, setter{nullptr};
+    static std::atomic<bool> looked{false};
+    if (!looked) {
+        getter = dlsym(RTLD_DEFAULT, "omp_get_max_threads");
+        setter = dlsym(RTLD_DEFAULT, "omp_set_num_threads");
+        looked = true;
+    }
+    const auto get = reinterpret_cast<int (*)()>(getter.load());
+    const auto set = reinterpret_cast<void (*)(int)>(setter.load());
     if (!get || !set) return count;
     const int before = get();
     set(count);
