@@ -1,10 +1,24 @@
+// Gathers this build's convolution kernels.
+#include "_engine/kernels/convolution/direct.h"
+#include "_engine/kernels/convolution/toom_cook.h"
 #include "_engine/kernels/exports.h"
 
 namespace MKLPACK_ISA {
 
 template <class T>
 const ConvolutionKernels* convolution_kernels() {
-    return nullptr;
+    static constexpr ConvolutionKernels kernels{
+        read_strip<T>,
+        finish_strip<T>,
+        direct_sum<T>,
+        make_windows<T>,
+        overlap_add<T>,
+        weight_norm<T>,
+        raise_peaks,
+        toom_cook_kernels<two_taps, three_taps, four_taps, five_taps>,
+        toom_cook_kernels<two_taps, three_taps, gentle_four_taps, gentle_five_taps>,
+    };
+    return &kernels;
 }
 
 template const ConvolutionKernels* convolution_kernels<float>();

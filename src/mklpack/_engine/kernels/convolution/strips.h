@@ -1,0 +1,182 @@
+// Moves frames between a call's arrays, strips, and the rows of a product. See table.h.
+#pragma once
+
+#include "_engine/kernels/convolution/table.h"
+#include "_engine/kernels/simd/array_loops.h"
+#include "_engine/kernels/simd/transpose.h"
+
+namespace MKLPACK_ISA {
+namespace {
+
+template <class T>
+MKLPACK_INLINE const T* values_at(const char* bytes) { return reinterpret_cast<const T*>(bytes); }
+
+template <class T>
+void read_strip(Strided x, Size channels, Size frames, const char* scales, Rows strip) {
+    constexpr Size item = sizeof(T);
+    if (x.channel == item && x.frame != item && !scales && lesser(channels, frames) >= lanes<T>)
+        return transpose_matrix<T>(Rows{const_cast<char*>(x.data), x.frame}, frames, channels, strip);
+    for (Size c = 0; c < channels; ++c) {
+        const char* from = x.data + c * x.channel;
+        T* to = row_of<T>(strip, c);
+        const T scale = scales ? values_at<T>(scales)[c] : 1;
+        if (x.frame != item || frames < lanes<T>) {
+            for (Size i = 0; i < frames; ++i) to[i] = *values_at<T>(from + i * x.frame) * scale;
+            continue;
+        }
+        // A row is too short for the processor to foresee, and the next ones lie far away.
+        const T* row = values_at<T>(from);
+        for (Size i = 0; i < frames - lanes<T>; i += lanes<T>) {
+            fetch(2 * x.channel, row + i);
+            store(to + i, load(row + i) * scale);
+        }
+        fetch(2 * x.channel, row + frames - 1);
+        store(to + frames - lanes<T>, load(row + frames - lanes<T>) * scale);
+    }
+}
+
+template <class T, bool adds>
+MKLPACK_INLINE void finish_rows(Rows sums, Size units, Size frames, const Finish f, Rows y) {
+    const T scale = T(f.scale);
+    for (Size u = 0; u < units; ++u) {
+        const T unit_scale = f.unit_scales ? values_at<T>(f.unit_scales)[u] : 1;
+        const T bias = f.bias ? values_at<T>(f.bias)[u] : 0;
+        const T *from = row_of<const T>(sums, u), *addend = adds ? row_of<const T>(f.addend, u) : nullptr;
+        T* to = row_of<T>(y, u);
+        if (frames < lanes<T>) {
+            for (Size i = 0; i < frames; ++i) {
+                const T sum = from[i] * unit_scale + bias;
+                to[i] = (adds ? sum + addend[i] : sum) * scale;
+            }
+            continue;
+        }
+        const auto vector = [&](Size i) MKLPACK_LAMBDA {
+            fetch(2 * y.stride, to + i);
+            Vec<T> sum = load(from + i) * unit_scale + bias;
+            if constexpr (adds) {
+                fetch(2 * f.addend.stride, addend + i);
+                sum += load(addend + i);
+            }
+            store(to + i, sum * scale);
+        };
+        for (Size i = 0; i < frames - lanes<T>; i += lanes<T>) vector(i);
+        vector(frames - lanes<T>);
+    }
+}
+
+template <class T>
+void finish_strip(Rows sums, Size units, Size frames, const Finish& finish, Rows y) {
+    if (finish.addend.data) finish_rows<T, true>(sums, units, frames, finish, y);
+    else finish_rows<T, false>(sums, units, frames, finish, y);
+}
+
+// For a strip in which each tap's values are contiguous.
+template <class T>
+MKLPACK_INLINE void transpose_into_windows(Taps from, Size channels, Size taps, Size outputs, Rows windows) {
+    const char* channel = from.data;
+    for (Size column = 0, tap = 0; column < channels * taps; column += lanes<T>) {
+        const T* rows[lanes<T>];
+        for (Size i = 0; i < lanes<T>; ++i) {
+            rows[i] = values_at<T>(column + i < channels * taps ? channel + tap * from.tap : from.data);
+            if (++tap == taps) tap = 0, channel += from.channel;
+        }
+        for (Size output = 0; output < outputs; output += lanes<T>) {
+            Vec<T> square[lanes<T>];
+            MKLPACK_UNROLL
+            for (Size i = 0; i < lanes<T>; ++i) square[i] = load(rows[i] + output);
+            transpose<T>(square);
+            MKLPACK_UNROLL
+            for (Size i = 0; i < lanes<T>; ++i)
+                if (output + i < outputs) store(row_of<T>(windows, output + i) + column, square[i]);
+        }
+    }
+}
+
+template <class T>
+void make_windows(Taps from, Size channels, Size taps, Size outputs, Rows windows) {
+    constexpr Size item = sizeof(T);
+    const bool runs = from.tap == item && taps > 1;
+    if (from.output == item && 2 * outputs >= lanes<T> && !(runs && 2 * taps >= lanes<T>))
+        return transpose_into_windows<T>(from, channels, taps, outputs, windows);
+    for (Size output = 0; output < outputs; ++output) {
+        const char* source = from.data + output * from.output;
+        T* to = row_of<T>(windows, output);
+        if (runs && taps <= lanes<T>) {
+            for (Size c = 0; c < channels; ++c) store(to + c * taps, load(values_at<T>(source + c * from.channel)));
+            continue;
+        }
+        for (Size c = 0; c < channels; ++c, source += from.channel, to += taps) {
+            if (runs) for (Size i = 0; i < taps; i += lanes<T>) store(to + i, load(values_at<T>(source) + i));
+            else for (Size i = 0; i < taps; ++i) to[i] = *values_at<T>(source + i * from.tap);
+        }
+    }
+}
+
+// Each output is summed in the order of the taps.
+template <class T>
+void overlap_add(Rows products, Size frames, Size units, Size taps, Size stride, Size dilation, Size first, Size steps,
+                 Rows strip) {
+    for (Size u = 0; u < units; ++u) {
+        T* to = row_of<T>(strip, u);
+        if (dilation > 1 || stride == 1) {
+            memset(to, 0, size_t(steps * stride) * sizeof(T));
+            for (Size tap = 0; tap < taps; ++tap) {
+                for (Size frame = 0; frame < frames; ++frame) {
+                    const Size place = (first + frame) * stride + tap * dilation;
+                    if (place >= 0 && place < steps * stride) to[place] += row_of<T>(products, frame)[u * taps + tap];
+                }
+            }
+            continue;
+        }
+        // A step's outputs lie side by side, and so do the taps that they take from one frame.
+        for (Size step = 0; step < steps; ++step) {
+            const Size latest = lesser(step - first, frames - 1), skipped = (step - first - latest) * stride;
+            for (Size phase = 0; phase < stride; phase += lanes<T>) {
+                Vec<T> sum{};
+                for (Size frame = latest, tap = skipped + phase; frame >= 0 && tap < taps; --frame, tap += stride) {
+                    const T* from = row_of<const T>(products, frame) + u * taps + tap;
+                    sum += taps - tap >= lesser(lanes<T>, stride - phase) ? load(from) : load(from, taps - tap);
+                }
+                store(to + step * stride + phase, sum);
+            }
+        }
+    }
+}
+
+template <class T>
+void weight_norm(Rows weights, Size rows, Size length, const char* gains, char* scales) {
+    for (Size r = 0; r < rows; ++r) {
+        const T* row = row_of<const T>(weights, r);
+        Vec<T> squares[4] = {};
+        Size i = 0;
+        for (; i + 4 * lanes<T> <= length; i += 4 * lanes<T>) {
+            MKLPACK_UNROLL
+            for (Size v = 0; v < 4; ++v) {
+                const Vec<T> values = load(row + i + v * lanes<T>);
+                squares[v] = fma(values, values, squares[v]);
+            }
+        }
+        for_vectors<T>(length - i, [&](Size j, auto count) MKLPACK_LAMBDA {
+            squares[0] = fma(load(row + i + j, count), load(row + i + j, count), squares[0]);
+        });
+        const Vec<T> total = across_lanes((squares[0] + squares[1]) + (squares[2] + squares[3]),
+                                          [](auto a, auto b) MKLPACK_LAMBDA { return a + b; });
+        reinterpret_cast<T*>(scales)[r] = values_at<T>(gains)[r] / sqrt(total)[0];
+    }
+}
+
+// Whole vectors of peaks are written.
+void raise_peaks(Rows strip, Size channels, Size frames, int* peaks) {
+    for (Size i = 0; i < frames; i += lanes<int>) {
+        Vec<int> peak = load(peaks + i);
+        _Pragma("GCC unroll 4")
+        for (Size c = 0; c < channels; ++c) {
+            const Vec<int> size = Vec<int>(abs(load(row_of<const float>(strip, c) + i)));
+            peak = size > peak ? size : peak;
+        }
+        store(peaks + i, peak);
+    }
+}
+
+}  // namespace
+}  // namespace MKLPACK_ISA
