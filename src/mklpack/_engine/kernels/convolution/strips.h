@@ -12,26 +12,36 @@ template <class T>
 MKLPACK_INLINE const T* values_at(const char* bytes) { return reinterpret_cast<const T*>(bytes); }
 
 template <class T>
-void read_strip(Strided x, Size channels, Size frames, const char* scales, Rows strip) {
+void read_strip(Strided x, Size channels, Size frames, Rows strip) {
     constexpr Size item = sizeof(T);
-    if (x.channel == item && x.frame != item && !scales && lesser(channels, frames) >= lanes<T>)
+    if (x.channel == item && x.frame != item && lesser(channels, frames) >= lanes<T>)
         return transpose_matrix<T>(Rows{const_cast<char*>(x.data), x.frame}, frames, channels, strip);
     for (Size c = 0; c < channels; ++c) {
         const char* from = x.data + c * x.channel;
         T* to = row_of<T>(strip, c);
-        const T scale = scales ? values_at<T>(scales)[c] : 1;
         if (x.frame != item || frames < lanes<T>) {
-            for (Size i = 0; i < frames; ++i) to[i] = *values_at<T>(from + i * x.frame) * scale;
+            for (Size i = 0; i < frames; ++i) to[i] = *values_at<T>(from + i * x.frame);
             continue;
         }
         // A row is too short for the processor to foresee, and the next ones lie far away.
         const T* row = values_at<T>(from);
         for (Size i = 0; i < frames - lanes<T>; i += lanes<T>) {
             fetch(2 * x.channel, row + i);
-            store(to + i, load(row + i) * scale);
+            store(to + i, load(row + i));
         }
         fetch(2 * x.channel, row + frames - 1);
-        store(to + frames - lanes<T>, load(row + frames - lanes<T>) * scale);
+        store(to + frames - lanes<T>, load(row + frames - lanes<T>));
+    }
+}
+
+template <class T>
+void scale_strip(Rows strip, Size channels, Size frames, const char* scales) {
+    for (Size c = 0; c < channels; ++c) {
+        T* row = row_of<T>(strip, c);
+        const T scale = values_at<T>(scales)[c];
+        Size i = 0;
+        for (; i + lanes<T> <= frames; i += lanes<T>) store(row + i, load(row + i) * scale);
+        for (; i < frames; ++i) row[i] *= scale;
     }
 }
 

@@ -9,6 +9,7 @@ template <class T>
 const ConvolutionKernels* convolution_kernels() {
     static constexpr ConvolutionKernels kernels{
         read_strip<T>,
+        scale_strip<T>,
         finish_strip<T>,
         direct_sum<T>,
         make_windows<T>,

@@ -55,8 +55,9 @@ struct Finish {
 };
 
 struct ConvolutionKernels {
-    // strip = x, with each channel times its scale unless there are none.
-    void (*read)(Strided x, ptrdiff_t channels, ptrdiff_t frames, const char* scales, Rows strip);
+    void (*read)(Strided x, ptrdiff_t channels, ptrdiff_t frames, Rows strip);
+    // Multiplies each channel by its scale.
+    void (*scale)(Rows strip, ptrdiff_t channels, ptrdiff_t frames, const char* scales);
     void (*finish)(Rows sums, ptrdiff_t units, ptrdiff_t frames, const Finish& finish, Rows y);
     void (*direct_sum)(const DirectSum& sum);
     // windows (outputs, channels * taps). Up to a vector more is written after each row.

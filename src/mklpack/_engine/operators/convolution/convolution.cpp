@@ -1,0 +1,137 @@
+// Chooses how a convolution is computed. The choice depends on the layer and the length, never on the batch or threads.
+#include <new>
+#include <optional>
+
+#include "_engine/operators/convolution/direct.h"
+#include "_engine/operators/convolution/toom_cook.h"
+
+// What each form that some length would choose needs.
+struct ConvolutionPacks {
+    Backend full;
+    Block values;
+    std::optional<convolution::Windows> windows;
+    std::optional<convolution::ToomCook> toom_cook;
+};
+
+namespace convolution {
+namespace {
+
+enum class Choice { direct, windows, toom_cook };
+
+constexpr Size least_product_weights = 512;  // in a group
+constexpr Size least_direct_steps = 32;
+constexpr Size least_product_columns = 12;
+constexpr Size most_direct_weights = 4096;  // which stay in the first-level cache
+constexpr Size least_toom_cook_inputs = 24, least_narrow_toom_cook_inputs = 96;
+// Transformed weights are about twice as many, and live ones must be transformed in every call.
+constexpr Size least_toom_cook_steps = 40, least_live_toom_cook_steps = 64;
+constexpr Size most_unpacked_steps = 12;
+constexpr Size most_int8_inputs = Size(1) << 17;
+
+Choice choose(const Geometry& g, Size steps, bool live) {
+    if (g.group_weights() < least_product_weights) return Choice::direct;
+    if (steps < least_direct_steps) return Choice::windows;
+    if (g.group_units * (g.transposed ? g.taps : 1) < least_product_columns) return Choice::direct;
+    if (ToomCook::can_run(g) && g.group_units >= least_product_columns &&
+        g.group_channels * g.step_frames >= least_toom_cook_inputs) {
+        const Size least = std::max(live ? least_live_toom_cook_steps : least_toom_cook_steps, 12 * g.dilation);
+        return steps >= least ? Choice::toom_cook : Choice::windows;
+    }
+    return g.stride == 1 && g.group_weights() <= most_direct_weights ? Choice::direct : Choice::windows;
+}
+
+// Toom-Cook in int16 is about as quick as the plain sum in int8, and in float32 as that in bfloat16.
+int toom_cook_precision(const Geometry& g, int precision) {
+    const bool whole_numbers = precision == MP_INT16 || precision == MP_INT8;
+    return whole_numbers && g.group_channels * g.step_frames >= least_narrow_toom_cook_inputs ? MP_INT16 : MP_FULL;
+}
+
+int pack(const ConvolutionWeights& weights, int precision, ConvolutionPacks& packs, const Threads* threads) {
+    const Geometry g(weights.description, weights.itemsize);
+    const char* values = static_cast<const char*>(weights.values);
+    const Size count = g.groups * g.group_weights();
+    const Choice if_short = choose(g, 1, false), if_long = choose(g, PTRDIFF_MAX, false);
+    packs.full = mp_backend(weights.backend, g.item, MP_FULL);
+    if (if_long == Choice::direct) {
+        if (!(packs.values = new_block(count, g.item))) return MP_NO_MEMORY;
+        copy_row(packs.values.get(), values, count * g.item);
+    }
+    if (if_short == Choice::direct) return MP_OK;
+
+    ScopedTeam team(threads, mp_threads_for(packing_work * double(count)), false);
+    if (precision == MP_INT8 && g.group_channels * g.taps > most_int8_inputs) precision = MP_INT16;
+    packs.windows.emplace(g, mp_backend(weights.backend, g.item, precision), values, true);
+    const int status = packs.windows->pack(team);
+    if (status || if_long != Choice::toom_cook) return status;
+    const Backend backend = mp_backend(weights.backend, g.item, toom_cook_precision(g, precision));
+    return packs.toom_cook.emplace(g, backend, values, *packs.windows).pack(team);
+}
+
+int run_packed(const Job& job, const ConvolutionPacks& packs, Team& team) {
+    switch (choose(job, job.steps, false)) {
+        case Choice::direct: return run_direct(job, packs.values.get(), team);
+        case Choice::windows: return packs.windows->run(job, team);
+        default: return packs.toom_cook->run(job, team);
+    }
+}
+
+int run_live(const Job& job, const Backend& backend, const char* values, Team& team) {
+    switch (choose(job, job.steps, true)) {
+        case Choice::direct: return run_direct(job, values, team);
+        case Choice::windows: return Windows(job, backend, values, job.steps > most_unpacked_steps).run_live(job, team);
+        default: return ToomCook(job, backend, values, Windows(job, backend, values, false)).run_live(job, team);
+    }
+}
+
+// The factor that weight norm gives each row of the weights.
+Block scales_of(const ConvolutionWeights& weights, const Job& job, Team& team) {
+    const Size rows = job.transposed ? job.channels : job.units, length = job.groups * job.group_weights() / rows;
+    const Rows values{static_cast<char*>(const_cast<void*>(weights.values)), length * job.item};
+    Block scales = new_block(rows, job.item);
+    if (!scales) return scales;
+    run_tasks(team, team.size, [&](Size part, int) {
+        const Range some(rows, part, team.size);
+        job.kernels.weight_norm(submatrix(values, some.first), some.size(), length,
+                                static_cast<const char*>(weights.gains) + some.first * job.item,
+                                scales.get() + some.first * job.item);
+    });
+    return scales;
+}
+
+}  // namespace
+}  // namespace convolution
+
+int mp_convolution_pack(ConvolutionWeights* weights, int precision, const Threads* threads) {
+    weights->packs = new (std::nothrow) ConvolutionPacks;
+    const int status = weights->packs ? convolution::pack(*weights, precision, *weights->packs, threads) : MP_NO_MEMORY;
+    if (status) mp_convolution_free(weights);
+    return status;
+}
+
+void mp_convolution_free(ConvolutionWeights* weights) {
+    delete weights->packs;
+    weights->packs = nullptr;
+}
+
+Size mp_convolution_outputs(const ConvolutionDescription* d, Size length, Size before, Size after) {
+    const Size reach = (d->taps - 1) * d->dilation + 1;
+    if (d->transposed) return (length - 1) * d->stride + reach - before - after;
+    const Size spare = length + before + after - reach;
+    return spare < 0 ? 0 : spare / d->stride + 1;
+}
+
+int mp_convolution_forward(const ConvolutionWeights* weights, const ConvolutionCall* call, const Threads* threads) {
+    using namespace convolution;
+    if (call->count == 0 || call->outputs == 0) return MP_OK;
+    const ConvolutionPacks* packs = weights->packs;
+    const Backend backend = packs ? packs->full : mp_backend(weights->backend, weights->itemsize, MP_FULL);
+    Job job(Geometry(weights->description, weights->itemsize), *call, backend);
+    const double work = job.work();
+    ScopedTeam team(threads, threads_for_product(threads, work), false, work);
+    if (packs) return run_packed(job, *packs, team);
+
+    const Block scales = weights->gains ? scales_of(*weights, job, team) : nullptr;
+    if (weights->gains && !scales) return MP_NO_MEMORY;
+    job.scales = scales.get();
+    return run_live(job, backend, static_cast<const char*>(weights->values), team);
+}

@@ -1,0 +1,119 @@
+// A stride is taken apart into phases, within each of which the frames that a tap meets are contiguous. An ordinary
+// convolution reads each phase of x into a strip of its own; a transposed one sums each phase of y by itself.
+#include "_engine/operators/convolution/direct.h"
+
+#include <numeric>
+
+namespace convolution {
+namespace {
+
+constexpr Size tile_steps = 96;  // a whole number of tiles at any vector width
+constexpr Size most_block_steps = 16 * tile_steps;
+
+class DirectSums {
+public:
+    DirectSums(const Job& job, const char* values, Size threads) : job_(job), values_(values) {
+        const Size item = job.item, common = std::gcd(job.stride, job.dilation);
+        period_ = job.stride / common, tap_frames_ = job.dilation / common, phases_ = std::min(period_, job.taps);
+        more_frames_ = job.transposed ? job.earlier_frames : (job.taps - 1) / period_ * tap_frames_;
+        strips_ = job.transposed ? 1 : phases_;
+
+        // Where channels are contiguous, they are read a cache line at a time.
+        const Size least_bundle = job.call.x.frame == item ? 1 : divide_up(line_bytes / item, job.group_channels);
+        const Size group_bytes = strips_ * job.group_channels * item;
+        const Size fitting = strip_bytes / (group_bytes * std::min(least_bundle, job.groups));
+        const Size shared = divide_up(job.call.count * job.groups * job.steps, threads);
+        const Size wanted = std::max(std::min({fitting, shared, most_block_steps}), std::max(more_frames_, 2 * tile_steps));
+        block_steps_ = std::min(job.steps, round_up(divide_up(job.steps, divide_up(job.steps, wanted)), tile_steps));
+        strip_stride_ = job.strip_stride(block_steps_ + more_frames_);
+        bundle_ = strip_bytes / (strips_ * job.group_channels * strip_stride_);
+        bundle_ = std::min(std::max(std::min(bundle_, divide_up(job.groups, threads)), least_bundle), job.groups);
+        sums_stride_ = stride_for(block_steps_ * job.step_outputs * item);
+        most_units_ = std::min(std::max<Size>(4, strip_bytes / 2 / sums_stride_ & -4), bundle_ * job.group_units);
+    }
+
+    int run(Team& team) {
+        const Size blocks = divide_up(job_.steps, block_steps_), bundles = divide_up(job_.groups, bundle_);
+        const Size sums_bytes = most_units_ * sums_stride_;
+        const Size thread_bytes = sums_bytes + round_up(strips_ * phase_bytes(), line_bytes) + line_bytes;
+        const Block terms = new_block(job_.group_channels * job_.taps, sizeof(Term));
+        const Block scratch = new_block(team.size, thread_bytes);
+        if (!terms || !scratch) return MP_NO_MEMORY;
+        list_terms(terms_ = reinterpret_cast<Term*>(terms.get()));
+        return run_all(team, job_.call.count * bundles * blocks, [&](Size index, int thread) {
+            char* sums = scratch.get() + thread * thread_bytes;
+            run_block(index / blocks / bundles, index / blocks % bundles * bundle_, index % blocks * block_steps_, sums,
+                      sums + sums_bytes);
+            return true;
+        });
+    }
+
+private:
+    Size phase_bytes() const { return bundle_ * job_.group_channels * strip_stride_; }
+    Size terms_in(Size phase) const { return job_.group_channels * divide_up(job_.taps - phase, period_); }
+
+    // Phase by phase. A phase is named by its first tap.
+    void list_terms(Term* term) const {
+        const Size item = job_.item, channel_weights = (job_.transposed ? job_.group_units : 1) * job_.taps;
+        for (Size phase = 0; phase < phases_; ++phase) {
+            const Size first = job_.transposed ? (more_frames_ - phase * job_.dilation / job_.stride) * item
+                                               : phase * phase_bytes();
+            const Size apart = (job_.transposed ? -tap_frames_ : tap_frames_) * item;
+            for (Size channel = 0; channel < job_.group_channels; ++channel) {
+                for (Size tap = phase, frame = first; tap < job_.taps; tap += period_, frame += apart)
+                    *term++ = {channel * strip_stride_ + frame, (channel * channel_weights + tap) * item};
+            }
+        }
+    }
+
+    void run_block(Size sequence, Size first_group, Size first, char* sums, char* strips) const {
+        const Size groups = std::min(bundle_, job_.groups - first_group), channels = job_.group_channels;
+        const Size steps = std::min(block_steps_, job_.steps - first);
+        for (Size phase = 0; phase < strips_; ++phase) {
+            job_.read(sequence, first_group * channels, groups * channels, job_.frame_of(first) + phase * job_.dilation,
+                      job_.step_frames, steps + more_frames_, {strips + phase * phase_bytes(), strip_stride_});
+        }
+        // The units of the bundle's groups are written together.
+        Size group = 0, unit = 0;
+        for (Size done = 0, all = groups * job_.group_units; done < all; done += most_units_) {
+            const Size count = std::min(most_units_, all - done);
+            if (phases_ < job_.step_outputs) std::memset(sums, 0, size_t(count * sums_stride_));
+            for (Size row = 0; row < count;) {
+                const Size units = std::min(count - row, job_.group_units - unit);
+                sum(first_group + group, unit, units, steps, strips + group * channels * strip_stride_,
+                    sums + row * sums_stride_);
+                row += units, unit += units;
+                if (unit == job_.group_units) unit = 0, ++group;
+            }
+            job_.write(sequence, first_group * job_.group_units + done, count, first, steps, {sums, sums_stride_});
+        }
+    }
+
+    void sum(Size group, Size unit, Size units, Size steps, const char* strip, char* sums) const {
+        const Size item = job_.item, unit_bytes = (job_.transposed ? 1 : job_.group_channels) * job_.taps * item;
+        const char* weights = values_ + group * job_.group_weights() * item + unit * unit_bytes;
+        DirectSum s{terms_, terms_ + job_.group_channels * job_.taps, strip, weights, unit_bytes, units, steps,
+                    {sums, sums_stride_}, job_.step_outputs * item};
+        if (!job_.transposed) return job_.kernels.direct_sum(s);
+        for (Size phase = 0; phase < phases_; ++phase, s.terms = s.terms_end) {
+            s.terms_end = s.terms + terms_in(phase);
+            s.sums.data = sums + phase * job_.dilation % job_.stride * item;
+            job_.kernels.direct_sum(s);
+        }
+    }
+
+    const Job& job_;
+    const char* values_;
+    Term* terms_ = nullptr;
+    Size period_, tap_frames_;  // taps that are `period_` apart share a phase, in which they lie `tap_frames_` apart
+    Size phases_, strips_;
+    Size more_frames_;           // in a strip than it has steps
+    Size block_steps_, bundle_;  // a task takes so many steps of so many groups
+    Size most_units_, strip_stride_, sums_stride_;
+};
+
+}  // namespace
+
+int run_direct(const Job& job, const char* values, Team& team) { return DirectSums(job, values, team.size).run(team); }
+
+}  // namespace convolution

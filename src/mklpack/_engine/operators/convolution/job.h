@@ -1,0 +1,67 @@
+// One call of a convolution, as all the ways to compute it see it: frames to read, and outputs to write.
+//
+// They all work in steps. A step of an ordinary convolution moves `stride` frames along x and gives one output; a step
+// of a transposed one moves one frame and gives `stride` outputs.
+#pragma once
+
+#include "_engine/kernels/convolution/table.h"
+#include "_engine/rows.h"
+
+namespace convolution {
+
+constexpr Size strip_bytes = 16 * 1024;  // what a strip aims at, to stay in the first-level cache
+
+// A description, with what follows from it.
+struct Geometry : ConvolutionDescription {
+    Geometry(const ConvolutionDescription& description, Size itemsize);
+
+    Size item;
+    Size group_channels, group_units;
+    Size step_frames, step_outputs;
+    Size earlier_frames;  // how many frames before its own a transposed convolution's step also reads
+
+    Size group_weights() const { return group_channels * group_units * taps; }
+    // The stride of a strip with so many frames. Short rows lie end to end.
+    Size strip_stride(Size frames) const { return frames < 16 ? frames * item : stride_for(frames * item); }
+};
+
+class Job : public Geometry {
+public:
+    Job(const Geometry& geometry, const ConvolutionCall& call, const Backend& backend);
+
+    // Fills a strip with `frames` frames, `apart` from each other, after the input's activation and padding.
+    void read(Size sequence, Size channel, Size channels, Size first, Size apart, Size frames, Rows strip) const;
+    // Finishes the sums of some steps into y.
+    void write(Size sequence, Size unit, Size units, Size first, Size steps, Rows sums) const;
+
+    // The first frame that a step reads. It is negative in the padding.
+    Size frame_of(Size step) const { return origin_ + step * step_frames; }
+    // In multiply-adds, or their equivalent in time.
+    double work() const;
+
+    const ConvolutionCall& call;
+    const ConvolutionKernels& kernels;
+    const Size steps;
+    const char* scales = nullptr;  // a factor for each row of the weights, if they have any
+
+private:
+    void activate(const Activation& activation, Rows rows, Size count, Size length) const;
+
+    const Backend& backend_;
+    const Size origin_;
+    const Size cut_;  // the outputs of the first step that lie in front of y
+};
+
+// body(index, thread) for each index below count, however many. It returns false if memory ran out.
+template <class Body>
+int run_all(Team& team, Size count, Body body) {
+    bool failed = false;
+    for (Size done = 0; done < count; done += TEAM_MOST_TASKS) {
+        run_tasks(team, std::min<Size>(TEAM_MOST_TASKS, count - done), [&](Size index, int thread) {
+            if (!body(done + index, thread)) __atomic_store_n(&failed, true, __ATOMIC_RELAXED);
+        });
+    }
+    return failed ? MP_NO_MEMORY : team.stopped ? MP_STOPPED : MP_OK;
+}
+
+}  // namespace convolution

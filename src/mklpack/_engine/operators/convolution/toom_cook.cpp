@@ -1,0 +1,241 @@
+#include "_engine/operators/convolution/toom_cook.h"
+
+namespace convolution {
+namespace {
+
+constexpr Size hop = toom_cook_outputs;  // from one row's steps to the next one's, and the taps in a segment
+constexpr Size slab_bytes = slab_channels * sizeof(float);
+constexpr Size most_dilation = 64;  // beyond which a block's steps outgrow the cache
+
+// As a power of two, how much louder than an output's own window the frames that it is computed from may be.
+constexpr int float_unevenness = 8, narrow_unevenness = 5;
+constexpr int exponent_place = 23;
+constexpr int loudest_peak = (127 + 90) << exponent_place;  // 2^90, which no transform brings near overflow
+
+// The last segment may have a fifth tap, which costs one more point.
+const ToomCookKernels& transform_for(const Backend& backend, Size taps) {
+    const ConvolutionKernels& kernels = *backend.kernels->convolution;
+    const Size longest = taps <= toom_cook_most_taps ? taps : hop + (taps % hop == 1);
+    return (backend.format->narrow ? kernels.gentle_toom_cook : kernels.toom_cook)[longest - toom_cook_least_taps];
+}
+
+}  // namespace
+
+bool ToomCook::can_run(const Geometry& g) {
+    return g.item == sizeof(float) && g.taps % g.stride == 0 && g.taps / g.stride >= toom_cook_least_taps &&
+           g.dilation <= (g.stride == 1 ? most_dilation : 1);
+}
+
+ToomCook::ToomCook(const Geometry& geometry, const Backend& backend, const char* values, const Windows& windows)
+    : Form(geometry, backend, values),
+      windows_(windows),
+      step_taps_(g_.taps / g_.stride),
+      transform_(transform_for(backend, step_taps_)),
+      segments_(1 + divide_up(step_taps_ - transform_.taps, hop)) {
+    k_ = g_.group_channels * g_.step_frames;
+    points_ = transform_.points;
+    granule_steps_ = hop * g_.dilation, granule_rows_ = g_.dilation;
+    later_rows_ = (segments_ - 1) * g_.dilation;
+    best_rows_ = std::max<Size>(k_ <= 128 ? 48 : 96, 4 * segments_ * g_.dilation);
+    matrices_ = (points_ - 1) * segments_;
+    for (Size segment = 0; segment < segments_; ++segment) matrices_ += matrix_index(points_ - 1, segment) >= 0;
+    lay_out_chunks(matrices_);
+}
+
+Size ToomCook::taps_in(Size segment) const { return segment < segments_ - 1 ? hop : step_taps_ - segment * hop; }
+
+// -1 where all the weights would be zeros.
+Size ToomCook::matrix_index(Size point, Size segment) const {
+    if (point < points_ - 1) return point * segments_ + segment;
+    return taps_in(segment) < transform_.taps ? -1 : point * segments_ + (transform_.taps == hop ? segment : 0);
+}
+
+Size ToomCook::rows_for(const Job&, Size steps) const {
+    return divide_up(steps, granule_steps_) * granule_rows_ + later_rows_;
+}
+
+// The frames of x that so many rows are made from.
+Size ToomCook::frames_for(Size rows) const { return (rows * hop + (transform_.taps - 1) * g_.dilation) * g_.step_frames; }
+
+// A strip, its transpose, and its peaks.
+Size ToomCook::strip_bytes_for(Size, Size rows) const {
+    return (2 * slab_channels + 1) * stride_for(frames_for(rows) * g_.step_outputs * g_.item);
+}
+
+// ---- Weights ----
+
+// Writes each matrix as the native float32 format packs it: in panels of a slab of columns, with a line for each k.
+// The order of k is: slab of channels, phase of the stride, channel; and that of the panels: slab of units, phase.
+void ToomCook::transform_weights(Size group, Size chunk, char* lines, char* panels, Size matrix_bytes) const {
+    const Kernels& kernels = *backend.kernels;
+    const Size item = g_.item, taps = g_.taps, panel_bytes = Size(kernels.format->packed_bytes(k_, slab_channels));
+    const Size unit_bytes = (g_.transposed ? 1 : g_.group_channels) * taps * item;
+    const Size channel_bytes = (g_.transposed ? g_.group_units : 1) * taps * item;
+    char* values = const_cast<char*>(values_) + group * g_.group_weights() * item + chunk * chunk_units_ * unit_bytes;
+
+    for (Size unit = 0; unit < units_in(chunk); unit += slab_channels) {
+        const Size units = std::min(slab_channels, units_in(chunk) - unit);
+        for (Size channel = 0; channel < g_.group_channels; channel += slab_channels) {
+            // A line of units for each channel and tap.
+            const Size channels = std::min(slab_channels, g_.group_channels - channel);
+            const Size together = g_.transposed ? 1 : channels;
+            for (Size c = 0; c < channels; c += together) {
+                const Rows rows{values + unit * unit_bytes + (channel + c) * channel_bytes, unit_bytes};
+                const Plain plain{rows, 1, together * taps, 1, units, 0, units};
+                kernels.pack_plain(&plain, lines + c * taps * slab_bytes);
+            }
+            for (Size phase = 0; phase < g_.stride; ++phase) {
+                const Size panel = unit / slab_channels * g_.step_outputs + (g_.transposed ? phase : 0);
+                const Size line = channel * g_.step_frames + (g_.transposed ? 0 : phase * channels);
+                // A transposed convolution meets its taps from last to first.
+                const Size first = phase + (g_.transposed ? taps - g_.stride : 0);
+                const Size apart = g_.transposed ? -g_.stride : g_.stride;
+                for (Size segment = 0; segment < segments_; ++segment) {
+                    char* places[toom_cook_most_points];
+                    for (Size point = 0; point < points_; ++point) {
+                        const Size index = matrix_index(point, segment);
+                        places[point] =
+                            index < 0 ? nullptr : panels + index * matrix_bytes + panel * panel_bytes + line * slab_bytes;
+                    }
+                    transform_.weights({lines + (first + segment * hop * apart) * slab_bytes, taps * slab_bytes},
+                                       apart * slab_bytes, taps_in(segment), channels, places);
+                }
+            }
+        }
+    }
+}
+
+bool ToomCook::pack_chunk(Size group, Size chunk, char* packed) const {
+    const Kernels& kernels = *backend.kernels;
+    const Block lines = new_block(slab_channels * g_.taps, slab_bytes);
+    if (!lines) return false;
+    if (backend.format == kernels.format) {
+        transform_weights(group, chunk, lines.get(), packed, matrix_of(chunk, packed, 1).packed - packed);
+        return true;
+    }
+
+    // Other formats pack from a row for each column.
+    const Size columns = columns_for(units_in(chunk)), matrix_bytes = Size(kernels.format->packed_bytes(k_, columns));
+    const Size panel_bytes = matrix_bytes / (columns / slab_channels), stride = stride_for(k_ * g_.item);
+    const Block panels = new_block(matrices_, matrix_bytes), rows = new_block(columns, stride);
+    if (!panels || !rows) return false;
+    transform_weights(group, chunk, lines.get(), panels.get(), matrix_bytes);
+    for (Size index = 0; index < matrices_; ++index) {
+        Matrix matrix = matrix_of(chunk, packed, index);
+        matrix.plain = {rows.get(), stride}, matrix.transposed = 1;
+        for (Size column = 0; column < columns; column += slab_channels) {
+            const Rows panel{panels.get() + index * matrix_bytes + column / slab_channels * panel_bytes, slab_bytes};
+            kernels.transpose(panel, k_, slab_channels, submatrix(matrix.plain, column));
+        }
+        if (!pack_blocks(matrix, Range(matrix.blocks, 0, 1))) return false;
+    }
+    return true;
+}
+
+// ---- The three stages ----
+
+void ToomCook::gather(const Job& job, const Piece& piece, const Workspace& space) const {
+    const Size rows = rows_for(job, piece.steps), frames = frames_for(rows), dilation = g_.dilation;
+    const Rows strip{space.strips, stride_for(frames * g_.item)};
+    char* lines = row_at(strip, slab_channels);
+    int* peaks = reinterpret_cast<int*>(row_at(strip, 2 * slab_channels));
+    std::memset(peaks, 0, size_t(strip.stride));
+
+    const Size step_bytes = g_.step_frames * slab_bytes, apart = dilation * step_bytes;
+    for (Size channel = 0; channel < g_.group_channels; channel += slab_channels) {
+        const Size channels = std::min(slab_channels, g_.group_channels - channel);
+        job.read(piece.sequence, piece.group * g_.group_channels + channel, channels, job.frame_of(piece.first), 1, frames,
+                 strip);
+        job.kernels.raise_peaks(strip, channels, frames, peaks);
+        const Plain plain{strip, 1, frames, 1, channels, 0, channels};
+        backend.kernels->pack_plain(&plain, lines);
+        for (Size phase = 0; phase < g_.step_frames; ++phase) {
+            for (Size row = 0; row < dilation; ++row) {
+                const Size column = channel * g_.step_frames + phase * channels;
+                const Rows first = submatrix(space.operands.first, piece.row + row, column * g_.item);
+                transform_.inputs({lines + row * step_bytes + phase * slab_bytes, hop * apart}, apart, rows / dilation,
+                                  {first.data, dilation * first.stride}, space.operands.bytes);
+            }
+        }
+    }
+    mark_uneven(piece, peaks, frames, space.marks + piece.row);
+}
+
+void ToomCook::multiply(Size, Size chunk, char* packed, Size rows, Matrices operands, Matrices results) const {
+    for (Size point = 0; point < points_; ++point) {
+        bool begun = false;
+        for (Size segment = 0; segment < segments_; ++segment) {
+            const Size index = matrix_index(point, segment);
+            if (index < 0) continue;
+            const Matrix matrix = matrix_of(chunk, packed, index);
+            const Rows a = operands.at(point, segment * g_.dilation);
+            multiply_blocks(matrix, {rows, a, results.at(point), nullptr, begun, false, true, nullptr, nullptr},
+                            Range(matrix.blocks, 0, 1));
+            begun = true;
+        }
+    }
+}
+
+void ToomCook::scatter(const Job& job, const Piece& piece, Size chunk, const Workspace& space) const {
+    const Size granules = divide_up(piece.steps, granule_steps_), dilation = g_.dilation;
+    const Size frames = granules * granule_steps_ * g_.step_outputs;
+    const Rows strip{space.strips, stride_for(frames * g_.item)};
+    char* lines = row_at(strip, slab_channels);
+
+    const Size step_bytes = g_.step_outputs * slab_bytes, apart = dilation * step_bytes;
+    for (Size unit = 0; unit < units_in(chunk); unit += slab_channels) {
+        for (Size phase = 0; phase < g_.step_outputs; ++phase) {
+            for (Size row = 0; row < dilation; ++row) {
+                const Size column = unit * g_.step_outputs + phase * slab_channels;
+                const Rows first = submatrix(space.results.first, piece.row + row, column * g_.item);
+                transform_.outputs({first.data, dilation * first.stride}, space.results.bytes, granules,
+                                   {lines + row * step_bytes + phase * slab_bytes, hop * apart}, apart);
+            }
+        }
+        backend.kernels->transpose({lines, slab_bytes}, frames, slab_channels, strip);
+        job.write(piece.sequence, piece.group * g_.group_units + chunk * chunk_units_ + unit,
+                  std::min(slab_channels, units_in(chunk) - unit), piece.first, piece.steps, strip);
+    }
+}
+
+// ---- Steps that differ in loudness ----
+
+// Marks each granule that must be computed again. The answer depends on the granule's own frames alone.
+void ToomCook::mark_uneven(const Piece& piece, int* peaks, Size frames, bool* marks) const {
+    const int margin = (backend.format->narrow ? narrow_unevenness : float_unevenness) << exponent_place;
+    const auto uneven = [&](int quiet, int loud) { return loud > loudest_peak || loud - margin > quiet; };
+    const Size dilation = g_.dilation, phases = g_.step_frames, steps = frames / phases;
+    for (Size step = 0; phases > 1 && step < steps; ++step)
+        peaks[step] = *std::max_element(peaks + step * phases, peaks + (step + 1) * phases);
+    std::memset(marks, 0, size_t(divide_up(piece.steps, granule_steps_)));
+
+    int least = peaks[0], most = peaks[0];
+    for (Size step = 1; step < steps; ++step) least = std::min(least, peaks[step]), most = std::max(most, peaks[step]);
+    if (!uneven(least, most)) return;
+
+    const auto peak_of = [&](Size first, Size count) {
+        int peak = 0;
+        for (Size i = 0; i < count; ++i) peak = std::max(peak, peaks[first + i * dilation]);
+        return peak;
+    };
+    for (Size granule = 0, start = 0; start < piece.steps; ++granule, start += granule_steps_) {
+        for (Size first = start; first < std::min(start + dilation, piece.steps); ++first) {
+            const int loud = peak_of(first, segments_ * hop + transform_.taps - 1);
+            for (Size step = first; step < std::min(start + granule_steps_, piece.steps); step += dilation)
+                marks[granule] |= uneven(peak_of(step, step_taps_), loud);
+        }
+    }
+}
+
+bool ToomCook::mend(const Job& job, const Piece& piece, Range chunks, const Workspace& space) const {
+    const bool *marks = space.marks + piece.row, *end = marks + divide_up(piece.steps, granule_steps_);
+    for (const bool* run = std::find(marks, end, true); run < end; run = std::find(run, end, true)) {
+        const Size first = (run - marks) * granule_steps_;
+        run = std::find(run, end, false);
+        const Size steps = std::min((run - marks) * granule_steps_, piece.steps) - first;
+        if (!windows_.run_piece(job, {piece.sequence, piece.group, piece.first + first, steps, 0}, chunks)) return false;
+    }
+    return true;
+}
+
+}  // namespace convolution
