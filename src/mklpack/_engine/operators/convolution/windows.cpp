@@ -46,12 +46,6 @@ bool Windows::pack_chunk(Size group, Size chunk, char* packed) const {
     const Matrix live = live_matrix(group, chunk);
     Matrix matrix = matrix_of(chunk, packed);
     matrix.plain = live.plain, matrix.transposed = live.transposed;
-    Block turned;
-    if (backend.format->narrow && !live.transposed) {
-        if (!(turned = new_block(live.units, k_ * g_.item))) return false;
-        matrix.plain = {turned.get(), k_ * g_.item}, matrix.transposed = 1;
-        backend.kernels->transpose(live.plain, k_, live.units, matrix.plain);
-    }
     return pack_blocks(matrix, Range(matrix.blocks, 0, 1));
 }
 
