@@ -40,20 +40,7 @@ const char* dense_in_pytorch(const WorthQuestion& q) {
 
 // ---- Convolutions ----
 
-const char* convolution_in_onnx_runtime(const WorthQuestion& q) {
-    if (q.groups > 1) return "it has groups";
-    if (q.transposed) return "it is transposed";
-    const bool narrow = q.precision != MP_FULL && weights_of(q) >= 1 << 14;
-    const auto no_longer_than = [&](ptrdiff_t steps) { return q.rows > 0 && q.rows <= steps; };
-    // With a small window of channels times taps, transposing the result costs too much.
-    const ptrdiff_t least_window = no_longer_than(64) ? 48 : q.stride > 1 || narrow ? 128 : 192;
-    if (q.outputs < 16 || q.inputs * q.taps < least_window) return too_small;
-    if (q.stride > 2 * (q.dilation == 1 ? q.taps : 1)) return "its stride skips most of its input";
-    // ONNX Runtime gathers nothing for one tap, and is slow only on short sequences.
-    if (q.taps == 1 && q.stride == 1 && !no_longer_than(16) && !narrow)
-        return "it has one tap, and its input may be long";
-    return nullptr;
-}
+const char* convolution_in_onnx_runtime(const WorthQuestion&) { return nullptr; }
 
 const char* convolution_in_pytorch(const WorthQuestion& q) {
     return q.training ? "it needs a backward pass" : nullptr;
