@@ -4,7 +4,7 @@ from .._base.extras import require
 
 require("torch", extra="torch")
 
-from ._accelerate import accelerate  # noqa: E402
+from ._accelerate import accelerate, restore  # noqa: E402
 from ._layers import GRU, LSTM, RNN  # noqa: E402
 
-__all__ = ["GRU", "LSTM", "RNN", "accelerate"]
+__all__ = ["GRU", "LSTM", "RNN", "accelerate", "restore"]

@@ -3,94 +3,126 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from typing import TypeVar
 
 import torch
 from torch import nn
 
-from .._base import backends, checks
+from .._base import checks, plans
 from .._bindings.torch.door import obstacle
-from ..convert._torch import has_own_forward, is_quantised
-from ._forwards import CellSwap, LinearSwap, RecurrentSwap
+from ..convert._torch import is_quantised
+from . import _recurrent
+from ._kinds import kind_of
 from ._layers import Recurrent
-from ._module import ATTRIBUTE, kind_of_swap, name_of
+from ._swap import NOT_IN_TORCHSCRIPT, installed_swap, name_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-_RECURRENT_NAMES = [cls.__name__ for cls in (*RecurrentSwap.classes, *CellSwap.classes)]
+_RECURRENT_NAMES = [cls.__name__ for kind in _recurrent.KINDS for cls in kind.classes]
+_QUANTISED = "PyTorch has quantised it. Load the model without quantising it, and pass a precision to accelerate instead"
 
 
 def accelerate(
-    model: _Model, *, frozen: bool = False, precision: str | None = None, linear: bool | None = None
+    model: _Model,
+    *,
+    frozen: bool = False,
+    precision: str | Mapping[str, str] | None = None,
+    linear: bool | None = None,
 ) -> _Model:
-    """Make every `nn.RNN`, `nn.LSTM` and `nn.GRU` in `model`, and their cells, run on mklpack; return it.
+    """Make each layer of `model` that mklpack is faster at run on mklpack, and return the model.
 
-    The modules change in place, and keep their class, Parameters, state-dict keys and hooks. Every call reads
-    the weights afresh. What mklpack cannot serve, such as another device or dtype, stays with PyTorch, with
-    one warning for each such module.
+    The modules change in place, and keep their class, Parameters, state-dict keys and hooks. What mklpack
+    cannot serve, such as another device or dtype, stays with PyTorch. Calling this again replaces the settings.
 
-    `frozen=True` is for inference. Weights are packed at the first call, and only `load_state_dict`, `to` and
-    another `accelerate` are sure to bring in new ones. A backward pass through a frozen RNN, LSTM or GRU
-    raises; a cell or Linear can still be trained.
-
-    `precision` is "int16", "bfloat16" or "int8", and implies `frozen`. `linear` covers `nn.Linear` too, and
-    needs `frozen`; it defaults to whether there is a `precision`.
+    Args:
+        model: Any module.
+        frozen: For weights that seldom change: pack them once, and again after a change. Otherwise every call
+            reads them afresh.
+        precision: "float32", "int16", "bfloat16" or "int8", for the products; or a plan, which is a dict from
+            names of modules to those. A name covers all below it, "" is the whole model, the longest match
+            wins, and what no name covers stays in float32. A layer that is narrower than that is frozen.
+        linear: False leaves each `nn.Linear` alone.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if precision is not None:
-        precision = checks.choice("precision", precision, backends.PRECISIONS)
-    frozen = checks.flag("frozen", frozen) or precision is not None
-    linear = precision is not None if linear is None else checks.flag("linear", linear)
-    if linear and not frozen:
-        raise ValueError(
-            "linear=True needs frozen=True or a precision: only packed weights beat PyTorch's Linear"
-        )
+    _check_model(model)
+    frozen = checks.flag("frozen", frozen)
+    linear = linear is None or checks.flag("linear", linear)
+    plan, paths = plans.as_plan(precision), paths_of(model)
+    plans.check_names(plan, (name for names in paths.values() for name in names))
+    frozen = frozen or any(each != "float32" for each in plan.values())
 
-    served, left = False, []
-    for module in model.modules():
-        kind, swap, reason = kind_of_swap(module), vars(module).get(ATTRIBUTE), None
+    served, warned = False, set[str]()
+    left: dict[str, list[str]] = {}  # names, by reason
+    for module, names in paths.items():
+        kind, swap, reason = kind_of(module), installed_swap(module), None
         if kind is None:
             served |= isinstance(module, Recurrent)
-            reason = _disguise(module)
-        # For one output, a packed product would compute a vector's width of them.
-        elif kind is LinearSwap and not (linear and module.out_features != 1):
-            if swap is not None:
-                swap.frozen = False  # for whoever still holds its forward
-                swap.remove(vars(module))
-        elif swap is None and has_own_forward(module):
-            reason = "it has its own forward or permute_hidden"
+            reason = disguise(module)
+        elif isinstance(module, nn.Linear) and not linear:
+            _remove_swap(module)
         else:
-            swap = swap or kind(module, frozen, precision)
-            swap.frozen, swap.precision = frozen, precision
-            swap.install()
-            reason = obstacle([weight for weight in module.parameters() if type(weight) is nn.Parameter])
-            served, swap.warned = True, reason is not None
+            asked = plans.precision_of(plan, *names)
+            narrow = asked if kind.has_products and asked != "float32" else None
+            reason = None if swap else kind.refusal(module)
+            if reason is None:
+                swap = swap or kind(module)
+                swap.frozen, swap.precision, swap.path, swap.warned = frozen, narrow, names[0], warned
+                swap.packs.drop()
+                swap.install()
+                served = True
+                reason = obstacle([each for each in module.parameters(False) if type(each) is nn.Parameter])
+                if reason:
+                    warned |= {reason, f"module {swap.path}"}
+            if not (kind.warns or narrow):
+                reason = None
         if reason:
-            left.append(f"{name_of(module)} to PyTorch: {reason}")
+            left.setdefault(reason, []).append(name_of(module, names[0]))
 
-    if not served:
-        whole = f"all of this {type(model).__name__} to PyTorch: {_why_nothing(model, linear)}"
-        left = [", and ".join(left) or whole]
-    for each in left:
-        warnings.warn(f"mklpack leaves {each}", stacklevel=2)
+    if not served and not left:
+        scripted = isinstance(model, torch.jit.ScriptModule)
+        reason = NOT_IN_TORCHSCRIPT if scripted else "it has no layer that mklpack can run"
+        left[reason] = [f"all of {name_of(model, '')}"]
+    for reason, names in left.items():
+        warnings.warn(f"mklpack leaves {_listed(names)} to PyTorch: {reason}", stacklevel=2)
     return model
 
 
-def _disguise(module: nn.Module) -> str | None:
+def restore(model: _Model) -> _Model:
+    """Undo `accelerate` in place, on a model or on any part of one, and return it."""
+    _check_model(model)
+    for module in model.modules():
+        _remove_swap(module)
+    return model
+
+
+def paths_of(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """Each module's names. One that is shared has several."""
+    paths: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        paths.setdefault(module, []).append(name)
+    return paths
+
+
+def disguise(module: nn.Module) -> str | None:
     """What has hidden a module that was recurrent, if anything has."""
-    if (
-        isinstance(module, torch.jit.ScriptModule)
-        and getattr(module, "original_name", "") in _RECURRENT_NAMES
-    ):
-        return "TorchScript cannot call mklpack"
-    if is_quantised(module) and type(module).__name__ in _RECURRENT_NAMES:
-        return "it is quantised"
-    return None
+    if isinstance(module, torch.jit.ScriptModule):
+        return NOT_IN_TORCHSCRIPT if getattr(module, "original_name", "") in _RECURRENT_NAMES else None
+    return _QUANTISED if is_quantised(module) and type(module).__name__ in _RECURRENT_NAMES else None
 
 
-def _why_nothing(model: nn.Module, linear: bool) -> str:
-    if isinstance(model, torch.jit.ScriptModule):
-        return "TorchScript cannot call mklpack"
-    nor_linear = ", and no nn.Linear with several outputs" if linear else ""
-    return f"it has no nn.RNN, nn.LSTM or nn.GRU, and none of their cells{nor_linear}"
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+
+
+def _remove_swap(module: nn.Module) -> None:
+    if swap := installed_swap(module):
+        swap.removed = True
+        swap.packs.drop()
+        swap.remove()
+
+
+def _listed(names: list[str], most: int = 8) -> str:
+    if len(names) > most:
+        names = [*names[:most], f"{len(names) - most} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._bindings.torch.door import need_gradient
+from .._bindings.torch.door import Unfit, need_gradient
 from . import _equations, _private
-from ._call import Call, Results, Unfit
+from ._call import Call, Results
 from ._design import KINDS, Design, Stack, describe, stack_for
+from ._gradients import gradients_of
 
 _requires_grad = operator.attrgetter("requires_grad")
-
-_FROZEN = "this module was accelerated with frozen=True, which is for inference only; to train, leave it out"
 
 
 def run(
@@ -29,7 +28,12 @@ def run(
     """Compute from the live weights, and join the graph if one is being recorded."""
     if not need_gradient(weights, x, h, c):
         return stack.forward(weights, x, h, c, call)
-    # Whatever PyTorch would copy, or would not keep, the caller is free to change before the backward pass.
+    results: Results = _apply(stack, call, *to_keep(weights, x, h, c, call), *weights)
+    return results
+
+
+def to_keep(weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call) -> tuple[Tensor, Any, Any]:
+    """Whatever PyTorch would copy, or would not keep, the caller is free to change before the backward pass."""
     kept = all(map(_requires_grad, weights))
     steps = x.transpose(0, 1) if call.batch_first and x.dim() == 3 else x
     if not (kept and steps.is_contiguous()):
@@ -38,8 +42,7 @@ def run(
         h = h.clone()
     if c is not None and not (kept and c.is_contiguous()):
         c = c.clone()
-    results: Results = _apply(stack, call, x, h, c, *weights)
-    return results
+    return x, h, c
 
 
 def record(stack: Stack, call: Call, inputs: Sequence[Any], ticket: Any) -> Results:
@@ -86,18 +89,12 @@ def differentiate_in_pytorch(
     stack: Stack, call: Call, inputs: Sequence[Any], upstream: Sequence[Any], needed: Sequence[bool]
 ) -> list[Tensor | None]:
     """The same gradients from PyTorch's operators, which can be differentiated again, and batched."""
-    again = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        # Fresh views: one input may be another, or depend on it, and those paths are for the caller's graph.
-        sources = [each.view_as(each) if need else each for each, need in zip(inputs, needed, strict=True)]
-        x, h, c, *weights = sources
+
+    def reference(x: Tensor, h: Any, c: Any, *weights: Tensor) -> Results:
         masks = _masks(stack.design, x, call) if call.recurrent_dropout else None
-        results = _equations.compute(stack.design, weights, x, h, c, call, masks)
-    pairs = [(y, dy) for y, dy in zip(results, upstream, strict=True) if dy is not None]
-    wanted = [source for source, need in zip(sources, needed, strict=True) if need]
-    ys, dys = zip(*pairs, strict=True)
-    found = iter(torch.autograd.grad(ys, wanted, dys, create_graph=again, materialize_grads=True))
-    return [next(found) if need else None for need in needed]
+        return _equations.compute(stack.design, weights, x, h, c, call, masks)
+
+    return gradients_of(reference, inputs, upstream, needed)
 
 
 class _Recurrent(torch.autograd.Function):
@@ -116,7 +113,7 @@ class _Recurrent(torch.autograd.Function):
         needed = ctx.needs_input_grad[2:]
         if upstream[0] is upstream[1] is upstream[2] is None:
             return (None,) * len(ctx.needs_input_grad)
-        if not (torch.is_grad_enabled() or _private.observer()):
+        if not (torch.is_grad_enabled() or _private.observer(upstream)):
             try:
                 return None, None, *redeem(ctx.stack, ctx.call, ticket, inputs, upstream, needed)
             except Unfit:  # batched gradients, for one
@@ -125,19 +122,3 @@ class _Recurrent(torch.autograd.Function):
 
 
 _apply = _private.applier(_Recurrent)
-
-
-class _Frozen(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, results: Results, *sources: Tensor | None) -> Results:
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> None:
-        raise RuntimeError(_FROZEN)
-
-
-def refuse_backward(results: Results, *sources: Tensor | None) -> Results:
-    """A frozen module's results, as functions of `sources` that raise if they are differentiated."""
-    refusing: Results = _Frozen.apply(results, *sources)  # type: ignore[no-untyped-call]
-    return refusing

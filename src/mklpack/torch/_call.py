@@ -24,7 +24,3 @@ class Call(NamedTuple):
 
 
 CELL, TIME_FIRST, BATCH_FIRST = Call(cell=True), Call(), Call(batch_first=True)
-
-
-class Unfit(Exception):
-    """The engine cannot take a call's tensors. There is no message if PyTorch will have a better one."""

@@ -17,7 +17,7 @@ from torch import Tensor
 from .._base import backends
 from .._base.quantizable import check_shapes, default_input_precision
 from .._bindings.numpy.engine import Backend, get_instruction_set
-from .._bindings.torch.door import PackedLinear, Runner, Weights, dtype_of
+from .._bindings.torch.door import Runner, dtype_of
 from ..recurrent import design as recurrent
 from ..recurrent.options import GRUOptions, LSTMOptions, RecurrentOptions, RNNOptions
 
@@ -105,10 +105,3 @@ def precision_obstacle(weights: list[Tensor], precision: str) -> str | None:
     except ValueError as error:
         return str(error)
     return None if weights[0].dtype == torch.float32 else f"its weights are {weights[0].dtype}"
-
-
-def pack(design: str | None, weights: list[Tensor], precision: str | None) -> Weights | PackedLinear:
-    """The weights of a stack or, without a design, of a Linear."""
-    if design is None:
-        return PackedLinear(_backend(backends.get_backend(), dtype_of(weights[0]), precision), weights)
-    return stack_for(design, weights[0], precision).pack(weights)

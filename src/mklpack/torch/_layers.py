@@ -15,9 +15,10 @@ from torch.nn.utils.rnn import PackedSequence
 from .._base import backends, checks
 from .._base.arrays import as_integers, as_real
 from .._base.options import fraction
+from .._bindings.torch.door import Unfit
 from ..recurrent.design import norm_start
 from . import _autograd, _equations, _operator, _private, _sequences
-from ._call import BATCH_FIRST, TIME_FIRST, Call, Results, Unfit
+from ._call import BATCH_FIRST, TIME_FIRST, Call, Results
 from ._design import KINDS, describe, design_from, stack_for
 
 # The options that may be set after construction, with their checks.
@@ -120,7 +121,7 @@ class Recurrent(nn.Module):
         elif lengths is resets is None and not (self.training and (self.dropout or self.recurrent_dropout)):
             # The engine's own checks are quicker than those below, which are there for their messages.
             weights = _private.stored_weights(self, self._names)
-            if weights and type(x) is Tensor and not _private.observer():
+            if weights and type(x) is Tensor and not _private.observer(x, state, weights):
                 try:
                     h, c = _sequences.parts_of(state, len(self._state_sizes) == 2)
                     call = BATCH_FIRST if self.batch_first else TIME_FIRST
@@ -159,7 +160,7 @@ class Recurrent(nn.Module):
                 return _operator.run(design, weights, x, h, c, call, seed)
             return _private.uncompiled(self._loop, "", design, weights, x, h, c, call)  # type: ignore[no-any-return]
         try:
-            if reason := _private.observer():
+            if reason := _private.observer(x, h, c, weights):
                 if _private.takes_operators() and call.batch_sizes is None and _operator.serves(x):
                     return _operator.run(design, weights, x, h, c, call, seed)
                 raise Unfit(reason)

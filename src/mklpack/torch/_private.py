@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._pytree import tree_leaves
 
 from .._bindings.torch.door import find_threads, look_up
 
@@ -21,31 +21,55 @@ REPLICATOR = "_replicate_for_data_parallel"
 
 find_threads(torch._C.__file__)
 
-# A tensor's changes in place, but for those through `.data` and by fused optimisers.
-count_edits = operator.attrgetter("_version")
-
+# Each of these is about the calling thread alone.
 _function_modes = torch._C._len_torch_function_stack
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
 _is_transforming = torch._C._are_functorch_transforms_active
+_is_autocast = torch.is_autocast_enabled
+
+_DISPATCH_MODE = "it runs under a dispatch mode, such as export, make_fx or a FLOP counter"
+_TRANSFORM = "it runs under a torch.func transform or forward-mode differentiation"
+_OUTSIDE = ". Only calls outside that are accelerated"
 
 
-def observer() -> str | None:
-    """Name the PyTorch feature in force that has to see every operation, if there is one."""
+def observer(*tensors: Any) -> str | None:
+    """Name the PyTorch feature in force that has to see every operation on these, if there is one.
+
+    They may be nested in sequences, and a module stands for its weights.
+    """
     if _is_tracing():
-        return "it is being traced"
-    if _is_transforming() or forward_ad._current_level >= 0:
-        return "it runs under a torch.func transform or forward-mode differentiation"
-    if is_in_torch_dispatch_mode():
-        return "it runs under a dispatch mode, such as export, make_fx or a FLOP counter"
+        return "it is being traced" + _OUTSIDE
+    # All threads share the level of forward-mode differentiation.
+    if _is_transforming() or (forward_ad._current_level >= 0 and _have_tangents(tensors)):
+        return _TRANSFORM + _OUTSIDE
+    if _dispatch_modes() or (
+        _function_modes() and torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
+    ):
+        return _DISPATCH_MODE + _OUTSIDE
     return None
 
 
-def intercepted() -> bool:
-    """Whether a function mode waits for PyTorch's own call. That of a default device only sees factories."""
-    return _function_modes() > 0 and not all(
+def _have_tangents(things: Any) -> bool:
+    for each in tree_leaves(things):
+        if isinstance(each, nn.Module) and _have_tangents(list(vars(each).values())):
+            return True
+        if isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None:
+            return True
+    return False
+
+
+def claim_on(module: nn.Module, arguments: Any) -> str | None:
+    """Name an `observer`, or any other feature in force that waits for PyTorch's own call."""
+    if reason := observer(module, arguments):
+        return reason
+    # The mode of a default device only sees factories.
+    if _function_modes() and not all(
         isinstance(mode, DeviceContext)
         for mode in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
-    )
+    ):
+        return "it runs under a TorchFunctionMode" + _OUTSIDE
+    return "it runs under autocast" + _OUTSIDE if _is_autocast("cpu") else None
 
 
 def takes_operators() -> bool:
@@ -60,6 +84,13 @@ def stored_weights(module: nn.Module, names: Sequence[str]) -> list[Any] | None:
     return look_up(attributes, attributes["_parameters"], names)
 
 
+def weights(module: nn.Module, names: Sequence[str]) -> list[Any]:
+    """The same, with each that is computed evaluated once, as the module's own `forward` would."""
+    return stored_weights(module, names) or [
+        weight for name in names if (weight := getattr(module, name)) is not None
+    ]
+
+
 def recurrent_weights(module: nn.RNNBase) -> list[Any]:
     """The weights that a module's own `forward` would use, in its order."""
     weights = stored_weights(module, module._flat_weights_names)
@@ -69,11 +100,6 @@ def recurrent_weights(module: nn.RNNBase) -> list[Any]:
         module._update_flat_weights()
         return list(module._flat_weights)
     return weights
-
-
-def lasting_node(result: torch.Tensor) -> Any:
-    """A node that every backward pass from `result` meets. A view's own is dropped by a change in place."""
-    return (result if result._base is None else result._base).grad_fn
 
 
 def applier(function: type[torch.autograd.Function]) -> Any:

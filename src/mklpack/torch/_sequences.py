@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from ._call import Call, Results, Unfit
+from .._bindings.torch.door import Unfit
+from ._call import Call, Results
 
 
 def parts_of(state: Any, has_c: bool) -> tuple[Any, Any]:

@@ -5,25 +5,30 @@ Whatever does not fit raises Unfit before anything is computed, so that PyTorch 
 
 cimport cython
 cimport mklpack._bindings.interface as c
-from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.dict cimport PyDict_GetItem
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from cpython.object cimport Py_EQ, PyObject_RichCompareBool
-from libc.stdint cimport int64_t
-from libc.string cimport memcpy, memset
+from cpython.object cimport Py_EQ, PyObject, PyObject_RichCompareBool
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport memcmp, memcpy, memset
 from mklpack._bindings.numpy.engine cimport Backend, Stack, check_status, own_threads
 from mklpack._bindings.interface cimport Size
 
 import os
+from threading import RLock
 
 import torch
 
 from mklpack._base import system
 from mklpack._base import threads as our_count
 
-from mklpack.torch._call import Unfit
+
+class Unfit(Exception):
+    """The engine cannot take a call's tensors. There is no message if PyTorch will have a better one."""
+
 
 include "tensors.pxi"
 include "threads.pxi"
+include "packs.pxi"
 include "stacks.pxi"
 include "linear.pxi"
 include "norm.pxi"

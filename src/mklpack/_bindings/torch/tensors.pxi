@@ -2,7 +2,7 @@
 
 cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter
 cdef object float32 = torch.float32, float64 = torch.float64
-cdef object is_grad_enabled = torch.is_grad_enabled
+cdef object is_grad_enabled = torch.is_grad_enabled, is_inference_mode_enabled = torch.is_inference_mode_enabled
 
 
 cdef inline bint is_plain(tensor) noexcept:
@@ -36,15 +36,15 @@ cpdef dtype_of(tensor):
     raise unfit(tensor)
 
 
-def need_gradient(list weights, x, h, cell):
-    """Whether autograd has to record a call."""
+def need_gradient(list weights, *others):
+    """Whether autograd has to record a call on these tensors. Any of `others` may be None."""
     cdef bint needed = False
     if is_grad_enabled():
-        for tensor in weights + [x] + [part for part in (h, cell) if part is not None]:
+        for tensor in weights + [each for each in others if each is not None]:
             if not is_plain(tensor):
                 raise unfit(tensor)
             needed = needed or tensor.requires_grad
-    return needed
+    return needed and not is_inference_mode_enabled()
 
 
 cdef char* address(tensor) except NULL:
@@ -60,28 +60,29 @@ cdef char* address(tensor) except NULL:
     return <char*>number
 
 
-def look_up(dict first, dict second, names):
-    """The values so named in either, less any that is None. None if one is in neither."""
+def look_up(first, second, names):
+    """The values so named in either of two dicts, less any that is None. None if one is in neither."""
     cdef list values = []
+    cdef PyObject* value
     for name in names:
-        value = first[name] if name in first else second.get(name, second)
-        if value is second:
+        value = PyDict_GetItem(first, name)
+        if not value:
+            value = PyDict_GetItem(second, name)
+        if not value:
             return None
-        if value is not None:
-            values.append(value)
+        if <object>value is not None:
+            values.append(<object>value)
     return values
 
 
-def fingerprint(list tensors, count_edits):
-    """What tells these tensors, as they lie now, from any others; and from their past, unless given None."""
-    cdef Size i
-    cdef bytes marks = PyBytes_FromStringAndSize(NULL, 3 * len(tensors) * sizeof(size_t))
-    cdef size_t* numbers = <size_t*><char*>marks
-    for i, tensor in enumerate(tensors):
-        numbers[3 * i], numbers[3 * i + 1], numbers[3 * i + 2] = <size_t><void*>tensor, <size_t>address(tensor), 0
-        if count_edits is not None and not tensor.is_inference():  # those keep no count
-            numbers[3 * i + 2] = count_edits(tensor)
-    return marks
+cdef Size stored_bytes(tensor) except -1:
+    """From a tensor's first value to the end of its last. Its storage may have been resized, and no longer hold them."""
+    cdef Size count = 1, itemsize = tensor.element_size()
+    for size, stride in zip(<tuple>tensor.shape, <tuple>tensor.stride()):
+        count += (<Size>size - 1) * <Size>stride
+    if (<Size>tensor.storage_offset() + count) * itemsize > <Size>tensor.untyped_storage().nbytes():
+        raise Unfit
+    return count * itemsize
 
 
 cdef tuple shape_of(tensor):

@@ -1,0 +1,1 @@
+# What convolution.pxi gives to Python.

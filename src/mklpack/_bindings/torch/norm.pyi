@@ -1,0 +1,1 @@
+# What norm.pxi gives to Python.

@@ -1,0 +1,192 @@
+# Packs that follow the tensors that they were made from.
+#
+# PyTorch counts no change that is made through `.data`, NumPy or another process, nor any to a tensor from inference
+# mode. So each line of a source's memory has a hash, and a call compares as many lines as it can afford.
+
+cdef extern from *:
+    """
+    static inline uint64_t folded_product(uint64_t a, uint64_t b) {
+        unsigned __int128 product = (unsigned __int128)a * b;
+        return (uint64_t)product ^ (uint64_t)(product >> 64);
+    }
+    """
+    uint64_t folded_product(uint64_t a, uint64_t b) noexcept nogil
+
+cdef enum:
+    LINE_BYTES = 64
+    SMALL_LINES = 128  # a tensor of so few lines is compared whole at every call
+    LEAST_LINES = 8  # of any other, so many at least
+    ROWS_FOR_ALL = 1024  # a call of so many rows compares everything, and a shorter one its share
+
+cdef Size forks = 0  # between the first process and this one
+
+
+def _count_fork():
+    global forks
+    forks += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
+
+
+cdef inline uint32_t hash_of_line(const char* line) noexcept nogil:
+    cdef uint64_t words[8]
+    memcpy(words, line, LINE_BYTES)
+    # Any constants with well-mixed bits would do. These are from the fraction of pi.
+    cdef uint64_t total = (folded_product(words[0] ^ 0x243F6A8885A308D3ULL, words[1] ^ 0x13198A2E03707344ULL)
+                           + folded_product(words[2] ^ 0xA4093822299F31D0ULL, words[3] ^ 0x082EFA98EC4E6C89ULL)
+                           + folded_product(words[4] ^ 0x452821E638D01377ULL, words[5] ^ 0xBE5466CF34E90C6CULL)
+                           + folded_product(words[6] ^ 0xC0AC29B7C97C50DDULL, words[7] ^ 0x3F84D5B5B5470917ULL))
+    return <uint32_t>(total ^ (total >> 32))
+
+
+cdef uint32_t hash_of_rest(const char* data, Size size) noexcept nogil:
+    """Of what follows the last whole line."""
+    cdef char line[LINE_BYTES]
+    memset(line, 0, LINE_BYTES)
+    memcpy(line, data + size - size % LINE_BYTES, size % LINE_BYTES)
+    return hash_of_line(line)
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Fingerprint:
+    """A tensor as it was at one time: where it lay, how often PyTorch had changed it, and its values."""
+
+    cdef void* identity
+    cdef object storage  # kept, so that no other tensor can get its address
+    cdef const char* data
+    cdef Size size, lines  # in bytes, from its first value to its last; and the whole lines in that
+    cdef tuple form  # dtype, shape and strides
+    cdef bint counts_edits
+    cdef Size edits
+    cdef Memory hashes
+    cdef uint32_t rest
+
+    def __cinit__(self, tensor):
+        self.identity, self.data = <void*>tensor, address(tensor)
+        if not tensor.is_cpu:
+            raise unfit(tensor)
+        self.storage, self.size = tensor.untyped_storage(), stored_bytes(tensor)
+        self.form = tensor.dtype, tensor.shape, tensor.stride()
+        self.counts_edits = not tensor.is_inference()
+        self.edits = tensor._version if self.counts_edits else 0
+        self.lines = self.size // LINE_BYTES
+        self.hashes = Memory(self.lines * sizeof(uint32_t))
+        cdef uint32_t* hashes = <uint32_t*>self.hashes.data
+        cdef Size line
+        with nogil:
+            for line in range(self.lines):
+                hashes[line] = hash_of_line(self.data + line * LINE_BYTES)
+            self.rest = hash_of_rest(self.data, self.size)
+
+    cdef bint is_like(self, Fingerprint other) except -1:
+        """Whether the two had the same values, wherever they lay."""
+        return (self.form == other.form and self.rest == other.rest
+                and memcmp(self.hashes.data, other.hashes.data, self.lines * sizeof(uint32_t)) == 0)
+
+    cdef bint still_fits(self, tensor, Size rows, size_t turn) except -1:
+        """Compares lines spread evenly over the tensor, and others at the next turn."""
+        if <void*>tensor != self.identity or not is_plain(tensor) or <size_t>tensor.data_ptr() != <size_t>self.data:
+            return False
+        if (tensor.dtype, tensor.shape, tensor.stride()) != self.form:
+            return False
+        if self.counts_edits and (tensor.is_inference() or <Size>tensor._version != self.edits):
+            return False
+        cdef Size step = 1
+        if self.lines > SMALL_LINES and 3 * rows < ROWS_FOR_ALL:
+            step = min(ROWS_FOR_ALL // max(rows, 1), self.lines // LEAST_LINES) | 1  # odd, to meet every column
+        if self.lines // step < 4096:
+            return self.same_lines(turn % step, step)
+        cdef bint same
+        with nogil:
+            same = self.same_lines(turn % step, step)
+        return same
+
+    cdef bint same_lines(self, Size line, Size step) noexcept nogil:
+        cdef const uint32_t* hashes = <const uint32_t*>self.hashes.data
+        cdef uint32_t difference = hash_of_rest(self.data, self.size) ^ self.rest if self.size % LINE_BYTES else 0
+        while line < self.lines:
+            difference |= hash_of_line(self.data + line * LINE_BYTES) ^ hashes[line]
+            line += step
+        return difference == 0
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Entry:
+    """A pack, and what it was made from. It never changes."""
+
+    cdef object key, pack
+    cdef list fingerprints
+
+    cdef bint serves(self, list sources, key, Size rows, size_t turn) except -1:
+        cdef Size i
+        if len(sources) != len(self.fingerprints) or not PyObject_RichCompareBool(key, self.key, Py_EQ):
+            return False
+        for i in range(len(sources)):
+            if not (<Fingerprint>self.fingerprints[i]).still_fits(sources[i], rows, turn):
+                return False
+        return True
+
+    cdef bint is_like(self, Entry other) except -1:
+        cdef Fingerprint mine, theirs
+        if self.key != other.key or len(self.fingerprints) != len(other.fingerprints):
+            return False
+        for mine, theirs in zip(self.fingerprints, other.fingerprints):
+            if not mine.is_like(theirs):
+                return False
+        return True
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class PackCache:
+    """Holds one pack for any number of threads, and makes it again when its sources change."""
+
+    cdef Entry entry
+    cdef size_t turn, drops
+    cdef bint wary
+    cdef object lock
+    cdef Size lock_forks
+
+    def get(self, list sources not None, key, Size rows, make):
+        """What `make(sources, key)` gives for the present values of `sources`.
+
+        Each weight meets `rows` rows in the call that wants it, which says how long a check that call can afford.
+        """
+        cdef Entry seen = self.entry
+        self.turn += 1
+        if seen is not None and seen.serves(sources, key, ROWS_FOR_ALL if self.wary else rows, self.turn):
+            return seen.pack
+        seen = None  # or the old pack would live on beside the new one
+        # A thread that held the lock at a fork is not here to release it.
+        if self.lock is None or self.lock_forks != forks:
+            self.lock, self.lock_forks = RLock(), forks
+        with self.lock:
+            return self.renew(sources, key, make)
+
+    cdef renew(self, list sources, key, make):
+        cdef size_t drops = self.drops
+        cdef Entry old = self.entry, new = Entry.__new__(Entry)
+        new.key, new.fingerprints = key, [Fingerprint(source) for source in sources]
+        if old is not None and old.is_like(new):  # as for callers who have waited, and for a pruned weight
+            new.pack = old.pack
+        else:
+            self.entry = old = None
+            self.wary = False
+            new.pack = make(sources, key)
+            if not new.serves(sources, key, ROWS_FOR_ALL, 0):  # it changed meanwhile: only this call may use it
+                return new.pack
+        if drops == self.drops:
+            self.entry = new
+        return new.pack
+
+    def drop(self):
+        """Forgets the pack, and any that is being made."""
+        self.entry = None
+        self.drops += 1
+
+    def expect_change(self):
+        """Has every call compare every value, until one has changed."""
+        self.wary = True

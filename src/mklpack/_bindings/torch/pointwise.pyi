@@ -1,0 +1,1 @@
+# What pointwise.pxi gives to Python.

@@ -1,0 +1,1 @@
+# What pooling.pxi gives to Python.

@@ -1,0 +1,1 @@
+# What scan.pxi gives to Python.

@@ -1,0 +1,169 @@
+"""The swaps of nn.RNN, nn.LSTM and nn.GRU, and of their cells."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.utils.rnn import PackedSequence
+
+from .._bindings.torch.door import Unfit, dtype_of, need_gradient
+from . import _autograd, _compiled, _private, _sequences
+from ._call import BATCH_FIRST, CELL, TIME_FIRST, Call, Results
+from ._design import KINDS as OPTIONS
+from ._design import describe, design_from, precision_obstacle, stack_for
+from ._gradients import differentiable
+from ._swap import FULL, Pack, Swap
+
+# Read at every call, since a module's attributes may be set at any time.
+_structure = operator.itemgetter(
+    "mode", "input_size", "hidden_size", "num_layers", "bias", "bidirectional", "proj_size"
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def _design(mode: str, inputs: int, hidden: int, layers: int, bias: bool, both: Any, projection: int) -> str:
+    kind, _, nonlinearity = mode.lower().partition("_")
+    if kind == "rnn" and nonlinearity not in ("tanh", "relu"):  # the engine has others, which PyTorch refuses
+        raise Unfit
+    own = {"nonlinearity": nonlinearity} if kind == "rnn" else {"proj_size": projection} if projection else {}
+    try:
+        sizes = {"input_size": inputs, "hidden_size": hidden, "num_layers": layers}
+        return describe(OPTIONS[kind](**sizes, bias=bool(bias), bidirectional=bool(both), **own))
+    except (TypeError, ValueError) as error:
+        raise Unfit(str(error)) from None
+
+
+def _run_live(design: str, weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call) -> Results:
+    return _autograd.run(stack_for(design, x), weights, x, h, c, call)
+
+
+def _repeat(design: str, call: Call, x: Tensor, h: Any, c: Any, *weights: Tensor) -> Results:
+    return _run_live(design, list(weights), x, h, c, call)
+
+
+class _StackSwap(Swap):
+    """A cell is a stack of one layer, called for one step."""
+
+    has_products = True
+    warns = True
+
+    def run(self, design: str, weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call) -> Results:
+        if not self.frozen:
+            return _run_live(design, weights, x, h, c, call)
+        dtype_of(x)
+        rows = x.numel() // design_from(design).features
+        results: Results = self.packed(weights, rows, design).forward(x, h, c, call)
+        if need_gradient(weights, x, h, c):
+            inputs = _autograd.to_keep(weights, x, h, c, call)
+            results = differentiable(
+                results, functools.partial(_repeat, design, call), self.packs, *inputs, *weights
+            )
+        return results
+
+    def pack(self, sources: list[Tensor], design: str) -> Pack:
+        reason = self.precision and precision_obstacle(sources, self.precision)
+        if reason:
+            self.warn_wider(reason)
+        precision = None if reason else self.precision
+        return Pack(stack_for(design, sources[0], precision).pack(sources), precision or FULL, reason)
+
+
+class RecurrentSwap(_StackSwap):
+    classes = nn.RNN, nn.LSTM, nn.GRU
+    relies_on = ("permute_hidden",)
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        if not is_dynamo_compiling():
+            return self.call(input, hx)
+        if _private.compiler_takes_rnns():
+            return self.plain(input, hx)
+        return _private.uncompiled(self.call, input, hx)
+
+    def compute(self, module: Any, input: Any, hx: Any) -> Any:
+        if isinstance(input, PackedSequence):
+            packed, x, call = input, input.data, Call(batch_sizes=input.batch_sizes)
+            h, c = self._sorted_state(module, input, hx)
+        else:
+            packed, x, call = None, input, BATCH_FIRST if module.batch_first else TIME_FIRST
+            h, c = _sequences.parts_of(hx, module.mode == "LSTM")
+        design = _design(*_structure(module.__dict__))
+        weights = _private.recurrent_weights(module)
+        dropout = module.dropout if module.training and module.num_layers > 1 else 0.0
+        if not dropout:
+            return _sequences.returned(self.run(design, weights, x, h, c, call), packed)
+        if not 0 < dropout <= 1:
+            raise Unfit
+        stack_for(design, x).check(weights, x, h, c, call)
+        layers = design_from(design).layers
+        return _sequences.returned(
+            _sequences.with_dropout(_run_live, layers, dropout, weights, x, h, c, call), packed
+        )
+
+    @staticmethod
+    def _sorted_state(module: Any, packed: PackedSequence, hx: Any) -> tuple[Any, Any]:
+        hx = None if hx is None else module.permute_hidden(hx, packed.sorted_indices)
+        h, c = _sequences.parts_of(hx, module.mode == "LSTM")
+        if c is not None:
+            # PyTorch's LSTM does not check the state of a packed batch, and a wrong one can crash it.
+            batch = packed.data, packed.batch_sizes
+            message = "Expected hidden[%d] size {}, got {}"
+            module.check_hidden_size(h, module.get_expected_hidden_size(*batch), message % 0)
+            module.check_hidden_size(c, module.get_expected_cell_size(*batch), message % 1)
+        return h, c
+
+
+class CellSwap(_StackSwap):
+    classes = nn.RNNCell, nn.LSTMCell, nn.GRUCell
+    names = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        return self.traced(input, hx) if is_dynamo_compiling() else self.call(input, hx)
+
+    def compute(self, module: Any, x: Any, hx: Any) -> Any:
+        h, c = _sequences.parts_of(hx, isinstance(module, nn.LSTMCell))
+        return self.in_graph(x, h, c, *_private.weights(module, self.names))
+
+    def in_graph(self, x: Any, h: Any, c: Any, *weights: Tensor) -> Any:
+        module = self.module()
+        design = _design(
+            _mode_of(module), module.input_size, module.hidden_size, 1, len(weights) > 2, False, 0
+        )
+        _, h, c = self.run(design, list(weights), x, h, c, CELL)
+        return h if c is None else (h, c)
+
+    def traced(self, x: Any, hx: Any) -> Any:
+        if not _compiled.keeps_precision(self, x):
+            return self.plain(x, hx)
+        module = self.module()
+        mode = _mode_of(module)
+        h, c = hx if mode == "LSTM" and hx is not None else (hx, None)
+        weights = [weight for name in self.names if (weight := getattr(module, name)) is not None]
+        shape, parts = [*x.shape[:-1], module.hidden_size], 2 if mode == "LSTM" else 1
+        state = _compiled.call(self, "cell", [x, h, c, *weights], shape, parts, f'"{mode}"')
+        return tuple(state) if mode == "LSTM" else state[0]
+
+
+def _mode_of(cell: Any) -> str:
+    if isinstance(cell, nn.RNNCell):
+        return f"RNN_{cell.nonlinearity}"
+    return "LSTM" if isinstance(cell, nn.LSTMCell) else "GRU"
+
+
+def _pytorchs_cell(mode: str, x: Tensor, h: Any, c: Any, *weights: Tensor) -> Any:
+    rows = torch.atleast_2d(x)
+    zeros = rows.new_zeros(len(rows), weights[1].shape[1])
+    h, c = (zeros if part is None else torch.atleast_2d(part) for part in (h, c))
+    shape = *x.shape[:-1], zeros.shape[1]
+    if mode == "LSTM":
+        return tuple(part.view(shape) for part in torch.lstm_cell(rows, (h, c), *weights))
+    return getattr(torch, f"{mode.lower()}_cell")(rows, h, *weights).view(shape)
+
+
+_compiled.REFERENCES["cell"] = _pytorchs_cell
+
+KINDS: tuple[type[Swap], ...] = RecurrentSwap, CellSwap

@@ -1,0 +1,227 @@
+"""What every kind of accelerated module shares: the way of a call, its pack, and its warnings.
+
+A kind is a subclass that names its `classes` and writes `compute`, and is listed in _kinds.py. A call that the
+engine cannot take, a wrong one included, is left to PyTorch.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from .._bindings.torch.door import PackCache, Unfit
+from . import _compiled, _private
+from ._shadows import ATTRIBUTE, Shadow
+
+FULL = "full"  # the precision of the module's own dtype
+AS_FAST = "PyTorch is as fast on a call of this size"
+_UNUSUAL = "the engine does not take these arguments"
+
+
+class Pack(NamedTuple):
+    """Weights in the engine's form, the precision that they got, and the reason if it is wider than asked."""
+
+    weights: Any
+    precision: str = FULL
+    reason: str | None = None
+
+
+class Swap(Shadow):
+    """What stands in for one module's `forward`.
+
+    `frozen`, `precision` and `raw_input` may be set at any time, and hold from the next call. After a call,
+    `ran_in` is the engine's precision, or None if PyTorch made it; and `reason` says why it was left to
+    PyTorch or kept wider than asked. Both are None before the first.
+    """
+
+    classes: ClassVar[tuple[type[nn.Module], ...]] = ()
+    # The methods that `forward` calls, whose work `compute` also takes over; and who must have written them all.
+    relies_on: ClassVar[tuple[str, ...]] = ()
+    makers: ClassVar[tuple[str, ...]] = ("torch.nn.modules.",)
+    has_products: ClassVar[bool] = False  # only then does it take a precision
+    # Whether to warn when it is left to PyTorch. The loss of a precision is warned of in any kind.
+    warns: ClassVar[bool] = False
+    least_size: ClassVar[int] = 0  # a first argument of fewer values goes straight to PyTorch
+
+    settings = "frozen", "precision", "raw_input", "path", "removed"
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.frozen = False
+        self.precision: str | None = None
+        self.raw_input: bool | None = None  # whether its input is raw features; None if nobody knows
+        self.path = ""  # in the model that was accelerated
+        self.removed = False  # for whoever still holds its `forward`
+        self.ran_in: str | None = None
+        self.reason: str | None = None
+        self.warned: set[str] = set()  # what has been warned of. The modules of a model share it.
+        self.packs = PackCache()
+        self.handle: Tensor | None = None  # what a compiled graph knows it by
+        self._methods: list[tuple[str, Any]] = [(self.entry, None)]  # the class's, when last found in order
+
+    # ---- What a kind writes
+
+    @classmethod
+    def recognises(cls, module: nn.Module) -> bool:
+        return isinstance(module, cls.classes)
+
+    @classmethod
+    def refusal(cls, module: nn.Module) -> str | None:
+        """Why a module of this kind cannot be swapped, and what to do about it; or None if it can."""
+        for name in (cls.entry, *cls.relies_on):
+            if cls.is_replaced(module, name) or not cls._is_original(getattr(type(module), name, None)):
+                return _own_method(name)
+        return None
+
+    def forward(self, input: Any) -> Any:
+        """It has the signature of the module's own, so that keywords work."""
+        return self.traced(input) if is_dynamo_compiling() else self.call(input)
+
+    def compute(self, module: Any, *arguments: Any) -> Any:
+        """The engine's result, or that of `decline`. It raises Unfit only before it has changed anything."""
+        raise NotImplementedError
+
+    def pack(self, sources: list[Tensor], key: Any) -> Pack:
+        """For `packed`: weights in `self.precision`, which never read `sources` again."""
+        raise NotImplementedError
+
+    def traced(self, *arguments: Any) -> Any:
+        """The call under torch.compile, which fuses a float module well. _compiled.py can keep a precision."""
+        return self.plain(*arguments)
+
+    # ---- The way of a call
+
+    def call(self, *arguments: Any) -> Any:
+        if self.least_size and type(arguments[0]) is Tensor and arguments[0].numel() < self.least_size:
+            return self.decline(AS_FAST, *arguments)
+        if self.removed:
+            return self.plain(*arguments)
+        module = self.module()
+        reason = self.obstacle(module, arguments)
+        if reason is None:
+            self.ran_in, self.reason = FULL, None
+            try:
+                return self.compute(module, *arguments)
+            except Unfit as unfit:
+                reason = str(unfit)
+        result = self.decline(reason or _UNUSUAL, *arguments)
+        if reason:
+            self.warn_left(reason)
+        return result
+
+    def obstacle(self, module: nn.Module, arguments: Sequence[Any] = ()) -> str | None:
+        """Why PyTorch has to make a call now, whatever its shapes; or None."""
+        for name, method in self._methods:
+            if getattr(type(module), name, None) is not method:
+                if reason := self.changed_method():
+                    return reason
+                break
+        return _private.claim_on(module, arguments)
+
+    def changed_method(self) -> str | None:
+        """Classes get patched, and parametrizations and sharding give a module another."""
+        cls = type(self.module())
+        methods = [(name, getattr(cls, name, None)) for name in (self.entry, *self.relies_on)]
+        for name, method in methods:
+            if not self._is_original(method):
+                return _own_method(name)
+        self._methods, self._class = methods, cls
+        return None
+
+    def decline(self, reason: str, *arguments: Any) -> Any:
+        """Let PyTorch make a call, or raise its usual error for it. There is no warning."""
+        self.ran_in, self.reason = None, reason
+        return self.plain(*arguments)
+
+    def plain(self, *arguments: Any) -> Any:
+        """The module's own `forward`."""
+        module = self.module()
+        return getattr(type(module), self.entry)(module, *arguments)
+
+    def packed(self, sources: list[Tensor], rows: int, key: Any = None) -> Any:
+        """The weights that `pack(sources, key)` gives, for the present values of `sources`.
+
+        `rows` is how many rows each weight meets in this call. `key` is all else that the pack depends on,
+        apart from `precision` and `raw_input`.
+        """
+        weights, self.ran_in, self.reason = self.packs.get(
+            sources, (key, self.precision, self.raw_input), rows, self._make_pack
+        )
+        return weights
+
+    def _make_pack(self, sources: list[Tensor], key: tuple[Any, ...]) -> Pack:
+        with torch.no_grad():
+            return self.pack(sources, key[0])
+
+    # ---- Its life
+
+    def install(self) -> None:
+        super().install()
+        self.changed_method()
+        if self.has_products and self.handle is None:
+            self.handle = _compiled.handle_for(self)
+
+    def weights_were_set(self) -> None:
+        self.packs.drop()
+
+    def was_scripted(self) -> None:
+        self.warn_left(NOT_IN_TORCHSCRIPT)
+
+    def label(self) -> str:
+        return f"mklpack={self.precision or ('frozen' if self.frozen and self.has_products else 'on')}"
+
+    @classmethod
+    def _is_original(cls, method: Any) -> bool:
+        """A wrapper may copy a function's name and module, but it has its own globals."""
+        return method is None or getattr(method, "__globals__", {}).get("__name__", "").startswith(cls.makers)
+
+    # ---- Warnings
+
+    def warn_left(self, reason: str) -> None:
+        if self.warns or self.precision:
+            self.warn(f"leaves {name_of(self.module(), self.path)} to PyTorch", reason)
+
+    def warn_wider(self, reason: str) -> None:
+        self.warn(f"runs {name_of(self.module(), self.path)} in full precision, not {self.precision}", reason)
+
+    def warn(self, what: str, reason: str) -> None:
+        """Once for a module of a kind that `warns`. The others are many, and the first speaks for them."""
+        subject = f"module {self.path}" if self.warns else reason
+        if subject not in self.warned:
+            self.warned.add(subject)
+            warnings.warn(f"mklpack {what}: {reason}", stacklevel=2)
+
+
+NOT_IN_TORCHSCRIPT = "TorchScript cannot call mklpack. Accelerate and run the Python model instead"
+
+
+def _own_method(name: str) -> str:
+    return f"it has its own {name}. Move that code into a module around it, or into a hook"
+
+
+def name_of(module: nn.Module, path: str) -> str:
+    kind = getattr(module, "original_name", type(module).__name__)
+    return f"{path} ({kind})" if path else f"this {kind}"
+
+
+def installed_swap(module: nn.Module) -> Swap | None:
+    """The swap that `accelerate` gave to a module, if any."""
+    swap: Swap | None = vars(module).get(ATTRIBUTE)
+    return swap
+
+
+def swap_of(module: nn.Module) -> Swap | None:
+    """The same, but only if the module's `forward` is that swap's, and nothing has wrapped or patched it."""
+    attributes = module.__dict__
+    swap: Swap | None = attributes.get(ATTRIBUTE)
+    if swap is None or getattr(attributes.get(swap.entry), "func", None) is not type(swap).forward:
+        return None
+    for name, method in swap._methods:
+        if getattr(type(module), name, None) is not method:
+            return None if swap.changed_method() else swap
+    return swap

@@ -1,0 +1,32 @@
+"""Fixtures that look inside accelerated modules."""
+
+import pytest
+import torch
+
+from mklpack.torch._swap import Swap
+
+
+@pytest.fixture
+def engine_only(monkeypatch):
+    """Fails a test in which PyTorch answers a call to an accelerated recurrent module."""
+    plain = Swap.plain
+
+    def guarded(swap, *arguments):
+        result = plain(swap, *arguments)
+        assert not isinstance(swap.module(), (torch.nn.RNNBase, torch.nn.RNNCellBase)), (
+            "PyTorch made the call"
+        )
+        return result
+
+    monkeypatch.setattr(Swap, "plain", guarded)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def packs(monkeypatch):
+    """The precision that was asked of each pack that frozen modules make during a test."""
+    made, make = [], Swap._make_pack
+    monkeypatch.setattr(
+        Swap, "_make_pack", lambda swap, *rest: made.append(swap.precision) or make(swap, *rest)
+    )
+    return made
