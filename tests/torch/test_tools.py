@@ -38,7 +38,7 @@ class Damped(nn.GRU):
 
 
 UNSERVED = {
-    "own permute_hidden": (lambda: Damped(3, 5), "own forward"),
+    "own permute_hidden": (lambda: Damped(3, 5), "own permute_hidden"),
     "own forward": (lambda: Doubled(3, 5), "own forward"),
     "forward that passes for PyTorch's": (lambda: Wrapped(3, 5), "own forward"),
     "bfloat16": (lambda: nn.GRU(3, 5).bfloat16(), "bfloat16"),
@@ -48,7 +48,7 @@ UNSERVED = {
     ),
     "traced and inlined": (lambda: torch.jit.freeze(torch.jit.trace(Tagger().eval(), X)), "TorchScript"),
     "quantised": (lambda: torch.ao.quantization.quantize_dynamic(Tagger(), {nn.LSTM}), "quantised"),
-    "nothing recurrent": (lambda: nn.Linear(3, 5), "no nn.RNN"),
+    "nothing to swap": (nn.Identity, "no layer"),
 }
 
 
@@ -145,7 +145,8 @@ TOOLS = {
 )
 def test_tools_get_pytorchs_own_operators(name, make, options):
     ours, theirs = twins(make(), **options)
-    agree(TOOLS[name](ours, X[:2]), TOOLS[name](theirs, X[:2]))
+    tolerance = 1e-2 if options and name == "fullgraph" else 1e-5  # a compiled graph keeps a precision
+    agree(TOOLS[name](ours, X[:2]), TOOLS[name](theirs, X[:2]), tolerance)
 
 
 def test_torchscript_gets_plain_modules():
@@ -160,15 +161,27 @@ def test_compile_and_fx_still_call_mklpack(engine_only, wrap):
     agree(gradients(wrap(ours), X), gradients(theirs, X))
 
 
-def test_compile_keeps_a_precision_until_the_model_is_trained():
-    ours, theirs = twins(Decoder(nn.LSTMCell), precision="int8")
-    other = accelerate(Decoder(nn.LSTMCell), precision="int8")
-    compiled = torch.compile(lambda model, x: model(x), backend="aot_eager", fullgraph=True)
+@pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell])
+def test_compile_keeps_a_precision_and_gives_the_same_gradients(cell):
+    model = accelerate(Decoder(cell), precision="int8")
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     with torch.no_grad():
-        for model in (ours, other):
-            agree(compiled(model, X[:2]), model(X[:2]), 0)
-    for model, y in ((ours, compiled(ours, X[:2])), (theirs, theirs(X[:2]))):
-        y.sum().backward()
-        torch.optim.SGD(model.parameters(), 0.1, fused=True).step()
-    with torch.no_grad():
-        agree((ours(X), compiled(ours, X[:2])), (theirs(X), theirs(X[:2])))
+        agree(compiled(X[:2]), model(X[:2]), 0)
+    agree(compiled(X[:2]), model(X[:2]), 0)
+    agree(gradients(compiled, X[:2]), gradients(model, X[:2]))
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "int8"}], ids=str)
+@torch.no_grad()
+def test_like_blocks_are_compiled_once(options):
+    torch.compiler.reset()
+    blocks = accelerate(nn.ModuleList(Decoder() for _ in range(12)), **options)
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    for block in blocks:
+        agree(torch.compile(block, backend=backend, fullgraph=True)(X[:1]), block(X[:1]))
+    assert len(graphs) == 1

@@ -6,12 +6,10 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from .._bindings.numpy.engine import PRECISIONS
 from . import checks
-from .backends import PRECISIONS
 
 Plan = dict[str, str]
-
-CHOICES = ("float32", *(name for name in PRECISIONS if name != "float32"))
 
 
 def as_plan(precision: Any) -> Plan:
@@ -19,11 +17,13 @@ def as_plan(precision: Any) -> Plan:
     if precision is None:
         return {}
     if not isinstance(precision, Mapping):
-        return {"": checks.choice("precision", precision, CHOICES)}
+        return {"": checks.choice("precision", precision, PRECISIONS)}
     for name in precision:
         if not isinstance(name, str):
             raise TypeError(f"the keys of precision must be the names of layers, got {name!r}")
-    return {name: checks.choice(f"precision[{name!r}]", value, CHOICES) for name, value in precision.items()}
+    return {
+        name: checks.choice(f"precision[{name!r}]", value, PRECISIONS) for name, value in precision.items()
+    }
 
 
 def covering(name: str, separators: str = ".") -> list[str]:

@@ -20,7 +20,7 @@ from ._swap import NOT_IN_TORCHSCRIPT, installed_swap, name_of
 _Model = TypeVar("_Model", bound=nn.Module)
 
 _RECURRENT_NAMES = [cls.__name__ for kind in _recurrent.KINDS for cls in kind.classes]
-_QUANTISED = "PyTorch has quantised it. Load the model without quantising it, and pass a precision to accelerate instead"
+_QUANTISED = "PyTorch has quantised it. Load the model unquantised, and give accelerate a precision instead"
 
 
 def accelerate(
@@ -33,11 +33,11 @@ def accelerate(
     """Make each layer of `model` that mklpack is faster at run on mklpack, and return the model.
 
     The modules change in place, and keep their class, Parameters, state-dict keys and hooks. What mklpack
-    cannot serve, such as another device or dtype, stays with PyTorch. Calling this again replaces the settings.
+    cannot serve, such as another device or dtype, stays with PyTorch. Another call replaces the settings.
 
     Args:
         model: Any module.
-        frozen: For weights that seldom change: pack them once, and again after a change. Otherwise every call
+        frozen: For weights that seldom change: pack them once, and again after a change. Otherwise each call
             reads them afresh.
         precision: "float32", "int16", "bfloat16" or "int8", for the products; or a plan, which is a dict from
             names of modules to those. A name covers all below it, "" is the whole model, the longest match
@@ -69,7 +69,7 @@ def accelerate(
                 swap.frozen, swap.precision, swap.path, swap.warned = frozen, narrow, names[0], warned
                 swap.packs.drop()
                 swap.install()
-                served = True
+                served |= kind.is_layer
                 reason = obstacle([each for each in module.parameters(False) if type(each) is nn.Parameter])
                 if reason:
                     warned |= {reason, f"module {swap.path}"}

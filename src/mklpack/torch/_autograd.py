@@ -33,7 +33,7 @@ def run(
 
 
 def to_keep(weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call) -> tuple[Tensor, Any, Any]:
-    """Whatever PyTorch would copy, or would not keep, the caller is free to change before the backward pass."""
+    """What PyTorch would copy, or would not keep, the caller is free to change before the backward pass."""
     kept = all(map(_requires_grad, weights))
     steps = x.transpose(0, 1) if call.batch_first and x.dim() == 3 else x
     if not (kept and steps.is_contiguous()):

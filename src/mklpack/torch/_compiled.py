@@ -1,6 +1,6 @@
 """A frozen module's call as a custom operator, so that torch.compile does not drop its precision.
 
-The operator finds the module by a tensor that holds a number. A plain number would be a constant of the graph,
+The operator finds the module by a tensor that holds a number. A plain one would be a constant of the graph,
 and each of a model's like blocks would be compiled anew.
 """
 

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from .._base import backends
-from .._base.quantizable import check_shapes, default_input_precision
 from .._bindings.numpy.engine import Backend, get_instruction_set
 from .._bindings.torch.door import Runner, dtype_of
 from ..recurrent import design as recurrent
@@ -71,37 +70,32 @@ class Design:
 design_from = functools.lru_cache(maxsize=1024)(Design)
 
 
-def _backend(name: str, dtype: torch.dtype, precision: str | None) -> Backend:
-    return backends.find(name, np.dtype(f"f{dtype.itemsize}"), precision)
+def backend_for(dtype: torch.dtype, precision: str = "float32", name: str | None = None) -> Backend:
+    """The kernels of the backend so named, or of the present one."""
+    return backends.find(name or backends.get_backend(), np.dtype(f"f{dtype.itemsize}"), precision)
 
 
 class Stack(Runner):
     """A design on a backend."""
 
-    def __init__(self, text: str, dtype: torch.dtype, precision: str | None, default_backend: str) -> None:
+    def __init__(
+        self, text: str, dtype: torch.dtype, precision: str, first: str, default_backend: str
+    ) -> None:
         self.design = design = design_from(text)
         name = (design.backend and backends.surviving(design.backend)) or default_backend
-        first = precision and default_input_precision(precision)
         stack = recurrent.new_stack(
-            design.options, _backend(name, dtype, precision), _backend(name, dtype, first)
+            design.options, backend_for(dtype, precision, name), backend_for(dtype, first, name)
         )
         super().__init__(stack, dtype, list(design.shapes.values()))
 
 
 @functools.lru_cache(maxsize=1024)
-def _stack(text: str, dtype: torch.dtype, precision: str | None, backend: str, instruction_set: str) -> Stack:
-    return Stack(text, dtype, precision, backend)
+def _stack(
+    text: str, dtype: torch.dtype, precision: str, first: str, backend: str, instruction_set: str
+) -> Stack:
+    return Stack(text, dtype, precision, first, backend)
 
 
-def stack_for(design: str, x: Tensor, precision: str | None = None) -> Stack:
+def stack_for(design: str, x: Tensor, precision: str = "float32", first: str = "float32") -> Stack:
     """The stack for a tensor's dtype, on the present backend and instruction set."""
-    return _stack(design, dtype_of(x), precision, backends.get_backend(), get_instruction_set())
-
-
-def precision_obstacle(weights: list[Tensor], precision: str) -> str | None:
-    """Say why these weights cannot be packed in a reduced precision, if they cannot."""
-    try:
-        check_shapes(precision, (("a weight", weight.shape) for weight in weights))
-    except ValueError as error:
-        return str(error)
-    return None if weights[0].dtype == torch.float32 else f"its weights are {weights[0].dtype}"
+    return _stack(design, dtype_of(x), precision, first, backends.get_backend(), get_instruction_set())

@@ -7,12 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._base import backends
 from .._bindings.torch.door import PackedLinear, dtype_of, need_gradient
 from . import _compiled, _private
-from ._design import _backend, precision_obstacle
+from ._design import backend_for
 from ._gradients import differentiable
-from ._swap import AS_FAST, FULL, Pack, Swap
+from ._swap import AS_FAST, Pack, Swap
 
 
 class LinearSwap(Swap):
@@ -34,12 +33,9 @@ class LinearSwap(Swap):
         return self.packed(list(weights), x.numel() // max(weights[0].shape[-1], 1)).forward(x)
 
     def pack(self, sources: list[Tensor], key: None) -> Pack:
-        reason = self.precision and precision_obstacle(sources, self.precision)
-        if reason:
-            self.warn_wider(reason)
-        precision = None if reason else self.precision
-        backend = _backend(backends.get_backend(), dtype_of(sources[0]), precision)
-        return Pack(PackedLinear(backend, sources), precision or FULL, reason)
+        dtype, shape = dtype_of(sources[0]), sources[0].shape
+        precision, reason = self.choose_precision("dense", dtype, shape[-1], shape[0])
+        return Pack(PackedLinear(backend_for(dtype, precision), sources), precision, reason)
 
     def traced(self, x: Any) -> Any:
         module = self.module()

@@ -59,13 +59,31 @@ def _have_tangents(things: Any) -> bool:
     return False
 
 
+class OwnMode(torch.overrides.TorchFunctionMode):
+    """A function mode of mklpack's. A swapped module steps out of it, as it slows each look at a tensor."""
+
+
+UNDER_OWN_MODE = "it runs under mklpack's own function mode"
+
+
+def outside_own_mode(function: Callable[..., Any], *arguments: Any) -> Any:
+    mode = torch._C._pop_torch_function_stack()
+    try:
+        return function(*arguments)
+    finally:
+        torch._C._push_on_torch_function_stack(mode)
+
+
 def claim_on(module: nn.Module, arguments: Any) -> str | None:
     """Name an `observer`, or any other feature in force that waits for PyTorch's own call."""
+    modes = _function_modes()
+    if modes and isinstance(torch._C._get_function_stack_at(modes - 1), OwnMode):
+        return UNDER_OWN_MODE
     if reason := observer(module, arguments):
         return reason
     # The mode of a default device only sees factories.
-    if _function_modes() and not all(
-        isinstance(mode, DeviceContext)
+    if modes and not all(
+        isinstance(mode, (DeviceContext, OwnMode))
         for mode in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
     ):
         return "it runs under a TorchFunctionMode" + _OUTSIDE

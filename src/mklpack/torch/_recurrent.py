@@ -15,9 +15,9 @@ from .._bindings.torch.door import Unfit, dtype_of, need_gradient
 from . import _autograd, _compiled, _private, _sequences
 from ._call import BATCH_FIRST, CELL, TIME_FIRST, Call, Results
 from ._design import KINDS as OPTIONS
-from ._design import describe, design_from, precision_obstacle, stack_for
+from ._design import describe, design_from, stack_for
 from ._gradients import differentiable
-from ._swap import FULL, Pack, Swap
+from ._swap import Pack, Swap
 
 # Read at every call, since a module's attributes may be set at any time.
 _structure = operator.itemgetter(
@@ -66,11 +66,16 @@ class _StackSwap(Swap):
         return results
 
     def pack(self, sources: list[Tensor], design: str) -> Pack:
-        reason = self.precision and precision_obstacle(sources, self.precision)
-        if reason:
-            self.warn_wider(reason)
-        precision = None if reason else self.precision
-        return Pack(stack_for(design, sources[0], precision).pack(sources), precision or FULL, reason)
+        dtype, sizes = dtype_of(sources[0]), design_from(design)
+        width = sizes.state_sizes[-1]
+        precision, reason = self.choose_precision(
+            "recurrent", dtype, sizes.directions * width, width, raw=False
+        )
+        raw = self.raw_input is not False
+        first, why_wider = self.choose_precision("recurrent", dtype, sizes.features, width, raw)
+        if first != precision:
+            reason = f"its first input product is in {first}, as {why_wider}"
+        return Pack(stack_for(design, sources[0], precision, first).pack(sources), precision, reason)
 
 
 class RecurrentSwap(_StackSwap):

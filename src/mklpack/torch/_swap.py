@@ -1,7 +1,7 @@
 """What every kind of accelerated module shares: the way of a call, its pack, and its warnings.
 
-A kind is a subclass that names its `classes` and writes `compute`, and is listed in _kinds.py. A call that the
-engine cannot take, a wrong one included, is left to PyTorch.
+A kind is a subclass that names its `classes` and writes `compute`, and is listed in _kinds.py. A call that
+the engine cannot take, a wrong one included, is left to PyTorch.
 """
 
 from __future__ import annotations
@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from .._bindings.numpy import engine
 from .._bindings.torch.door import PackCache, Unfit
 from . import _compiled, _private
 from ._shadows import ATTRIBUTE, Shadow
 
-FULL = "full"  # the precision of the module's own dtype
+FULL = "float32"  # the engine's name for full precision, which is float64 in such a module
 AS_FAST = "PyTorch is as fast on a call of this size"
 _UNUSUAL = "the engine does not take these arguments"
 
@@ -40,12 +41,13 @@ class Swap(Shadow):
     """
 
     classes: ClassVar[tuple[type[nn.Module], ...]] = ()
-    # The methods that `forward` calls, whose work `compute` also takes over; and who must have written them all.
+    # The methods that `forward` calls, whose work `compute` takes over; and who must have written them all.
     relies_on: ClassVar[tuple[str, ...]] = ()
     makers: ClassVar[tuple[str, ...]] = ("torch.nn.modules.",)
     has_products: ClassVar[bool] = False  # only then does it take a precision
     # Whether to warn when it is left to PyTorch. The loss of a precision is warned of in any kind.
     warns: ClassVar[bool] = False
+    is_layer: ClassVar[bool] = True  # and not a container, which `print(model)` does not mark
     least_size: ClassVar[int] = 0  # a first argument of fewer values goes straight to PyTorch
 
     settings = "frozen", "precision", "raw_input", "path", "removed"
@@ -91,7 +93,7 @@ class Swap(Shadow):
         raise NotImplementedError
 
     def traced(self, *arguments: Any) -> Any:
-        """The call under torch.compile, which fuses a float module well. _compiled.py can keep a precision."""
+        """The call under torch.compile, which fuses a float module well. _compiled.py keeps a precision."""
         return self.plain(*arguments)
 
     # ---- The way of a call
@@ -109,6 +111,8 @@ class Swap(Shadow):
                 return self.compute(module, *arguments)
             except Unfit as unfit:
                 reason = str(unfit)
+        elif reason is _private.UNDER_OWN_MODE:
+            return _private.outside_own_mode(self.call, *arguments)
         result = self.decline(reason or _UNUSUAL, *arguments)
         if reason:
             self.warn_left(reason)
@@ -141,6 +145,8 @@ class Swap(Shadow):
     def plain(self, *arguments: Any) -> Any:
         """The module's own `forward`."""
         module = self.module()
+        if len(arguments) > 1 and arguments[-1] is None and self.entry == "forward":  # it was not given
+            arguments = arguments[:-1]
         return getattr(type(module), self.entry)(module, *arguments)
 
     def packed(self, sources: list[Tensor], rows: int, key: Any = None) -> Any:
@@ -153,6 +159,21 @@ class Swap(Shadow):
             sources, (key, self.precision, self.raw_input), rows, self._make_pack
         )
         return weights
+
+    def choose_precision(
+        self, kind: str, dtype: torch.dtype, inputs: int, outputs: int, raw: bool | None = None
+    ) -> tuple[str, str | None]:
+        """For `pack`: what the engine's rule gives a product, and the reason if that is wider than asked."""
+        if self.precision is None:
+            return FULL, None
+        if dtype != torch.float32:
+            reason = f"its weights are {dtype}. Call float() on the model"
+            self.warn(
+                f"runs {name_of(self.module(), self.path)} in full precision, not {self.precision}", reason
+            )
+            return FULL, reason
+        raw = bool(self.raw_input) if raw is None else raw
+        return engine.choose_precision(kind, self.precision, inputs, outputs, raw=raw)
 
     def _make_pack(self, sources: list[Tensor], key: tuple[Any, ...]) -> Pack:
         with torch.no_grad():
@@ -173,6 +194,8 @@ class Swap(Shadow):
         self.warn_left(NOT_IN_TORCHSCRIPT)
 
     def label(self) -> str:
+        if not self.is_layer:
+            return ""
         return f"mklpack={self.precision or ('frozen' if self.frozen and self.has_products else 'on')}"
 
     @classmethod
@@ -185,9 +208,6 @@ class Swap(Shadow):
     def warn_left(self, reason: str) -> None:
         if self.warns or self.precision:
             self.warn(f"leaves {name_of(self.module(), self.path)} to PyTorch", reason)
-
-    def warn_wider(self, reason: str) -> None:
-        self.warn(f"runs {name_of(self.module(), self.path)} in full precision, not {self.precision}", reason)
 
     def warn(self, what: str, reason: str) -> None:
         """Once for a module of a kind that `warns`. The others are many, and the first speaks for them."""

@@ -76,7 +76,7 @@ def look_up(first, second, names):
 
 
 cdef Size stored_bytes(tensor) except -1:
-    """From a tensor's first value to the end of its last. Its storage may have been resized, and no longer hold them."""
+    """From its first value to the end of its last. A storage that was resized may no longer hold them."""
     cdef Size count = 1, itemsize = tensor.element_size()
     for size, stride in zip(<tuple>tensor.shape, <tuple>tensor.stride()):
         count += (<Size>size - 1) * <Size>stride
