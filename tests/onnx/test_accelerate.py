@@ -145,7 +145,7 @@ def test_a_body_that_declares_no_shapes_for_its_outputs(repeats):
 
 def test_a_scan_whose_shapes_only_onnx_runtime_can_infer():
     nodes = [
-        make_node("Gelu", ["x"], ["g"], domain="com.microsoft"),
+        make_node("Trilu", ["x"], ["g"], domain="com.microsoft"),
         make_node("MatMul", ["g", "M"], ["z"]),
         make_node("Tanh", ["z"], ["y"]),
     ]

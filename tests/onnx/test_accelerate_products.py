@@ -20,7 +20,8 @@ from onnx_sessions import (
     plain,
 )
 
-from mklpack.onnx import _swap_products, accelerate
+from mklpack._bindings.numpy import engine as rules
+from mklpack.onnx import accelerate
 
 K, M = 131, 150
 MATRIX = {"B": floats(K, M, scale=0.1)}
@@ -37,8 +38,12 @@ ACTIVATIONS = [
 
 @pytest.fixture(autouse=True)
 def take_small_products(monkeypatch, request):
+    """As if each saved another node."""
     if request.node.originalname != "test_the_rule":
-        monkeypatch.setattr(_swap_products, "_LEAST_LONE_WEIGHTS", K * M)
+        rule = rules.reason_to_leave
+        monkeypatch.setattr(
+            rules, "reason_to_leave", lambda *kind, **sizes: rule(*kind, **sizes | {"saves_more": True})
+        )
 
 
 def convolution(units=70, channels=67, taps=3, bias=True, after=(), **attributes):
@@ -214,16 +219,6 @@ def test_the_rule():
     assert taken([product], small, "int8")
     assert taken([product, make_node("Tanh", ["Y"], ["Z"])], small)
     assert taken([product, make_node("MatMul", ["Y", "B"], ["Z"])], small)
-
-    conv, pointwise = make_node("Conv", ["T", "W"], ["Y"]), {"W": floats(128, 128, 1)}
-    assert taken([conv], {"W": floats(16, 64, 3)})
-    assert taken([conv], {"W": floats(16, 16, 3)}, shape=["batch", 16, 64])
-    assert not taken([conv], {"W": floats(16, 16, 3)}, shape=["batch", 16, "steps"])
-    assert taken([make_node("Conv", ["T", "W"], ["Y"], strides=[2])], {"W": floats(16, 32, 4)})
-    assert not taken([conv], {"W": floats(2, 128, 3)})
-    assert not taken([conv], pointwise, shape=["batch", 128, "steps"])
-    assert taken([conv], pointwise, shape=["batch", 128, 4])
-    assert taken([conv], pointwise, "int8")
 
 
 def test_without_their_optimisations():

@@ -15,15 +15,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
 
 from mklpack._base.arrays import Array
 from mklpack.bench.worker import time_calls, wait_until_idle
 from mklpack.onnx import accelerate
 from mklpack.onnx._accelerate import optimized
+from mklpack.onnx._outcome import Outcome
 from mklpack.onnx._protos import nested, subgraphs
-from mklpack.onnx._rewrite import Outcome, rewrite
-from mklpack.onnx._swap import Settings
+from mklpack.onnx._rewrite import rewrite
 
 Feed = dict[str, Array]
 
@@ -100,7 +101,8 @@ def survey(path: Path, feed: Feed, backend: str, precision: str) -> tuple[Outcom
             node.name = f"node{number}"
         enclosing = {node.name for node in nodes if any(subgraphs(node))}  # their time is that of other nodes
         (folder / "named.onnx").write_bytes(model.SerializeToString())
-        outcome = rewrite(model, Settings(backend, precision, 1))
+        outcome = rewrite(ir.load(folder / "named.onnx"), precision)
+        ours = {record.name for record in outcome.records if record.operator}
 
         options = options_for(1)
         options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
@@ -113,7 +115,7 @@ def survey(path: Path, feed: Feed, backend: str, precision: str) -> tuple[Outcom
     warm = [event for event in events if event["ts"] >= first_run["ts"] + first_run["dur"]] or events
     times = [(e["name"].removesuffix("_kernel_time"), e["dur"]) for e in warm if e["cat"] == "Node"]
     total = sum(time for node, time in times if node not in enclosing)
-    return outcome, sum(time for node, time in times if node in outcome.names) / max(total, 1)
+    return outcome, sum(time for node, time in times if node in ours) / max(total, 1)
 
 
 def sessions_for(path: Path, threads: int, precisions: Iterable[str]) -> dict[str, Any]:

@@ -9,19 +9,20 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+import uuid
 import warnings
 import weakref
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import onnx
+import onnx_ir as ir
 
 from .._base import backends, checks, system
 from .._base.extras import require
 from ._protos import nested, subgraphs
 from ._rewrite import rewrite
-from ._swap import Settings
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
@@ -90,10 +91,7 @@ def _swapped_session(
     folder = Path(tempfile.mkdtemp(prefix="mklpack-"))
     remove = weakref.finalize(keeper := _Keeper(given), _remove, folder, os.getpid())
     try:
-        model = optimized(source, given, folder)
-        outcome = rewrite(model, settings)
-        if not outcome.taken:
-            raise ValueError(outcome.why_none())
+        model = _rewritten(optimized(source, given, folder), folder, settings)
         in_memory = sum(file.stat().st_size for file in folder.iterdir()) <= _MOST_BYTES_IN_MEMORY
         options = _copy(given)
         options.register_custom_ops_library(library())
@@ -110,6 +108,28 @@ def _swapped_session(
         raise
     session._mklpack_keeper = keeper
     return session
+
+
+class Settings(NamedTuple):
+    backend: str
+    precision: str
+    threads: int
+
+
+def _rewritten(optimized: onnx.ModelProto, folder: Path, settings: Settings) -> onnx.ModelProto:
+    model = ir.from_proto(optimized)
+    ir.external_data.set_base_dir(model.graph, folder)
+    outcome = rewrite(model, settings.precision)
+    if not outcome.taken:
+        raise ValueError("; ".join([outcome.why_none(), *outcome.faults]))
+    keys: dict[Any, str] = {}
+    for node in outcome.nodes:
+        weights = tuple(value for value in node.inputs if value and value.const_value is not None)
+        key = keys.setdefault((weights, str(node.attributes)), uuid.uuid4().hex)
+        node.attributes.add(ir.AttrString("weights", key))
+        node.attributes.add(ir.AttrInt64("backend", backends.CODES[settings.backend]))
+        node.attributes.add(ir.AttrInt64("threads", settings.threads))
+    return ir.to_proto(model)
 
 
 class _Keeper:

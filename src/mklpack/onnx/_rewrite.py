@@ -1,96 +1,164 @@
-"""Swaps the nodes of an optimised model for our operators, in every graph."""
+"""Swaps the nodes of an optimised model for our operators, in every graph.
+
+The rules first choose all the swaps, on the graph as it is. Only then is it changed.
+"""
 
 from __future__ import annotations
 
-import uuid
-from collections import Counter, defaultdict
-from collections.abc import Hashable
-from typing import Any
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
 
-import onnx
-from onnx import helper
+import onnx_ir as ir
+from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
-from .._base import backends
-from ._graph import Graph
-from ._swap import Left, Settings, Swap
-from ._swap_cells import swap_cell
-from ._swap_products import swap_convolution, swap_dense
-from ._swap_recurrent import swap_recurrent
+from .._base import plans
+from ._invariants import hoist_invariants
+from ._origins import SEPARATORS, name_of, trace
+from ._outcome import Outcome, Record
+from ._rules.cell import swap_cell
+from ._rules.context import Context
+from ._rules.convolution import swap_convolution
+from ._rules.dense import swap_dense
+from ._rules.recurrent import swap_recurrent
+from ._rules.swap import Left, Swap
+from ._values import inputs_of, is_standard, remove_unused
 
 DOMAIN = "ai.mklpack"
 
-_RULES = {
-    ("", "RNN"): swap_recurrent,
-    ("", "LSTM"): swap_recurrent,
-    ("", "GRU"): swap_recurrent,
-    ("com.microsoft", "DynamicQuantizeLSTM"): swap_recurrent,
-    ("", "MatMul"): swap_dense,
-    ("", "Gemm"): swap_dense,
-    ("com.microsoft", "FusedMatMul"): swap_dense,
-    ("com.microsoft", "FusedGemm"): swap_dense,
-    ("", "Conv"): swap_convolution,
-    ("com.microsoft", "FusedConv"): swap_convolution,
+Rule = Callable[[ir.Node, Context], Swap | None]
+
+# Each round has its rules by operator, and goes through what the earlier ones have left.
+_CELLS: dict[str, Rule] = dict.fromkeys(["Add", "Mul"], swap_cell)
+_PRODUCTS: dict[str, Rule] = {
+    **dict.fromkeys(["RNN", "LSTM", "GRU", "DynamicQuantizeLSTM"], swap_recurrent),
+    **dict.fromkeys(["MatMul", "Gemm", "FusedMatMul", "FusedGemm"], swap_dense),
+    **dict.fromkeys(["Conv", "ConvTranspose", "FusedConv"], swap_convolution),
 }
 
 
-class Outcome:
-    """What became of the nodes that we might have taken."""
+def rewrite(
+    model: ir.Model,
+    precision: str | Mapping[str, str] | None = None,
+    *,
+    original: ir.Model | None = None,
+    leave: Collection[str] = (),
+) -> Outcome:
+    """Change `model` in place. No weight's values are read, and every node gets a name of its own.
 
-    def __init__(self) -> None:
-        self.taken: Counter[str] = Counter()  # by operator
-        self.names: set[str] = set()  # of those, and of the nodes that they absorbed
-        self.left: Counter[tuple[str, str]] = Counter()  # by operator and reason
+    `model` is what ONNX Runtime's optimiser made of `original`, whose nodes a plan and the records name.
+    Without it they name those of `model`. `leave` has the names of nodes that must stay, such as those of an
+    earlier outcome's `nodes`. Raises `ValueError` if a name in a plan matches nothing.
+    """
+    outcome, plan = Outcome(), plans.as_plan(precision)
+    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    for node in reversed(list(model.graph.all_nodes())):  # inner loops first
+        if is_standard(node, "Loop"):
+            with _noting_faults(node, outcome):
+                hoist_invariants(node)
 
-    def reasons(self) -> list[str]:
-        """Return a clause for each kind of node that was left."""
-        return [f"{count} {op} left, because {why}" for (op, why), count in self.left.most_common()]
+    origins = trace(model, original or model)
+    names = {node: name_of(node) for node in (original or model).graph.all_nodes()}
+    plans.check_names(plan, names.values(), SEPARATORS)
+    context = Context(model, plan, {node: names[found[0]] for node, found in origins.items() if found})
+    nodes = list(origins)
+    _name_uniquely(nodes)
+    context.claimed.update(node for node in nodes if node.name in leave)
 
-    def why_none(self) -> str:
-        return "; ".join(self.reasons()) or "it has no RNN, LSTM, GRU, MatMul, Gemm or Conv node"
+    reasons: dict[ir.Node, str] = {}
+    for rules, order in (_CELLS, nodes), (_PRODUCTS, nodes):
+        for node in order:
+            rule = rules.get(node.op_type) if node.domain in ("", "com.microsoft") else None
+            if rule and context.is_free(node):
+                with _noting_faults(node, outcome):
+                    try:
+                        context.choose(node, rule(node, context))
+                    except Left as reason:
+                        reasons[node] = str(reason)
+
+    outcome.nodes = _apply(model, context.swaps)
+    outcome.taken.update(swap.title or node.op_type for node, swap in context.swaps.items())
+    outcome.left.update((node.op_type, reason) for node, reason in reasons.items())
+    outcome.records = _records(names, origins, context.swaps, reasons)
+    return outcome
 
 
-def rewrite(model: onnx.ModelProto, settings: Settings) -> Outcome:
-    """Change `model` in place. No weight's values are read."""
-    rewriter = _Rewriter(settings)
-    rewriter.visit(Graph.of(model))
-    model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
-    return rewriter.outcome
+@contextlib.contextmanager
+def _noting_faults(node: ir.Node, outcome: Outcome) -> Iterator[None]:
+    """ONNX Runtime has accepted the model, so an error here is ours. It must cost no more than this node."""
+    try:
+        yield
+    except Exception as error:
+        outcome.faults.append(f"{node.op_type} node {name_of(node)!r}: {error!r}")
 
 
-class _Rewriter:
-    def __init__(self, settings: Settings) -> None:
-        self.outcome = Outcome()
-        self._settings = settings
-        self._keys: defaultdict[Hashable, str] = defaultdict(lambda: uuid.uuid4().hex)
-        self._graphs: list[Graph] = []  # alive, so that no other tensor or node takes the id of one of theirs
-        self._absorbed: set[int] = set()
+def _name_uniquely(nodes: list[ir.Node]) -> None:
+    """ONNX Runtime's profiles and errors tell nodes apart only by their names."""
+    given, seen = {node.name for node in nodes}, set()
+    for node in nodes:
+        if not node.name or node.name in seen:
+            name = name_of(node)
+            while name in given or name in seen:
+                name += "'"
+            node.name = name
+        seen.add(node.name)
 
-    def visit(self, graph: Graph) -> None:
-        self._graphs.append(graph)
-        for inner in graph.inner():
-            self.visit(inner)
-        for node in graph.nodes:
-            if node.op_type in ("Add", "Mul") and (swap := swap_cell(node, graph, self._settings)):
-                self._replace(node, swap, graph, f"unrolled {swap.attributes['kind'].upper()} cell")
-        for node in graph.nodes:
-            if (rule := _RULES.get((node.domain, node.op_type))) and id(node) not in self._absorbed:
-                try:
-                    self._replace(node, rule(node, graph, self._settings), graph, node.op_type)
-                except Left as reason:
-                    self.outcome.left[node.op_type, str(reason)] += 1
-        graph.remove(self._absorbed)
 
-    def _replace(self, node: onnx.NodeProto, swap: Swap, graph: Graph, what: str) -> None:
-        self.outcome.taken[what] += 1
-        self.outcome.names.update(each.name for each in (node, *swap.absorbed))
-        self._absorbed.update(map(id, swap.absorbed))
-        for name in swap.outputs:
-            graph.keep_shape(name)
-        attributes: dict[str, Any] = swap.attributes | {
-            "backend": backends.CODES[self._settings.backend],
-            "threads": self._settings.threads,
-            "weights": self._keys[swap.operator, swap.weights],
-        }
-        node.CopyFrom(
-            helper.make_node(swap.operator, swap.inputs, swap.outputs, node.name, domain=DOMAIN, **attributes)
+def _apply(model: ir.Model, swaps: dict[ir.Node, Swap]) -> list[ir.Node]:
+    """Put our nodes in, and take out whatever that leaves unused."""
+    nodes, replacements = [], {}
+    for anchor, swap in swaps.items():
+        outputs = [_like(value) for value in swap.outputs]
+        attributes = swap.attributes | (swap.precision.attributes() if swap.precision else {})
+        node = ir.node(
+            swap.operator, swap.inputs, attributes, domain=DOMAIN, outputs=outputs, name=anchor.name
         )
+        assert anchor.graph is not None
+        anchor.graph.insert_after(anchor, node)
+        for value in inputs_of(node):
+            if value.graph is None:  # weights that a rule has derived
+                model.graph.register_initializer(value)
+        nodes.append(node)
+        replacements.update({old: new for old, new in zip(swap.outputs, outputs, strict=True) if old})
+    for old, new in replacements.items():
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+    remove_unused(replacements)
+    if nodes:
+        model.graph.sort()
+        model.opset_imports[DOMAIN] = 1
+    return nodes
+
+
+def _like(value: ir.Value | None) -> ir.Value:
+    return ir.Value(name=value.name, type=value.type, shape=value.shape) if value else ir.Value(name="")
+
+
+def _records(
+    names: dict[ir.Node, str],
+    origins: dict[ir.Node, list[ir.Node]],
+    swaps: dict[ir.Node, Swap],
+    reasons: dict[ir.Node, str],
+) -> list[Record]:
+    """Return a record for each original node."""
+    anchors = {
+        node: anchor for anchor, swap in swaps.items() for node in (anchor, *swap.absorbed, *swap.shared)
+    }
+    # Of several nodes that stand for one, such as a product and the reshapes around it, the product counts.
+    runners: dict[ir.Node, ir.Node] = {}
+    for node in sorted(origins, key=lambda node: (node in anchors, node in reasons)):
+        if node.graph is not None or node in anchors:
+            runners.update(dict.fromkeys(origins[node], node))
+
+    records = []
+    for origin, name in names.items():
+        runner = runners.get(origin)
+        if runner is None:
+            records.append(Record(name, origin.op_type, None))
+        elif runner not in anchors:
+            records.append(Record(name, origin.op_type, runner.name, reason=reasons.get(runner, "")))
+        else:
+            swap = swaps[anchors[runner]]
+            precision, reason = swap.precision[:2] if swap.precision else (None, None)
+            records.append(
+                Record(name, origin.op_type, anchors[runner].name, swap.operator, precision, reason or "")
+            )
+    return records
