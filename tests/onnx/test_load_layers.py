@@ -308,7 +308,7 @@ def test_a_traced_loop_holds_its_weights_once(tmp_path, monkeypatch):
     torch.manual_seed(0)
     module, x = Decoder(16, 16).eval(), torch.randn(4, 2, 16)
     torch.onnx.export(module, (x,), tmp_path / "model.onnx", dynamo=False, do_constant_folding=False)
-    monkeypatch.setattr("mklpack.onnx._constants._FREE_ELEMENTS", 0)  # as if the weights were large
+    monkeypatch.setattr("mklpack.onnx._loading.constants._FREE_ELEMENTS", 0)  # as if the weights were large
     layers = load_layers(tmp_path / "model.onnx").values()
     assert len(layers) == 40
     assert len({id(layer._current()) for layer in layers}) == 1
@@ -321,8 +321,10 @@ def test_a_traced_loop_holds_its_weights_once(tmp_path, monkeypatch):
 
 
 def test_a_small_file_cannot_describe_many_layers(monkeypatch):
-    monkeypatch.setattr("mklpack.onnx._constants._FREE_ELEMENTS", 0)
+    monkeypatch.setattr("mklpack.onnx._loading.constants._FREE_ELEMENTS", 0)
     cells = [recurrent_node("GRU", WEIGHTS, clip=1.0 + k) for k in range(100)]
+    for k, cell in enumerate(cells):
+        cell.output[:] = [f"y{k}"]
     with pytest.raises(ValueError, match=r"node 'cell'.*far larger"):
         load_layers(make_model(cells, WEIGHTS))
 

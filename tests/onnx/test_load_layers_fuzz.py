@@ -11,8 +11,8 @@ from onnx_models import GATES, make_model, random_feeds, random_weights, recurre
 from support import assert_close
 
 from mklpack.onnx import load_layers
-from mklpack.onnx._constants import _EVALUATED
-from mklpack.onnx._nodes import _ATTRIBUTE_TYPES
+from mklpack.onnx._loading.constants import _EVALUATED
+from mklpack.onnx._loading.nodes import _ATTRIBUTE_TYPES
 
 FEEDS = {"X": random_feeds("RNN")["X"]}
 

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+import onnx_ir as ir
 
 from .._base import checks
 from .._base.arrays import Array
 from .._base.layer import Snapshot, from_arrays
 from ..recurrent import initial_state
-from ._constants import Reader, Scope
-from ._functions import inline
-from ._nodes import Builder, is_recurrent
-from ._states import States
+from ._loading.constants import Reader
+from ._loading.models import open_model
+from ._loading.nodes import Builder, is_recurrent
+from ._loading.states import States
+from ._origins import name_of
 
 
 def load_layers(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> dict[str, Any]:
@@ -33,10 +33,10 @@ def load_layers(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> dict
     """
     found, states, reader = _load(path_or_model)
     layers = {}
-    for key, (node, scope, layer) in found.items():
+    for key, (node, layer) in found.items():
         try:
-            parts = states.stored(node, scope, layer)
-            layers[key] = _with_stored_inputs(layer, parts, states.lengths(node, scope), reader)
+            parts = states.stored(node, layer)
+            layers[key] = _with_stored_inputs(layer, parts, states.lengths(node), reader)
         except (ValueError, TypeError) as error:
             raise ValueError(f"cannot load {node.op_type} node {key!r}: {error}") from error
     return layers
@@ -59,32 +59,30 @@ def load_states(path_or_model: str | os.PathLike[str] | onnx.ModelProto, batch: 
         return part.repeat(batch, axis=1)
 
     result: dict[str, Any] = {}
-    for key, (node, scope, layer) in found.items():
+    for key, (node, layer) in found.items():
         try:
-            h, c = map(repeated, states.stored(node, scope, layer))
+            h, c = map(repeated, states.stored(node, layer))
         except ValueError as error:
             raise ValueError(f"cannot load the state of {node.op_type} node {key!r}: {error}") from error
         result[key] = (h, c) if node.op_type == "LSTM" and (h is not None or c is not None) else h
     return result
 
 
-def _load(path_or_model: Any) -> tuple[dict[str, tuple[onnx.NodeProto, Scope, Any]], States, Reader]:
-    """Return each recurrent node with its scope and its layer, by key."""
-    model, folder = _open(path_or_model)
+def _load(path_or_model: Any) -> tuple[dict[str, tuple[ir.Node, Any]], States, Reader]:
+    """Return each recurrent node with its layer, by key."""
+    model, folder = open_model(path_or_model)
     reader = Reader(model, folder)
     builder = Builder(reader)
-    nodes = list(Scope(model.graph, reader).walk())
+    nodes = list(model.graph.all_nodes())
     found = {}
     counts: Counter[str] = Counter()
-    for node, scope in nodes:
-        if not is_recurrent(node):
-            continue
-        name = key = node.name or next(filter(None, node.output), node.op_type)
+    for node in filter(is_recurrent, nodes):
+        name = key = name_of(node)
         while key in found:
             counts[name] += 1
             key = f"{name}#{counts[name] + 1}"
         try:
-            found[key] = node, scope, builder.layer(node, scope)
+            found[key] = node, builder.layer(node)
         except ValueError as error:
             raise ValueError(f"cannot load {node.op_type} node {name!r}: {error}") from error
     if not found:
@@ -92,7 +90,7 @@ def _load(path_or_model: Any) -> tuple[dict[str, tuple[onnx.NodeProto, Scope, An
             "the model has no RNN, LSTM or GRU node; its exporter may have unrolled the cell into "
             "plain operators, and then the weights must come from the original model"
         )
-    return found, States(nodes), reader
+    return found, States(nodes, reader), reader
 
 
 def _with_stored_inputs(layer: Any, parts: list[Array | None], lengths: Array | None, reader: Reader) -> Any:
@@ -114,25 +112,3 @@ def _with_stored_inputs(layer: Any, parts: list[Array | None], lengths: Array | 
     shared = layer._current()
     result._replace(Snapshot(result._arrays() | shared.arrays, shared.backend, shared.packed))
     return result
-
-
-def _open(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> tuple[onnx.ModelProto, Path | None]:
-    """Return the model with its functions inlined, and the folder that holds its external data."""
-    if isinstance(path_or_model, onnx.ModelProto):
-        model, folder = path_or_model, None
-    elif isinstance(path_or_model, (str, os.PathLike)):
-        path = Path(path_or_model)
-        try:
-            model, folder = (
-                onnx.load(path, format="protobuf", load_external_data=False),
-                path.absolute().parent,
-            )
-        except DecodeError as error:
-            raise ValueError(f"{path} is not an ONNX model, or is truncated") from error
-    else:
-        raise TypeError(
-            f"path_or_model must be a path or an onnx.ModelProto, got {type(path_or_model).__name__}"
-        )
-    if not model.HasField("graph"):
-        raise ValueError("path_or_model is not an ONNX model: it has no graph")
-    return (inline(model) if model.functions else model), folder
