@@ -1,5 +1,289 @@
-"""The swaps of 1-D convolutions."""
+"""The swaps of nn.Conv1d and nn.ConvTranspose1d. Their backward passes are PyTorch's."""
 
-from ._swap import Swap
+from __future__ import annotations
 
-KINDS: tuple[type[Swap], ...] = ()
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+
+from .._bindings.torch.door import (
+    ConvolutionOptions,
+    PackCache,
+    PackedConvolution,
+    Unfit,
+    convolve,
+    dtype_of,
+    need_gradient,
+)
+from . import _compiled, _private
+from ._gradients import differentiable
+from ._swap import FULL, Pack, Swap
+from ._weight_norm import Weight, hooked_weight, parametrized_weight, rest_hook
+
+_NEEDS_GRADIENT = "its backward pass is PyTorch's, and the call needs one"
+
+Activation = tuple[int, float, float]
+# The arguments of ConvolutionOptions: stride, padding, dilation, groups, output_padding and edges.
+Settings = tuple[Any, ...]
+
+
+def by_pytorch(settings: Settings, axis: int, x: Tensor, values: Tensor, gains: Any, bias: Any) -> Tensor:
+    """A call in PyTorch's operators."""
+    stride, padding, dilation, groups, output_padding, edges = settings
+    weight = Weight(values, gains, axis).computed()
+    if output_padding is not None:
+        return functional.conv_transpose1d(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    if edges is not None:
+        x, padding = functional.pad(x, edges[:2], edges[2]), 0
+    return functional.conv1d(x, weight, bias, stride, padding, dilation, groups)
+
+
+_compiled.REFERENCES["convolution"] = lambda options, *inputs: by_pytorch(*options, *inputs)
+
+
+class _Convolving(Swap):
+    """What the kinds share."""
+
+    has_products = True
+
+    def settings_of(self, module: Any) -> Settings:
+        edges = None
+        if module.padding_mode != "zeros":
+            edges = (*module._reversed_padding_repeated_twice, module.padding_mode)
+        return module.stride, module.padding, module.dilation, module.groups, None, edges
+
+    def convolve(self, settings: Settings, x: Any, weight: Weight, bias: Any) -> Any:
+        """Our result or PyTorch's, from these very weights: a parametrization must not run a second time."""
+        inputs = x, weight.values, weight.gains, bias
+        try:
+            if not need_gradient([], *inputs):
+                return self.run(settings, x, weight, bias)
+            if self.frozen:
+                with torch.no_grad():
+                    y = self.run(settings, x, weight, bias)
+                return differentiable(y, partial(by_pytorch, settings, weight.axis), self.packs, *inputs)
+            reason = _NEEDS_GRADIENT
+        except Unfit as unfit:
+            reason = str(unfit)
+        self.ran_in, self.reason = None, reason or "the engine does not take these arguments"
+        y = by_pytorch(settings, weight.axis, *inputs)
+        if reason:
+            self.warn_left(reason)
+        return y
+
+    def run(self, settings: Settings, x: Any, weight: Weight, bias: Any, *activations: Any) -> Tensor:
+        options = ConvolutionOptions(*settings)
+        values, gains, axis = weight
+        # Packing a weight that is made anew for each call pays only for the sake of a precision.
+        if self.frozen and (self.precision or type(values) is nn.Parameter):
+            key = options.layer, axis
+            packed = self.packed([values] if gains is None else [values, gains], options.rows_of(x), key)
+            return convolve(x, packed, None, bias, options, *activations)
+        if axis:
+            values, gains = weight.computed(), None
+        return convolve(x, values, gains, bias, options, *activations)
+
+    def pack(self, sources: list[Tensor], key: Any) -> Pack:
+        layer, axis = key
+        return self.pack_weight(Weight(*sources[:2], axis=axis).computed(), layer)
+
+    def pack_weight(self, weight: Tensor, layer: tuple[bool, int, int, int]) -> Pack:
+        transposed, stride, dilation, groups = layer
+        dtype = dtype_of(weight)
+        if weight.dim() != 3:
+            raise Unfit
+        channels, units, taps = weight.shape[1], weight.shape[0] // groups, weight.shape[2]
+        if transposed:
+            channels, units = units, channels
+        precision, reason = self.choose_precision("convolution", dtype, channels * taps, units)
+        options = ConvolutionOptions(stride, 0, dilation, groups, 0 if transposed else None)
+        return Pack(PackedConvolution(weight, options, precision), precision, reason)
+
+    def as_operator(self, settings: Settings, x: Tensor, weight: Weight, bias: Any) -> Tensor:
+        """For torch.compile."""
+        inputs = [x, weight.values, weight.gains, bias]
+        shape = _result_shape(settings, x, weight.values)
+        return _compiled.call(self, "convolution", inputs, shape, options=_as_json((settings, weight.axis)))[
+            0
+        ]
+
+    def in_graph(self, x: Tensor, values: Tensor, gains: Any, bias: Any) -> Tensor:
+        module = self.module()
+        weight = parametrized_weight(module)
+        axis = weight.axis if weight and gains is not None else 0
+        return self.run(self.settings_of(module), x, Weight(values, gains, axis), bias)
+
+
+class ConvolutionSwap(_Convolving):
+    classes: ClassVar[tuple[type[nn.Module], ...]] = (nn.Conv1d,)
+    relies_on: ClassVar[tuple[str, ...]] = ("_conv_forward",)
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.packs_with_norm = PackCache()
+        self.shown_weight = PackCache()  # what a resting hook of weight norm gives to the module
+
+    def compute(self, module: Any, x: Any) -> Any:
+        settings = self.settings_of(module)
+        return self.convolve(settings, x, *(_stored_weights(module) or (Weight(module.weight), module.bias)))
+
+    def fused(
+        self,
+        x: Any,
+        *,
+        before: Activation | None = None,
+        padding: tuple[int, int, str] | None = None,
+        norm: tuple[Any, ...] | None = None,
+        after: Activation | None = None,
+    ) -> Tensor:
+        """`after(norm(module(padding(before(x)))))`, without gradients. It raises Unfit if it will not.
+
+        `padding` is (left, right, mode), for a module that has none of its own. `norm` is a batch norm's
+        (running_mean, running_var, weight, bias, eps), for a frozen module.
+        """
+        module = self.module()
+        settings, weights = self.settings_of(module), _stored_weights(module)
+        if weights is None:
+            raise Unfit
+        if padding is not None:
+            settings = (*settings[:-1], padding)
+        weight, bias = weights
+        self.ran_in, self.reason = FULL, None
+        if norm is None:
+            return self.run(settings, x, weight, bias, before, after)
+
+        options = ConvolutionOptions(*settings)
+        tensors = weight.values, weight.gains, bias, *norm[:4]
+        sources, given = [t for t in tensors if t is not None], [t is not None for t in tensors]
+        key = options.layer, weight.axis, given, norm[4], self.precision, self.raw_input
+        (packed, bias), self.ran_in, self.reason = self.packs_with_norm.get(
+            sources, key, options.rows_of(x), self._pack_with_norm
+        )
+        return convolve(x, packed, None, bias, options, before, after)
+
+    def _pack_with_norm(self, sources: list[Tensor], key: Any) -> Pack:
+        layer, axis, given, eps, *_ = key
+        transposed, _, _, groups = layer
+        remaining = iter(sources)
+        values, gains, bias, mean, variance, scale, shift = (next(remaining) if g else None for g in given)
+        weight = Weight(values, gains, axis).computed()  # type: ignore[arg-type]
+        units = weight.shape[1] * groups if transposed else weight.shape[0]
+        vectors = [each for each in (bias, mean, variance, scale, shift) if each is not None]
+        if mean is None or variance is None or weight.dim() != 3:
+            raise Unfit
+        if any(each.shape != (units,) or each.dtype != weight.dtype for each in vectors):
+            raise Unfit
+        factor = (1 if scale is None else scale) / torch.sqrt(variance + eps)
+        bias = (-mean if bias is None else bias - mean) * factor + (0 if shift is None else shift)
+        by_group = factor.view(groups, 1, -1, 1) if transposed else factor.view(groups, -1, 1, 1)
+        pack = self.pack_weight((weight.unflatten(0, (groups, -1)) * by_group).flatten(0, 1), layer)
+        return pack._replace(weights=(pack.weights, bias))
+
+    def plain(self, *arguments: Any) -> Any:
+        module = self.module()
+        if not is_dynamo_compiling() and (weight := hooked_weight(module)):
+            module.weight = weight.computed()
+        return super().plain(*arguments)
+
+    def traced(self, x: Any, *more: Any) -> Any:
+        module = self.module()
+        if any(each is not None for each in more) or not _compiled.keeps_precision(self, x):
+            return self.plain(x, *more)
+        weight = parametrized_weight(module) or Weight(module.weight)
+        return self.as_operator(self.settings_of(module), x, weight, module.bias)
+
+    def install(self) -> None:
+        super().install()
+        self.weights_were_set()
+        rest_hook(self.module(), True)
+
+    def remove(self) -> None:
+        super().remove()
+        if (module := self.module()) is not None:
+            rest_hook(module, False)
+
+    def weights_were_set(self) -> None:
+        super().weights_were_set()
+        self.packs_with_norm.drop()
+        self.shown_weight.drop()
+
+
+class TransposedConvolutionSwap(ConvolutionSwap):
+    classes = (nn.ConvTranspose1d,)
+    relies_on = ()
+
+    def forward(self, input: Any, output_size: Any = None) -> Any:
+        return self.traced(input, output_size) if is_dynamo_compiling() else self.call(input, output_size)
+
+    def settings_of(self, module: Any) -> Settings:
+        if module.padding_mode != "zeros" or not isinstance(module.padding, tuple):
+            raise Unfit
+        return module.stride, module.padding, module.dilation, module.groups, module.output_padding, None
+
+    def compute(self, module: Any, x: Any, output_size: Any = None) -> Any:
+        stride, padding, dilation, groups, extra, _ = self.settings_of(module)
+        if output_size is not None:
+            extra = module._output_padding(x, output_size, stride, padding, module.kernel_size, 1, dilation)
+        weights = _stored_weights(module) or (Weight(module.weight), module.bias)
+        return self.convolve((stride, padding, dilation, groups, extra, None), x, *weights)
+
+
+class InnerConvolutionSwap(_Convolving):
+    """For a subclass with a `forward` of its own, which pads, say, and then has nn.Conv1d do the rest."""
+
+    entry = "_conv_forward"
+
+    @classmethod
+    def recognises(cls, module: nn.Module) -> bool:
+        return isinstance(module, nn.Conv1d) and not cls._is_original(type(module).forward)
+
+    def forward(self, input: Any, weight: Any, bias: Any) -> Any:  # type: ignore[override]
+        return self.traced(input, weight, bias) if is_dynamo_compiling() else self.call(input, weight, bias)
+
+    def compute(self, module: Any, x: Any, weight: Any, bias: Any) -> Any:
+        return self.convolve(self.settings_of(module), x, Weight(weight), bias)
+
+    def traced(self, x: Any, weight: Any, bias: Any) -> Any:
+        if not _compiled.keeps_precision(self, x):
+            return self.plain(x, weight, bias)
+        return self.as_operator(self.settings_of(self.module()), x, Weight(weight), bias)
+
+
+def _stored_weights(module: nn.Module) -> tuple[Weight, Any] | None:
+    """The weight and the bias, unless something other than weight norm computes one."""
+    weight = hooked_weight(module)
+    if weight is None and (both := _private.stored_weights(module, ("weight", "bias"))):
+        return Weight(both[0]), both[1] if len(both) > 1 else None
+    weight, bias = weight or parametrized_weight(module), _private.stored_weights(module, ("bias",))
+    return None if weight is None or bias is None else (weight, bias[0] if bias else None)
+
+
+def _result_shape(settings: Settings, x: Tensor, weight: Tensor) -> list[int]:
+    stride, padding, dilation, groups, extra = [
+        each[0] if isinstance(each, (tuple, list)) else each for each in settings[:5]
+    ]
+    edges, more = settings[5], (weight.shape[2] - 1) * dilation
+    if extra is not None:
+        length = (x.shape[-1] - 1) * stride + more + 1 - 2 * padding + extra
+        return [*x.shape[:-2], weight.shape[1] * groups, length]
+    if edges is not None:
+        added = edges[0] + edges[1]
+    else:
+        added = more if padding == "same" else 0 if padding == "valid" else 2 * padding
+    return [*x.shape[:-2], weight.shape[0], (x.shape[-1] + added - more - 1) // stride + 1]
+
+
+def _as_json(value: Any) -> str:
+    """Of what settings are made of. torch.compile cannot trace the json module."""
+    if isinstance(value, (tuple, list)):
+        return "[" + ",".join([_as_json(each) for each in value]) + "]"
+    if value is None:
+        return "null"
+    return f'"{value}"' if isinstance(value, str) else str(value)
+
+
+KINDS: tuple[type[Swap], ...] = (InnerConvolutionSwap, ConvolutionSwap, TransposedConvolutionSwap)

@@ -10,7 +10,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport Py_EQ, PyObject, PyObject_RichCompareBool
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy, memset
-from mklpack._bindings.numpy.engine cimport Backend, Stack, check_status, own_threads
+from mklpack._bindings.numpy.engine cimport Backend, Stack, activation_of, check_status, default_backend, own_threads
 from mklpack._bindings.interface cimport Size
 
 import os
@@ -20,6 +20,7 @@ import torch
 
 from mklpack._base import system
 from mklpack._base import threads as our_count
+from mklpack._bindings.numpy.engine import PRECISIONS
 
 
 class Unfit(Exception):
