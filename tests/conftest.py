@@ -75,34 +75,6 @@ def threads(request):
 
 
 @pytest.fixture
-def engine_only(monkeypatch):
-    """Fails a test in which PyTorch answers a call to an accelerated recurrent module."""
-    import torch
-
-    from mklpack.torch._module import Swap
-
-    plain = Swap.plain
-
-    def guarded(swap, *arguments):
-        result = plain(swap, *arguments)
-        assert isinstance(swap.module(), torch.nn.Linear), "PyTorch made the call"
-        return result
-
-    monkeypatch.setattr(Swap, "plain", guarded)
-    torch.manual_seed(0)
-
-
-@pytest.fixture
-def packs(monkeypatch):
-    """The precision of each pack that frozen modules make during a test."""
-    from mklpack.torch import _module
-
-    made, pack = [], _module.pack
-    monkeypatch.setattr(_module, "pack", lambda *arguments: made.append(arguments[-1]) or pack(*arguments))
-    return made
-
-
-@pytest.fixture
 def on_threads():
     """Calls a function on a given number of threads."""
     before = mp.get_num_threads()

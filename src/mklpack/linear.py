@@ -46,6 +46,7 @@ class Linear(Quantizable[PackedMatrix]):
     flatten: bool
 
     _Options = LinearOptions
+    _kind = "dense"
 
     def __init__(
         self,

@@ -214,3 +214,11 @@ def test_asking_for_mkl_where_there_is_none():
     variables = os.environ | {"MKLPACK_BACKEND": "auto"}
     command = [sys.executable, "-c", WITHOUT_MKL]
     subprocess.run(command, cwd=Path(capi.__file__).parent, env=variables, check=True)
+
+
+@pytest.mark.parametrize(
+    "make", [api.layer_new, lambda layer: api.stream_new(layer, 1)], ids=["layer", "stream"]
+)
+def test_a_learned_initial_state_is_refused(make):
+    with pytest.raises(ValueError, match="initial_states"):
+        make(mp.GRU(3, 5, initial_states=1))

@@ -90,10 +90,9 @@ def test_it_cannot_be_set_or_stand_alone():
         layer.quantize("int8").input_precision = "int8"
     state = layer.__getstate__()
     state["config"]["input_precision"] = "int8"
-    with pytest.raises(ValueError, match="input_precision must be None"):
+    with pytest.raises(ValueError, match="input_precision must be float32 or None"):
         mp.GRU.__new__(mp.GRU).__setstate__(state)
 
 
 def test_an_int8_input_product_has_int8s_limit():
-    with pytest.raises(ValueError, match="input_precision int8 allows 131072 inputs"):
-        mp.RNN(2**17 + 1, 1).quantize("int16", input_precision="int8")
+    assert mp.RNN(2**17 + 1, 1).quantize("int16", input_precision="int8").input_precision == "int16"

@@ -207,9 +207,18 @@ def test_the_longest_int8_sum_does_not_overflow(every_build):
 
 
 @each_kind
-def test_a_longer_int8_sum_is_refused(kind):
-    with pytest.raises(ValueError, match="131072 inputs"):
-        kind(2**17 + 1, 1).quantize("int8")
+def test_a_longer_sum_takes_int16_for_int8(kind):
+    assert kind(2**17, 1).quantize("int8").precision == "int8"
+    assert kind(2**17 + 1, 1).quantize("int8").precision == "int16"
+
+
+@each_kind
+def test_float32_is_a_precision(kind):
+    layer = kind(3, 4, dtype="float64", rng=0)
+    same = layer.quantize("float32")
+    assert (same.precision, same.dtype) == (None, np.float32)
+    for name, array in layer.state_dict().items():
+        np.testing.assert_array_equal(same.state_dict()[name], array.astype(np.float32))
 
 
 @each_product
@@ -322,7 +331,7 @@ def test_training_and_editing_point_to_the_float_layer(precision, kind):
 @each_kind
 def test_bad_quantize(kind):
     with kind(3, 3) as layer:
-        for precision in ("int4", "float32", None):
+        for precision in ("int4", "float16", None):
             with pytest.raises(ValueError, match="precision"):
                 layer.quantize(precision)
     with pytest.raises(ValueError, match="closed"):

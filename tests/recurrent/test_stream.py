@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -291,3 +292,33 @@ def test_a_second_thread_is_refused_while_the_first_is_inside():
     assert isinstance(refusal, RuntimeError)
     assert "thread" in str(refusal)
     assert np.isfinite(stream.step(x[0])).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_can_reset_a_stream_that_was_in_use_at_the_fork():
+    layer, x = mp.GRU(3, 4, rng=0), np.ones((2, 3), np.float32)
+    stream, first = layer.stream(2), layer.stream(2).step(x)
+    stream.step(x)
+    entered, forked = threading.Event(), threading.Event()
+
+    class SlowInput:
+        def __array__(self, dtype=None, copy=None):
+            entered.set()
+            forked.wait()
+            return x
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(stream.step, SlowInput())
+        entered.wait()
+        if (child := os.fork()) == 0:
+            status = 1
+            try:
+                for call in (lambda: stream.step(x), lambda: stream.reset([0]), lambda: stream.state):
+                    with pytest.raises(RuntimeError, match="forked"):
+                        call()
+                stream.reset()
+                status = int(not np.array_equal(stream.step(x), first))
+            finally:
+                os._exit(status)
+        forked.set()
+    assert os.waitpid(child, 0)[1] == 0

@@ -79,7 +79,7 @@ def check_shape(name: str, array: Array, shape: tuple[int, ...]) -> Array:
     return array
 
 
-def as_integers(name: str, value: Any, low: int, high: int) -> Array:
+def as_integers(name: str, value: Any, low: int = -(2**63), high: int = 2**63 - 1) -> Array:
     """One axis of whole numbers from low to high, as a new intp array."""
     array = np.array(as_array(name, value))  # a copy, so that nobody changes it between its check and its use
     if array.dtype.kind == "f":

@@ -96,8 +96,7 @@ def surviving(backend: str) -> str | None:
 
 def find(backend: str, dtype: DType, precision: str | None = None) -> core.Backend:
     """The kernels for a resolved backend, on the current instruction set."""
-    code = core.FULL if precision is None or precision == "float32" else PRECISIONS[precision]
-    return core.Backend(CODES[backend], dtype.itemsize, code)
+    return core.Backend(CODES[backend], dtype.itemsize, core.PRECISIONS[precision or "float32"])
 
 
 @system.keeping_affinity()

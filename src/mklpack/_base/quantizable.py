@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from .._bindings.numpy.engine import PRECISIONS, choose_precision
 from . import checks
 from .arrays import Array
-from .backends import PRECISIONS
 from .layer import Layer, Packing
 from .options import Options
 
 Narrow = TypeVar("Narrow", bound="Quantizable[Any]")
+NarrowStack = TypeVar("NarrowStack", bound="QuantizableStack[Any]")
 
 MOST_INT8_INPUTS = 2**17  # so that a sum fits 32 bits; see _engine/kernels/gemm/rounding.h
 # Raw features can differ in size by more than one scale for a row can cover.
@@ -35,25 +36,33 @@ def check_shapes(
 
 
 class Quantizable(Layer[Packing]):
-    """A layer whose products can run on narrow weights."""
+    """A layer whose products can run on narrow weights. The engine's rule says how narrow each may be."""
+
+    _kind: ClassVar[str]  # of operator
 
     def quantize(self: Narrow, precision: str) -> Narrow:
-        """A new layer, for inference only, in "int16", "bfloat16" or "int8". It takes and gives float32."""
+        """A new layer in "int16", "bfloat16" or "int8", for inference only, or in "float32".
+
+        It takes and gives float32. A layer with over 131,072 inputs takes int16 for int8.
+        """
         return self._quantized(precision=checks.choice("precision", precision, PRECISIONS))
 
-    def _quantized(self: Narrow, **precisions: str) -> Narrow:
+    def _quantized(self: Narrow, **precisions: str | None) -> Narrow:
         arrays = self._require_float("quantize").arrays
         return self._derive({"options": self.options | {"dtype": "float32"}, **precisions}, arrays)
 
-    def _adopt_precision(self, config: Mapping[str, Any]) -> None:
-        if config.get("precision") is not None:
-            self._set_precision("precision", checks.choice("precision", config["precision"], PRECISIONS))
+    def _granted(self, asked: str, inputs: int, *, raw: bool = False) -> str:
+        """The precision of a product of so many inputs. Its user has named it, so it need not gain."""
+        return choose_precision(self._kind, asked, inputs, 0, raw=raw, even_if_slower=True)[0]
 
-    def _set_precision(self, attribute: str, precision: str) -> None:
+    def _adopt_precision(self, config: Mapping[str, Any]) -> None:
+        if config.get("precision") in (None, "float32"):
+            return
+        asked = checks.choice("precision", config["precision"], PRECISIONS)
         if self.dtype != np.float32:
-            raise ValueError(f"dtype must be float32 with {attribute} {precision}, got {self.dtype}")
-        check_shapes(precision, self._shapes(), attribute)
-        vars(self)[attribute] = precision
+            raise ValueError(f"dtype must be float32 with precision {asked}, got {self.dtype}")
+        widest = max(shape[1] for _, shape in self._shapes() if len(shape) == 2)
+        vars(self)["precision"] = self._granted(asked, widest)
 
 
 class QuantizableStack(Quantizable[Packing]):
@@ -62,15 +71,19 @@ class QuantizableStack(Quantizable[Packing]):
     input_size: int | None
     input_precision: str | None  # None in a float layer, and where the input is already projected
 
-    def quantize(self: Narrow, precision: str, *, input_precision: str | None = None) -> Narrow:
-        """A new layer, for inference only, in "int16", "bfloat16" or "int8". It takes and gives float32.
+    _kind = "recurrent"
 
-        `input_precision`, one of those or "float32", is for the first layer's input product, which meets raw
-        features. It defaults to float32 under int16, to int16 under int8, and to bfloat16 under bfloat16.
+    def quantize(self: NarrowStack, precision: str, *, input_precision: str | None = None) -> NarrowStack:
+        """A new layer in "int16", "bfloat16" or "int8", for inference only, or in "float32".
+
+        It takes and gives float32. A layer with over 131,072 inputs takes int16 for int8.
+        `input_precision`, one of the four, is for the first layer's input product, which meets raw features.
+        It defaults to float32 under int16, to int16 under int8, and to bfloat16 under bfloat16.
         """
         precision = checks.choice("precision", precision, PRECISIONS)
-        first = default_input_precision(precision) if input_precision is None else input_precision
-        return self._quantized(precision=precision, input_precision=first)
+        if input_precision is None:
+            input_precision = self._granted(precision, self.input_size or 0, raw=True)
+        return self._quantized(precision=precision, input_precision=input_precision)
 
     def _configure(self, options: Options, backend: str | None) -> None:
         super()._configure(options, backend)
@@ -80,11 +93,13 @@ class QuantizableStack(Quantizable[Packing]):
         super()._adopt_precision(config)
         first = config.get("input_precision", self.precision)  # format 1 has one precision throughout
         if self.precision:
-            first = checks.choice("input_precision", first, ("float32", *PRECISIONS))
+            first = checks.choice("input_precision", first, PRECISIONS)
             if self.input_size is not None:
-                self._set_precision("input_precision", first)
-        elif first is not None:
-            raise ValueError(f"input_precision must be None without a precision, got {first!r}")
+                vars(self)["input_precision"] = self._granted(first, self.input_size)
+        elif first not in (None, "float32"):
+            raise ValueError(
+                f"input_precision must be float32 or None without a narrow precision, got {first!r}"
+            )
 
     def _is_mixed(self) -> bool:
         return self.input_precision not in (None, self.precision)

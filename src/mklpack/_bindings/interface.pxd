@@ -262,10 +262,28 @@ cdef extern from "_engine/engine.h" nogil:
     void mp_weights_free(RecurrentWeights*)
     int mp_recurrent_forward(const RecurrentWeights*, const RecurrentCall*, RecurrentTape**, void* scratch,
                              const Threads*)
-    size_t mp_scratch_bytes(const RecurrentWeights*, Size count)
     void mp_tape_free(RecurrentTape*)
     int mp_recurrent_backward(const RecurrentWeights*, const RecurrentTape*, const RecurrentGradients*, const Threads*)
     Outline mp_outline(const RecurrentStack*, Size count, Size steps, bint training, int threads, Size cache_bytes)
+
+    # operators/recurrent/stream.h
+
+    enum:
+        MP_STREAM_ENTERED, MP_STREAM_BUSY, MP_STREAM_TORN
+
+    ctypedef struct RecurrentStream:
+        Sizes sizes
+        Size count
+        char* memory
+
+    int mp_stream_open(RecurrentStream*, const RecurrentWeights*, Size count, bint real_time)
+    void mp_stream_close(RecurrentStream*)
+    int mp_stream_enter(RecurrentStream*, bint replaces_all)
+    void mp_stream_leave(RecurrentStream*)
+    int mp_stream_run(RecurrentStream*, const RecurrentWeights*, RecurrentCall*, const Threads*)
+    void mp_stream_read(const RecurrentStream*, const Size* rows, Size count, void* h, void* c)
+    void mp_stream_write(RecurrentStream*, const Size* rows, Size count, const void* h, const void* c)
+    int mp_stream_select(RecurrentStream*, const Size* rows, Size count)
 
 
 cdef inline Size divide_up(Size n, Size by) noexcept nogil:

@@ -14,20 +14,20 @@ from .._base.arrays import Array, as_real, contiguous
 from .._base.layer import Gradients, Snapshot, Tape
 from .._base.quantizable import QuantizableStack
 from .._bindings.numpy import engine
-from .._bindings.numpy.engine import Backend, Record, Weights, empty
+from .._bindings.numpy.engine import Backend, EngineTape, PackedStack, empty
 from . import initial_state
 from .batch import Batch
 from .design import Design, new_stack, norm_start, public_state
 from .stream import Stream
 
 
-class RecurrentTape(Tape[Weights]):
+class RecurrentTape(Tape[PackedStack]):
     _batch: Batch
-    _record: Record
+    _record: EngineTape
     _learned: tuple[str, ...]  # the names of the learned states that the call started from
 
 
-class Recurrent(QuantizableStack[Weights]):
+class Recurrent(QuantizableStack[PackedStack]):
     """T steps, N sequences, I inputs, H hidden units, L layers, D directions.
 
     x is (T, N, I), or (N, T, I) with `batch_first`, or (T, I) for one sequence, whose states have no N.
@@ -86,11 +86,11 @@ class Recurrent(QuantizableStack[Weights]):
                 array.fill(0)
         return arrays
 
-    def _pack(self, arrays: dict[str, Array], backend: Backend) -> Weights:
+    def _pack(self, arrays: dict[str, Array], backend: Backend) -> PackedStack:
         stack = new_stack(
             self._options, backend, backends.find(self.backend, self.dtype, self.input_precision)
         )
-        return Weights(stack, tuple(arrays[name] for name, _ in self._design.shapes()))
+        return PackedStack(stack, tuple(arrays[name] for name, _ in self._design.shapes()))
 
     def _require_plain_calls(self, user: str) -> None:
         """For those who take the packed weights and run the engine themselves."""
@@ -99,7 +99,13 @@ class Recurrent(QuantizableStack[Weights]):
                 raise ValueError(f"layer has {name}={getattr(self, name)}, which {user} cannot follow")
 
     def _arguments(
-        self, weights: Snapshot[Weights], x: ArrayLike, state: Any, lengths: Any, offsets: Any, resets: Any
+        self,
+        weights: Snapshot[PackedStack],
+        x: ArrayLike,
+        state: Any,
+        lengths: Any,
+        offsets: Any,
+        resets: Any,
     ) -> tuple[Batch, tuple[Array, Array, Array, Array | None, Array | None]]:
         """The batch, and what the engine takes of every call: x, y, h, c and resets."""
         design, x = self._design, as_real("x", x)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._base.arrays import Array, as_array, as_integers, as_real, check_shape, contiguous, copy_of
-from .._bindings.numpy.engine import Layout, empty
+from .._bindings.numpy.engine import BatchLayout, empty
 from .design import Design
 from .options import CallOptions
 
@@ -36,13 +36,13 @@ class Batch:
         step_axis, sequence_axis = (0, -1) if ndim == 2 else (1, 0) if batch_first else (0, 1)
         steps, self.count = self.shape[step_axis], 1 if ndim == 2 else self.shape[sequence_axis]
         if lengths is not None:
-            lengths = as_integers("lengths", lengths, 0, steps)
+            lengths = as_integers("lengths", lengths)  # the layout checks their range
             if len(lengths) != self.count:
                 raise ValueError(
                     f"lengths must have one entry for each of {self.count} sequences, got {len(lengths)}"
                 )
         self._step_axis, self._offsets = step_axis, None
-        self.layout = Layout(self.count, steps, step_axis, sequence_axis, lengths)
+        self.layout = BatchLayout(self.count, steps, step_axis, sequence_axis, lengths)
 
     def _end_to_end(self, offsets: Array, rows: int) -> None:
         lengths = np.diff(offsets)
@@ -51,7 +51,7 @@ class Batch:
                 f"offsets must rise, never falling, from 0 to the {rows} rows of x, got {offsets}"
             )
         self.count, self._offsets = len(lengths), offsets
-        self.layout = Layout(self.count, int(lengths.max(initial=0)), 0, 0, lengths, offsets)
+        self.layout = BatchLayout(self.count, int(lengths.max(initial=0)), 0, 0, lengths, offsets)
 
     def new(self, features: int) -> Array:
         """A result, laid out as x, for the engine to fill."""

@@ -16,7 +16,7 @@ cdef const char* status_message(int status) noexcept nogil:
     if status == STATUS_OVERLAP:
         return "a result overlaps another array"
     if status == STATUS_BUSY:
-        return "the stream is in use by another thread"
+        return "the stream is in use by another thread, or was when this process was forked"
     if status == STATUS_NO_MKL:
         return "the mkl backend is not available; mklpack.info() says why"
     if status == STATUS_NO_MEMORY:
@@ -53,7 +53,7 @@ cdef int report_sizes(Py_ssize_t** results, const Py_ssize_t* sizes, int count) 
     return STATUS_OK
 
 
-cdef engine.Weights weights_of(object layer):
+cdef engine.PackedStack packed_stack_of(object layer):
     if not isinstance(layer, Recurrent):
         raise TypeError(f"layer must be an mklpack RNN, LSTM or GRU, got {type(layer).__name__}")
     layer._require_plain_calls("the Cython interface")

@@ -1,7 +1,7 @@
 # Whole sequences and training. Nothing here but layer_new touches Python.
 
 # One set of weights. It never changes, and goes with its last user: a layer, a running call or a tape.
-cdef struct Version:
+cdef struct Snapshot:
     int users
     core.RecurrentStack* stack
     core.Sizes sizes
@@ -10,7 +10,7 @@ cdef struct Version:
     Size count
 
 cdef struct Layer:
-    Version* current
+    Snapshot* current
     int changing  # the process that is swapping `current` or joining its users, which takes a few instructions
     bint trains, runs_forward
     double dropout, recurrent_dropout
@@ -18,7 +18,7 @@ cdef struct Layer:
 # What a Tape* points to.
 cdef struct Recording:
     core.RecurrentTape* tape
-    Version* version
+    Snapshot* snapshot
     Size steps, batch
 
 
@@ -38,7 +38,7 @@ cdef Size find_arrays(const core.RecurrentStack* stack, const void* values, cons
     return count
 
 
-cdef const void** new_array_list(const Version* v, const void* values) noexcept nogil:
+cdef const void** new_array_list(const Snapshot* v, const void* values) noexcept nogil:
     cdef Size most = v.sizes.layers * v.sizes.directions * <Size>core.PARAMETER_COUNT
     cdef const void** arrays = <const void**>calloc(most, sizeof(void*))
     if arrays:
@@ -46,7 +46,7 @@ cdef const void** new_array_list(const Version* v, const void* values) noexcept 
     return arrays
 
 
-cdef void release(Version* v) noexcept nogil:
+cdef void release(Snapshot* v) noexcept nogil:
     if v and atomic_add(&v.users, -1, BOTH_WAYS) == 0:
         core.mp_weights_free(v.weights)
         core.mp_block_free(v.values)
@@ -54,10 +54,10 @@ cdef void release(Version* v) noexcept nogil:
         free(v)
 
 
-cdef Version* new_version(const core.RecurrentStack* stack, const void* values) noexcept nogil:
+cdef Snapshot* new_snapshot(const core.RecurrentStack* stack, const void* values) noexcept nogil:
     cdef core.Threads threads = engine.own_threads(False)
     cdef const void** arrays = NULL
-    cdef Version* v = <Version*>calloc(1, sizeof(Version))
+    cdef Snapshot* v = <Snapshot*>calloc(1, sizeof(Snapshot))
     if not v:
         return NULL
     v.users, v.sizes, v.count = 1, core.mp_stack_sizes(stack), find_arrays(stack, NULL, NULL)
@@ -73,13 +73,13 @@ cdef Version* new_version(const core.RecurrentStack* stack, const void* values) 
     return NULL
 
 
-cdef Version* acquire(const Layer* shared, Version* replacement) noexcept nogil:
+cdef Snapshot* acquire(const Layer* shared, Snapshot* replacement) noexcept nogil:
     """Makes the caller a user of the layer's weights. With a replacement, it takes the layer's place as one."""
     cdef Layer* layer = <Layer*>shared
     cdef int process = getpid()
     while atomic_exchange(&layer.changing, process, ACQUIRE) == process:  # a fork inherits no lock
         pass
-    cdef Version* v = layer.current
+    cdef Snapshot* v = layer.current
     if replacement:
         layer.current = replacement
     else:
@@ -89,12 +89,12 @@ cdef Version* acquire(const Layer* shared, Version* replacement) noexcept nogil:
 
 
 cdef Layer* layer_new(object layer) except NULL:
-    cdef engine.Weights weights = weights_of(layer)
-    cdef bytes values = b"".join(weights.arrays)
+    cdef engine.PackedStack packed = packed_stack_of(layer)
+    cdef bytes values = b"".join(packed.arrays)
     cdef Layer made = Layer(NULL, 0, layer.precision is None and not layer._untrainable,
                             not (layer.bidirectional or layer.reverse), layer.dropout, layer.recurrent_dropout)
     cdef Layer* result = <Layer*>calloc(1, sizeof(Layer))
-    made.current = new_version(weights.stack.stack, <const char*>values) if result else NULL
+    made.current = new_snapshot(packed.stack.stack, <const char*>values) if result else NULL
     if not made.current:
         free(result)
         raise MemoryError("no memory to copy the layer's weights")
@@ -112,7 +112,7 @@ cdef int layer_shape(const Layer* layer, Py_ssize_t* layers, Py_ssize_t* directi
                      Py_ssize_t* outputs, Py_ssize_t* cells, Py_ssize_t* weights) noexcept nogil:
     if not layer:
         return STATUS_NULL_POINTER
-    cdef Version* v = acquire(layer, NULL)
+    cdef Snapshot* v = acquire(layer, NULL)
     cdef (Py_ssize_t*)[6] results = [layers, directions, inputs, outputs, cells, weights]
     cdef Py_ssize_t[6] sizes = [v.sizes.layers, v.sizes.directions, v.sizes.inputs, v.sizes.outputs, v.sizes.cells,
                                 v.count]
@@ -123,15 +123,15 @@ cdef int layer_shape(const Layer* layer, Py_ssize_t* layers, Py_ssize_t* directi
 cdef int move_weights(const Layer* layer, const void* weights, bint store, Size itemsize) noexcept nogil:
     if not layer or not weights:
         return STATUS_NULL_POINTER
-    cdef Version* v = acquire(layer, NULL)
-    cdef Version* replacement
+    cdef Snapshot* v = acquire(layer, NULL)
+    cdef Snapshot* replacement
     cdef int status = STATUS_OK
     if v.sizes.itemsize != itemsize:
         status = STATUS_WRONG_DTYPE
     elif not store:
         memcpy(<void*>weights, v.values, v.count * itemsize)
     else:
-        replacement = new_version(v.stack, weights)
+        replacement = new_snapshot(v.stack, weights)
         if replacement:
             release(acquire(layer, replacement))
         else:
@@ -168,7 +168,7 @@ cdef int find_states(const core.Sizes* sizes, Size batch, void* h, void* c, Exte
     return STATUS_OK
 
 
-cdef int forward_on(const Layer* layer, Version* v, core.RecurrentCall* call, Extent x, Extent y,
+cdef int forward_on(const Layer* layer, Snapshot* v, core.RecurrentCall* call, Extent x, Extent y,
                     const unsigned char* resets, void* h, void* c, Tape** tape) noexcept nogil:
     cdef Size batch = call.batch.count
     cdef core.Threads threads = engine.own_threads(False)
@@ -198,7 +198,7 @@ cdef int forward_on(const Layer* layer, Version* v, core.RecurrentCall* call, Ex
         free(made)
         return STATUS_NO_MEMORY
     atomic_add(&v.users, 1, RELAXED)
-    made.version, made.steps, made.batch = v, call.batch.steps, batch
+    made.snapshot, made.steps, made.batch = v, call.batch.steps, batch
     tape[0] = <Tape*>made
     return STATUS_OK
 
@@ -212,7 +212,7 @@ cdef int forward(const Layer* layer, const void* x, Size steps, Size batch, Size
     cdef core.RecurrentCall call
     core.start_forward(&call, batch, steps)
     call.batch.lengths, call.seed = lengths, seed
-    cdef Version* v = acquire(layer, NULL)
+    cdef Snapshot* v = acquire(layer, NULL)
     cdef int status = forward_on(layer, v, &call, matrix(x, rows, 0, ldx, itemsize), matrix(y, rows, 0, ldy, itemsize),
                                  resets, h, c, tape)
     release(v)
@@ -236,7 +236,7 @@ cdef int backward(const Tape* handle, const void* dy, Size lddy, void* dx, Size 
     cdef const Recording* tape = <const Recording*>handle
     if not tape:
         return STATUS_NULL_POINTER
-    cdef const Version* v = tape.version
+    cdef const Snapshot* v = tape.snapshot
     if v.sizes.itemsize != itemsize:
         return STATUS_WRONG_DTYPE
     cdef Size rows = tape.steps * tape.batch
@@ -274,5 +274,5 @@ cdef int tape_backward_f64(const Tape* tape, const double* dy, Py_ssize_t lddy, 
 cdef void tape_free(Tape* tape) noexcept nogil:
     if tape:
         core.mp_tape_free((<Recording*>tape).tape)
-        release((<Recording*>tape).version)
+        release((<Recording*>tape).snapshot)
         free(tape)

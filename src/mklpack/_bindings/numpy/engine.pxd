@@ -13,11 +13,13 @@ cdef class Stack:
     cdef c.Sizes sizes
 
 
-cdef class Weights:
+cdef class PackedStack:
     cdef c.RecurrentWeights* weights
     cdef readonly Stack stack
     cdef readonly tuple arrays
     cdef double size  # of all the arrays
+
+    cdef bint is_brief(self, const c.Batch* batch) noexcept
 
 
 cdef int default_backend() noexcept nogil

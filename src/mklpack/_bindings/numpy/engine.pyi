@@ -18,6 +18,7 @@ LOGARITHM: int
 FROM_OUTPUT: int
 PRECISIONS: dict[str, int]
 ACTIVATIONS: dict[str, int]
+ONNX_GATE_PLACES: dict[str, list[int]]
 PARAMETERS: tuple[str, ...]
 
 def instruction_sets() -> list[str]: ...
@@ -155,12 +156,12 @@ class Stack:
         self, count: int, steps: int, training: bool, threads: int, cache_bytes: int
     ) -> tuple[int, float, int]: ...
 
-class Weights:
+class PackedStack:
     stack: Stack
     arrays: tuple[Array, ...]
     def __init__(self, stack: Stack, arrays: tuple[Array, ...]) -> None: ...
 
-class Layout:
+class BatchLayout:
     def __init__(
         self,
         count: int,
@@ -171,11 +172,11 @@ class Layout:
         starts: Array | None = ...,
     ) -> None: ...
 
-class Record: ...
+class EngineTape: ...
 
 def forward(
-    weights: Weights,
-    layout: Layout,
+    weights: PackedStack,
+    layout: BatchLayout,
     x: Array,
     y: Array,
     h: Array,
@@ -186,11 +187,11 @@ def forward(
     dropout: float = ...,
     recurrent_dropout: float = ...,
     seed: int = ...,
-) -> Record: ...
+) -> EngineTape: ...
 def backward(
-    weights: Weights,
-    record: Record,
-    layout: Layout,
+    weights: PackedStack,
+    record: EngineTape,
+    layout: BatchLayout,
     dy: Array | None,
     dx: Array | None,
     dh: Array,
@@ -200,10 +201,21 @@ def backward(
 
 class StreamBase:
     _layer: Any
-    _h: Array
-    _c: Array | None
-    _batch_first: bool
-    def _step(self, weights: Weights, x: Array, y: Array, index: Array | None) -> None: ...
+    @property
+    def batch(self) -> int: ...
+    def _open(self, layer: Any, batch: int) -> None: ...
+    def _step(self, weights: PackedStack, x: Array, y: Array, index: Array | None) -> None: ...
+    def _run(
+        self,
+        weights: PackedStack,
+        layout: BatchLayout,
+        x: Array,
+        y: Array,
+        resets: Array | None,
+        index: Array | None,
+    ) -> None: ...
+    def _read(self, h: Array, cell: Array | None) -> None: ...
+    def _write(self, index: Array | None, h: Array, cell: Array | None) -> None: ...
     def _select(self, index: Array) -> None: ...
     def step(self, x: ArrayLike, out: Array | None = None, *, rows: ArrayLike | None = None) -> Array: ...
     def run(
@@ -217,7 +229,7 @@ class StreamBase:
     def reset(self, rows: ArrayLike | None = None, state: Any = None) -> None: ...
     def select(self, rows: ArrayLike) -> None: ...
 
-class Use:
-    def __init__(self, stream: StreamBase) -> None: ...
+class InUse:
+    def __init__(self, owner: StreamBase, replaces_all: bool = ...) -> None: ...
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...

@@ -4,21 +4,30 @@
 PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "weight_peephole", "gain_ih", "gain_hh",
               "gain_cell", "bias_cell")
 
+cdef extern from "_bindings/onnx_gate_order.h":
+    const Size[1] onnx_rnn_gates
+    const Size[3] onnx_gru_gates, onnx_peephole_gates
+    const Size[4] onnx_lstm_gates
+
+ONNX_GATE_PLACES = {
+    "rnn": onnx_rnn_gates, "gru": onnx_gru_gates, "lstm": onnx_lstm_gates, "peephole": onnx_peephole_gates,
+}
+
 # A few microseconds of multiply-adds, to which releasing the GIL would add noticeably.
 cdef double HOLD_GIL_WORK = 2e5
 
 
 @cython.auto_pickle(False)
 cdef class Stack:
-    """A design on a backend. `first_input` is the backend of the first layer's input product."""
+    """A recurrent layer's options, on a backend. `first_input` is the backend of the first layer's input product."""
 
     def __cinit__(self, Backend backend not None, Backend first_input not None, *, bytes kind not None, Size inputs,
                   Size hidden, Size layers, bint bidirectional, bint reverse, bint bias, bint layer_norm, double clip,
                   candidate, gate=None, output=None, Size projection=0, bint peepholes=False, bint reset_first=False):
-        cdef c.RecurrentDescription design = c.RecurrentDescription(
+        cdef c.RecurrentDescription description = c.RecurrentDescription(
             kind, inputs, hidden, projection, layers, bidirectional, reverse, bias, peepholes, reset_first, layer_norm,
             clip, activation_of(gate or candidate), activation_of(candidate), activation_of(output or candidate))
-        self.stack = c.mp_stack_new(&design, backend.backend, first_input.backend.format)
+        self.stack = c.mp_stack_new(&description, backend.backend, first_input.backend.format)
         if not self.stack:
             raise ValueError(f"input_size={inputs} or hidden_size={hidden} is impossibly large")
         self.sizes = c.mp_stack_sizes(self.stack)
@@ -67,7 +76,7 @@ cdef cnp.ndarray addresses_of(tuple arrays):
 
 
 @cython.auto_pickle(False)
-cdef class Weights:
+cdef class PackedStack:
     """A stack's contiguous arrays, in the order of its state dict, and their packed copy. None may change."""
 
     def __cinit__(self, Stack stack not None, tuple arrays not None):
@@ -83,9 +92,12 @@ cdef class Weights:
     def __dealloc__(self):
         c.mp_weights_free(self.weights)
 
+    cdef bint is_brief(self, const c.Batch* batch) noexcept:
+        return self.size * batch.count * batch.steps < HOLD_GIL_WORK
+
 
 @cython.auto_pickle(False)
-cdef class Layout:
+cdef class BatchLayout:
     """Where a batch's steps are in its arrays. An axis is -1 if they lack it; with `starts`, both are the rows."""
 
     cdef c.Batch batch
@@ -95,6 +107,9 @@ cdef class Layout:
     def __cinit__(self, Size count, Size steps, int step_axis, int sequence_axis, cnp.ndarray lengths=None,
                   cnp.ndarray starts=None):
         self.batch = c.Batch(count, steps, <Size*>data_of(lengths), <Size*>data_of(starts), NULL, NULL)
+        cdef Size bad = c.mp_first_bad_length(&self.batch)
+        if bad >= 0:
+            raise ValueError(f"lengths must be from 0 to {steps}, got {lengths[bad]}")
         self.step_axis, self.sequence_axis, self.owners = step_axis, sequence_axis, (lengths, starts)
 
     cdef c.Series series(self, cnp.ndarray array, Size direction_bytes) noexcept:
@@ -110,7 +125,7 @@ cdef void point_at_states(c.State* states, const c.Sizes* sizes, Size count, cnp
 
 
 @cython.auto_pickle(False)
-cdef class Record:
+cdef class EngineTape:
     """The engine's tape of one forward pass."""
 
     cdef c.RecurrentTape* tape
@@ -119,37 +134,33 @@ cdef class Record:
         c.mp_tape_free(self.tape)
 
 
-cdef int run_forward(Weights weights, const c.RecurrentCall* call, c.RecurrentTape** tape,
-                     bint interruptible) except -1:
-    cdef c.Threads threads = own_threads(interruptible)
-    cdef int status
-    if weights.size * call.batch.count * call.batch.steps < HOLD_GIL_WORK:
-        status = c.mp_recurrent_forward(weights.weights, call, tape, NULL, &threads)
-    else:
-        with nogil:
-            status = c.mp_recurrent_forward(weights.weights, call, tape, NULL, &threads)
-    return check_status(status, "to run this batch")
-
-
-def forward(Weights weights not None, Layout layout not None, cnp.ndarray x not None, cnp.ndarray y not None,
+def forward(PackedStack weights not None, BatchLayout layout not None, cnp.ndarray x not None, cnp.ndarray y not None,
             cnp.ndarray h not None, cnp.ndarray cell, cnp.ndarray resets, cnp.ndarray cells=None, bint training=False,
             double dropout=0, double recurrent_dropout=0, uint64_t seed=0):
-    """Fills y and `cells`, and updates the contiguous states in place. In training it returns a Record."""
+    """Fills y and `cells`, and updates the contiguous states in place. In training it returns an EngineTape."""
     cdef const c.Sizes* sizes = &weights.stack.sizes
-    cdef Record record = Record() if training else None
+    cdef EngineTape record = EngineTape() if training else None
+    cdef c.RecurrentTape** tape = &record.tape if training else NULL
+    cdef c.Threads threads = own_threads(True)
     cdef c.RecurrentCall call
+    cdef int status
     call.batch, call.x, call.resets = layout.batch, layout.series(x, 0), layout.series(resets, 0)
     call.y = layout.series(y, sizes.outputs * sizes.itemsize)
     call.cells = layout.series(cells, sizes.cells * sizes.itemsize)
     point_at_states(call.initial, sizes, layout.batch.count, h, cell)
     call.final = call.initial
     call.dropout, call.recurrent_dropout, call.seed = dropout, recurrent_dropout, seed
-    run_forward(weights, &call, &record.tape if training else NULL, True)
+    if weights.is_brief(&call.batch):
+        status = c.mp_recurrent_forward(weights.weights, &call, tape, NULL, &threads)
+    else:
+        with nogil:
+            status = c.mp_recurrent_forward(weights.weights, &call, tape, NULL, &threads)
+    check_status(status, "to run this batch")
     return record
 
 
-def backward(Weights weights not None, Record record not None, Layout layout not None, cnp.ndarray dy, cnp.ndarray dx,
-             cnp.ndarray dh not None, cnp.ndarray dcell, tuple parameters):
+def backward(PackedStack weights not None, EngineTape record not None, BatchLayout layout not None, cnp.ndarray dy,
+             cnp.ndarray dx, cnp.ndarray dh not None, cnp.ndarray dcell, tuple parameters):
     """Fills dx and `parameters`, and turns the final state's gradient into the initial one's."""
     cdef const c.Sizes* sizes = &weights.stack.sizes
     cdef cnp.ndarray addresses = None if parameters is None else addresses_of(parameters)

@@ -54,62 +54,91 @@ cdef cnp.ndarray try_rows(object rows, Size batch, bint distinct):
     return result
 
 
-cdef cnp.ndarray like_state(cnp.ndarray state, Size count):
-    if state is None:
-        return None
-    cdef cnp.npy_intp[3] shape = [state.shape[0], count, state.shape[2]]
-    return new_array(3, shape, cnp.PyArray_TYPE(state))
-
-
-cdef void move_rows(cnp.ndarray state, cnp.ndarray index, cnp.ndarray picked) noexcept:
-    """Copies those rows of a state to `picked`; or without that, zeroes them."""
-    if state is None:
-        return
-    cdef Size layer, i, count = index.shape[0], size = state.shape[2] * cnp.PyArray_ITEMSIZE(state)
-    cdef char* row
-    for layer in range(state.shape[0]):
-        for i in range(count):
-            row = <char*>data_of(state) + (layer * state.shape[1] + (<Size*>data_of(index))[i]) * size
-            if picked is None:
-                memset(row, 0, size)
-            else:
-                memcpy(<char*>data_of(picked) + (layer * count + i) * size, row, size)
-
-
 @cython.auto_pickle(False)
 cdef class StreamBase:
-    """Holds only the state, as contiguous (L, N, size) arrays. Each call takes the layer's current weights."""
+    """Holds only the state. Each call takes the layer's current weights.
 
-    cdef public object _layer
-    cdef public cnp.ndarray _h, _c
-    cdef public bint _batch_first
-    cdef bint busy
+    The methods whose names start with an underscore are for checked arguments, and for a stream that is in use.
+    """
 
-    cdef Weights enter(self):
+    cdef c.RecurrentStream stream
+    cdef readonly object _layer
+    cdef bint batch_first, starts_from_zeros
+
+    def _open(self, layer, Size batch):
+        cdef PackedStack weights = layer._current().packed
+        self.batch_first, self.starts_from_zeros = layer.batch_first, not layer.initial_states
+        if self._layer is not None:
+            raise RuntimeError("this Stream is already initialised")
+        check_status(c.mp_stream_open(&self.stream, weights.weights, batch, False), "for a stream")
+        self._layer = layer
+
+    def __dealloc__(self):
+        c.mp_stream_close(&self.stream)
+
+    @property
+    def batch(self):
+        """N, the number of sequences."""
+        return self.stream.count
+
+    cdef PackedStack enter(self):
         """Marks the stream as in use; or gives None if it already is, or cannot be used."""
-        snapshot = None if self._h is None else self._layer._weights
-        cdef Weights weights = None if snapshot is None else snapshot.packed
-        if weights is None or self.busy:
-            return None
-        self.busy = True
-        return weights
+        snapshot = None if self._layer is None else self._layer._weights
+        cdef PackedStack weights = None if snapshot is None else snapshot.packed
+        return None if weights is None or c.mp_stream_enter(&self.stream, False) else weights
 
-    cdef int advance(self, Weights weights, cnp.ndarray x, cnp.ndarray y, cnp.ndarray index) except -1:
-        """One step, on contiguous arrays."""
-        cdef const c.Sizes* sizes = &weights.stack.sizes
-        cdef c.RecurrentCall call
-        c.start_forward(&call, self._h.shape[1] if index is None else index.shape[0], 1)
+    cdef Size count_of(self, cnp.ndarray index) noexcept:
+        return self.stream.count if index is None else index.shape[0]
+
+    cdef int advance(self, PackedStack weights, c.RecurrentCall* call, cnp.ndarray index,
+                     bint interruptible) except -1:
+        cdef bint brief = weights.is_brief(&call.batch)
+        cdef c.Threads threads = own_threads(interruptible and not brief)
+        cdef int status
         call.batch.state_rows = <Size*>data_of(index)
+        if brief:
+            status = c.mp_stream_run(&self.stream, weights.weights, call, &threads)
+        else:
+            with nogil:
+                status = c.mp_stream_run(&self.stream, weights.weights, call, &threads)
+        return check_status(status, "to run this batch")
+
+    cdef int take_step(self, PackedStack weights, cnp.ndarray x, cnp.ndarray y, cnp.ndarray index) except -1:
+        cdef const c.Sizes* sizes = &self.stream.sizes
+        cdef c.RecurrentCall call
+        c.start_forward(&call, self.count_of(index), 1)
         call.x = c.Series(<char*>data_of(x), 0, sizes.inputs * sizes.itemsize, 0)
         call.y = c.Series(<char*>data_of(y), 0, sizes.outputs * sizes.itemsize, 0)
-        point_at_states(call.initial, sizes, self._h.shape[1], self._h, self._c)
-        point_at_states(call.final, sizes, self._h.shape[1], self._h, self._c)
-        return run_forward(weights, &call, NULL, False)
+        return self.advance(weights, &call, index, False)
 
-    cdef try_step(self, Weights weights, x, out, rows):
-        cdef const c.Sizes* sizes = &weights.stack.sizes
-        cdef cnp.ndarray index = None if rows is None else try_rows(rows, self._h.shape[1], True)
-        cdef cnp.npy_intp[2] shape = [self._h.shape[1] if index is None else index.shape[0], sizes.outputs]
+    cdef int take_steps(self, PackedStack weights, BatchLayout layout, cnp.ndarray x, cnp.ndarray y,
+                        cnp.ndarray resets, cnp.ndarray index) except -1:
+        cdef c.RecurrentCall call
+        c.start_forward(&call, 0, 0)
+        call.batch, call.resets = layout.batch, layout.series(resets, 0)
+        call.x, call.y = layout.series(x, 0), layout.series(y, 0)
+        return self.advance(weights, &call, index, True)
+
+    def _step(self, PackedStack weights not None, cnp.ndarray x not None, cnp.ndarray y not None, cnp.ndarray index):
+        self.take_step(weights, x, y, index)
+
+    def _run(self, PackedStack weights not None, BatchLayout layout not None, cnp.ndarray x not None,
+             cnp.ndarray y not None, cnp.ndarray resets, cnp.ndarray index):
+        self.take_steps(weights, layout, x, y, resets, index)
+
+    def _read(self, cnp.ndarray h not None, cnp.ndarray cell):
+        c.mp_stream_read(&self.stream, NULL, self.stream.count, data_of(h), data_of(cell))
+
+    def _write(self, cnp.ndarray index, cnp.ndarray h, cnp.ndarray cell):
+        c.mp_stream_write(&self.stream, <Size*>data_of(index), self.count_of(index), data_of(h), data_of(cell))
+
+    cpdef _select(self, cnp.ndarray index):
+        check_status(c.mp_stream_select(&self.stream, <Size*>data_of(index), index.shape[0]), "for a stream")
+
+    cdef try_step(self, PackedStack weights, x, out, rows):
+        cdef const c.Sizes* sizes = &self.stream.sizes
+        cdef cnp.ndarray index = None if rows is None else try_rows(rows, self.stream.count, True)
+        cdef cnp.npy_intp[2] shape = [self.count_of(index), sizes.outputs]
         if (index is None and rows is not None) or not is_step(x, shape[0], sizes.inputs, sizes.itemsize):
             return None
         cdef int ndim = cnp.PyArray_NDIM(x)
@@ -118,7 +147,7 @@ cdef class StreamBase:
         elif not (is_step(out, shape[0], sizes.outputs, sizes.itemsize) and cnp.PyArray_NDIM(out) == ndim
                   and cnp.PyArray_ISWRITEABLE(out) and apart(x, out)):
             return None
-        self.advance(weights, x, out, index)
+        self.take_step(weights, x, out, index)
         return out
 
     def step(self, x, out=None, *, rows=None):
@@ -126,26 +155,22 @@ cdef class StreamBase:
 
         With `rows`, indices or a mask, only those sequences advance, and x and the result hold only them, in order.
         """
-        cdef Weights weights = self.enter()
+        cdef PackedStack weights = self.enter()
         if weights is not None:
             try:
                 y = self.try_step(weights, x, out, rows)
             finally:
-                self.busy = False
+                c.mp_stream_leave(&self.stream)
             if y is not None:
                 return y
         return self._checked_step(x, out, rows)
 
-    def _step(self, Weights weights not None, cnp.ndarray x not None, cnp.ndarray y not None, cnp.ndarray index):
-        """For checked arguments, with the stream in Use."""
-        self.advance(weights, x, y, index)
-
-    cdef try_run(self, Weights weights, x):
-        cdef const c.Sizes* sizes = &weights.stack.sizes
-        cdef Size count = self._h.shape[1]
+    cdef try_run(self, PackedStack weights, x):
+        cdef const c.Sizes* sizes = &self.stream.sizes
+        cdef Size count = self.stream.count
         cdef cnp.npy_intp[3] shape
         cdef int ndim = cnp.PyArray_NDIM(x) if is_plain(x, sizes.itemsize) else 0
-        cdef int step_axis = ndim == 3 and self._batch_first, sequence_axis = 1 - step_axis if ndim == 3 else -1
+        cdef int step_axis = ndim == 3 and self.batch_first, sequence_axis = 1 - step_axis if ndim == 3 else -1
         if not (ndim == 3 and cnp.PyArray_DIM(x, sequence_axis) == count or ndim == 2 and count == 1):
             return None
         if cnp.PyArray_DIM(x, ndim - 1) != sizes.inputs:
@@ -153,16 +178,8 @@ cdef class StreamBase:
         memcpy(shape, cnp.PyArray_DIMS(x), ndim * sizeof(cnp.npy_intp))
         shape[ndim - 1] = sizes.outputs
         cdef cnp.ndarray y = new_array(ndim, shape, cnp.PyArray_TYPE(x))
-        # The new state goes elsewhere, so that an interrupted call leaves the old one.
-        cdef cnp.ndarray h = like_state(self._h, count), cell = like_state(self._c, count)
-        cdef Layout layout = Layout.__new__(Layout, count, shape[step_axis], step_axis, sequence_axis)
-        cdef c.RecurrentCall call
-        c.start_forward(&call, count, shape[step_axis])
-        call.x, call.y = layout.series(x, 0), layout.series(y, 0)
-        point_at_states(call.initial, sizes, count, self._h, self._c)
-        point_at_states(call.final, sizes, count, h, cell)
-        run_forward(weights, &call, NULL, True)
-        self._h, self._c = h, cell
+        cdef BatchLayout layout = BatchLayout.__new__(BatchLayout, count, shape[step_axis], step_axis, sequence_axis)
+        self.take_steps(weights, layout, x, y, None, None)
         return y
 
     def run(self, x, *, lengths=None, rows=None, resets=None):
@@ -170,66 +187,62 @@ cdef class StreamBase:
 
         `rows` is as for `step`. Where `resets` is true, that sequence's state is zero before that step.
         """
-        cdef Weights weights = self.enter() if lengths is None and rows is None and resets is None else None
+        cdef PackedStack weights = self.enter() if lengths is None and rows is None and resets is None else None
         if weights is not None:
             try:
                 y = self.try_run(weights, x)
             finally:
-                self.busy = False
+                c.mp_stream_leave(&self.stream)
             if y is not None:
                 return y
         return self._checked_run(x, lengths, rows, resets)
 
     def reset(self, rows=None, state=None):
-        """Sets those rows, or all, to zeros or to `state`, which holds only them."""
-        if state is None and self.enter() is not None:
+        """Sets those rows, or all, to `state`, which holds only them, or else to the layer's initial state."""
+        cdef cnp.ndarray index
+        if state is None and self.starts_from_zeros and self.enter() is not None:
             try:
-                if rows is None:
-                    rows = cnp.PyArray_Arange(0, self._h.shape[1], 1, cnp.NPY_INTP)
-                index = try_rows(rows, self._h.shape[1], False)
-                if index is not None:
-                    move_rows(self._h, index, None)
-                    move_rows(self._c, index, None)
+                index = None if rows is None else try_rows(rows, self.stream.count, False)
+                if rows is None or index is not None:
+                    c.mp_stream_write(&self.stream, <Size*>data_of(index), self.count_of(index), NULL, NULL)
                     return
             finally:
-                self.busy = False
+                c.mp_stream_leave(&self.stream)
         self._checked_reset(rows, state)
 
     def select(self, rows):
         """Keeps these rows, in this order. They may repeat, and their number becomes the batch."""
         if self.enter() is not None:
             try:
-                index = try_rows(rows, self._h.shape[1], False)
+                index = try_rows(rows, self.stream.count, False)
                 if index is not None:
                     return self._select(index)
             finally:
-                self.busy = False
+                c.mp_stream_leave(&self.stream)
         self._checked_select(rows)
-
-    cpdef _select(self, cnp.ndarray index):
-        """For checked indices, with the stream in Use."""
-        cdef cnp.ndarray h = like_state(self._h, index.shape[0]), cell = like_state(self._c, index.shape[0])
-        move_rows(self._h, index, h)
-        move_rows(self._c, index, cell)
-        self._h, self._c = h, cell
 
 
 @cython.auto_pickle(False)
-cdef class Use:
-    """Marks a stream as in use. The GIL makes the test and the mark one action."""
+cdef class InUse:
+    """Marks a stream as in use for a `with` block. It is compiled so that Ctrl-C cannot leave the mark behind."""
 
-    cdef StreamBase stream
+    cdef StreamBase owner
+    cdef bint replaces_all
 
-    def __cinit__(self, StreamBase stream not None):
-        self.stream = stream
+    def __cinit__(self, StreamBase owner not None, bint replaces_all=False):
+        self.owner, self.replaces_all = owner, replaces_all
 
     def __enter__(self):
-        if self.stream.busy:
+        if self.owner._layer is None:
+            raise RuntimeError("this Stream is not initialised")
+        cdef int answer = c.mp_stream_enter(&self.owner.stream, self.replaces_all)
+        if answer == c.MP_STREAM_BUSY:
             raise RuntimeError("this stream is in use by another thread; give each thread its own")
-        self.stream.busy = True
+        if answer == c.MP_STREAM_TORN:
+            raise RuntimeError("another thread was advancing this stream when the process was forked; reset() it")
 
     def __exit__(self, *exception):
-        self.stream.busy = False
+        c.mp_stream_leave(&self.owner.stream)
 
 
 cdef inline bint is_step(object array, Size count, Size width, Size itemsize) noexcept:

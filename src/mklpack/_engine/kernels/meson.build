@@ -1,4 +1,6 @@
-tiles = files('gemm/floats.cpp', 'gemm/plain.cpp', 'gemm/integers.cpp', 'gemm/bfloat16.cpp', 'pointwise/norm.cpp', 'table.cpp')
+tiles = files(
+  'gemm/floats.cpp', 'gemm/plain.cpp', 'gemm/integers.cpp', 'gemm/bfloat16.cpp', 'pointwise/norm.cpp', 'table.cpp',
+)
 chains = files('pointwise/activations.cpp', 'pointwise/softmax.cpp', 'recurrent/cells.cpp')
 
 # name: [vector bytes, sources of its first unit, compiler flags]. dispatch.cpp lists the same builds.
@@ -29,7 +31,10 @@ else
 endif
 
 kernel_libraries = [
-  static_library('dispatch', 'dispatch.cpp', include_directories: source_root, cpp_args: dispatch_flags, gnu_symbol_visibility: 'hidden'),
+  static_library(
+    'dispatch', 'dispatch.cpp',
+    include_directories: source_root, cpp_args: dispatch_flags, gnu_symbol_visibility: 'hidden',
+  ),
 ]
 foreach name, build : builds
   flags = ['-DMKLPACK_ISA=' + name, '-DMKLPACK_VECTOR_BYTES=@0@'.format(build[0])] + build[2]

@@ -12,7 +12,8 @@ struct Floats {
     // Restarting the sum every 512 terms keeps the error of a long one near that of a short one.
     static constexpr Size depth = 1, span = 512, header = 0, left_bytes = sizeof(T), left_header = 0;
     static constexpr bool cached = false;
-    static constexpr int parts = 1, sums = registers * 3 / 4, rows = lesser(sizeof(T) == 4 ? 8 : 6, sums / line_vectors);
+    static constexpr int parts = 1, sums = registers * 3 / 4,
+                         rows = lesser(sizeof(T) == 4 ? 8 : 6, sums / line_vectors);
 
     static MKLPACK_INLINE Sum left(const char* p) { return splat(*reinterpret_cast<const T*>(p)); }
     static MKLPACK_INLINE Sum right(const char* p, int) { return load(reinterpret_cast<const T*>(p)); }

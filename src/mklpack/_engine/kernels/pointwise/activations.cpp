@@ -16,17 +16,17 @@ template <class F, class V>
 constexpr bool needs_few_registers =
     is_float<V> && (std::is_base_of_v<Tanh<V>, F> || std::is_base_of_v<Sigmoid<V>, F>);
 
-// Calls emit(offset, count, value) with the formula's value on each vector of x.
-template <class F, class T, class Emit>
-__attribute__((flatten)) void evaluate_array(const Activation& f, VectorMath math, const T* x, Size n, Emit emit) {
+// Calls write(offset, count, value) with the formula's value on each vector of x.
+template <class F, class T, class Write>
+__attribute__((flatten)) void evaluate_array(const Activation& f, VectorMath math, const T* x, Size n, Write write) {
     F formula;
     formula.alpha = splat(T(f.alpha));
     formula.beta = splat(T(f.beta));
     if (F::first == MATH_NONE || !math) {
         const auto value = [=](Size i, auto count) { return value_of(formula, load(x + i, count)); };
         const auto nothing = [](Size) {};  // the processor foresees so plain a walk
-        if constexpr (needs_few_registers<F, Vec<T>>) for_chains<T, 6, 4>(0, n, nothing, value, emit);
-        else for_chains<T, 4>(0, n, nothing, value, emit);
+        if constexpr (needs_few_registers<F, Vec<T>>) for_chains<T, 6, 4>(0, n, nothing, value, write);
+        else for_chains<T, 4>(0, n, nothing, value, write);
         return;
     }
     constexpr Size piece = 8192 / sizeof(T);
@@ -39,7 +39,7 @@ __attribute__((flatten)) void evaluate_array(const Activation& f, VectorMath mat
         math(F::first, values, values, size);
         if (F::second != MATH_NONE) math(F::second, values, values, size);
         for_vectors<T>(size, [&](Size i, auto count) {
-            emit(start + i, count, formula.finish(load(x + start + i, count), load(values + i)));
+            write(start + i, count, formula.finish(load(x + start + i, count), load(values + i)));
         });
     }
 }

@@ -93,17 +93,17 @@ __attribute__((flatten)) void normalize(const T* x, const T* dy, T* out, T* e, S
     }
 
     const V sum = over_line(totals.exponentials, add);
-    const auto emit = [=](auto value) { map_vectors(out, n, value, 0); };
+    const auto write = [=](auto value) { map_vectors(out, n, value, 0); };
     if constexpr (backward) {
         const V share = 1 / sum, mean = over_line(totals.gradients, add) / sum;
-        emit([=](Size i, auto count) {
+        write([=](Size i, auto count) {
             const V gradient = load(dy + i, count);
             return logarithm ? fma(-load(e + i), mean, gradient) : load(e + i) * share * (gradient - mean);
         });
     } else if constexpr (logarithm) {
-        emit([=, log_sum = log(sum)](Size i, auto count) { return load(x + i, count) - top - log_sum; });
+        write([=, log_sum = log(sum)](Size i, auto count) { return load(x + i, count) - top - log_sum; });
     } else {
-        emit([=, share = 1 / sum](Size i, auto) { return load(e + i) * share; });
+        write([=, share = 1 / sum](Size i, auto) { return load(e + i) * share; });
     }
 }
 

@@ -67,7 +67,7 @@ typedef struct {
     ptrdiff_t hidden;
     int projects;
     double clip;
-    Activation activations[3]; /* the design's gate, candidate and output */
+    Activation activations[3]; /* the options's gate, candidate and output */
     VectorMath math;
     /* The parameters that are no matrix, interleaved. Biases are never NULL, and BIAS_IH has the early gates of
      * BIAS_HH added. */
@@ -142,7 +142,7 @@ typedef struct {
 
 typedef struct RecurrentKernels {
     /* A layer that has `inputs`, 0 if they are already projected. Returns 0 for an unknown kind. */
-    int (*describe)(const RecurrentDescription* design, ptrdiff_t inputs, Cell* cell);
+    int (*describe)(const RecurrentDescription* options, ptrdiff_t inputs, Cell* cell);
     /* out = x, interleaved, plus the first `added` gates of `add`, which is already. A NULL x is zeros. */
     void (*interleave)(const void* x, ptrdiff_t gates, ptrdiff_t units, const void* add, ptrdiff_t added, void* out);
     /* out = a + b, or a * b. It may be either. */

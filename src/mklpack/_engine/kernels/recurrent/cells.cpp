@@ -7,15 +7,15 @@ namespace MKLPACK_ISA {
 namespace {
 
 template <class T>
-int describe(const RecurrentDescription* design, Size inputs, Cell* cell) {
+int describe(const RecurrentDescription* options, Size inputs, Cell* cell) {
     static constexpr struct {
         const char* name;
         void (*describe)(Describer<T>&);
     } kinds[] = {{"rnn", rnn::describe<T>}, {"lstm", lstm::describe<T>}, {"gru", gru::describe<T>}};
     *cell = Cell{};
-    Describer<T> describer{*design, inputs, *cell};
+    Describer<T> describer{*options, inputs, *cell};
     for (const auto& kind : kinds)
-        if (strcmp(kind.name, design->kind) == 0) return kind.describe(describer), 1;
+        if (strcmp(kind.name, options->kind) == 0) return kind.describe(describer), 1;
     return 0;
 }
 

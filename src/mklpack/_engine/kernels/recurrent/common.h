@@ -10,15 +10,15 @@ namespace MKLPACK_ISA {
 
 // Clips a finished pre-activation and records it.
 template <class At, class V>
-MKLPACK_INLINE V settle(At at, int gate, int gates, V z) {
+MKLPACK_INLINE V clip_and_record(At at, int gate, int gates, V z) {
     if (at.clip() > 0) z = clamp(z, -at.clip(), at.clip());
     at.record(TAPE_Z, z, gate, gates);
     return z;
 }
 
-// The gradient of settle, recorded too.
+// The gradient of clip_and_record, recorded too.
 template <class At, class V>
-MKLPACK_INLINE V settle_backward(At at, int gate, V z, V dz) {
+MKLPACK_INLINE V record_gradient(At at, int gate, V z, V dz) {
     if (at.clip() > 0) dz = abs(z) >= Element<V>(at.clip()) ? V{} : dz;
     at.record_exactly(TAPE_DZ, dz, gate);
     return dz;
@@ -27,9 +27,9 @@ MKLPACK_INLINE V settle_backward(At at, int gate, V z, V dz) {
 template <class At, class V>
 MKLPACK_INLINE V masked(At at, V value) { return at.has(STEP_MASK) ? value * at.get(STEP_MASK) : value; }
 
-// Gives out the new h.
+// Writes the new h: as the state, as the next step's operand, and as the output.
 template <class At, class V>
-MKLPACK_INLINE void emit(At at, V h) {
+MKLPACK_INLINE void write_state(At at, V h) {
     if (at.taping()) {
         at.record(TAPE_H, at.get(STEP_H));
         if (at.has(STEP_MASK)) at.record(TAPE_OPERAND, at.get(STEP_OPERAND));
@@ -39,9 +39,9 @@ MKLPACK_INLINE void emit(At at, V h) {
     at.set_exactly(STEP_OUTPUT, h);
 }
 
-// The gradient of what emit gave out. It clears STEP_H, where the gradient of the previous h gathers.
+// The gradient of the h that write_state wrote. It clears STEP_H, where the gradient of the previous h gathers.
 template <class At>
-MKLPACK_INLINE auto collect(At at) {
+MKLPACK_INLINE auto state_gradient(At at) {
     auto dh = at.get(STEP_H) + masked(at, at.get(STEP_PRODUCT));
     if (at.has(STEP_INPUT)) dh += at.get(STEP_INPUT);
     at.set(STEP_H, decltype(dh){});
@@ -51,22 +51,22 @@ MKLPACK_INLINE auto collect(At at) {
 // Writes a Cell.
 template <class T>
 struct Describer {
-    const RecurrentDescription& design;
+    const RecurrentDescription& options;
     Size inputs;
     Cell& cell;
 
     // The parameters, tape fields and gradients that every cell has, except the gradients of W_hh and its bias.
     void begin(Size gates) {
-        const Size rows = gates * design.hidden;
+        const Size rows = gates * options.hidden;
         cell.gates = cell.early_gates = gates;
-        cell.outputs = design.projection ? design.projection : design.hidden;
+        cell.outputs = options.projection ? options.projection : options.hidden;
         cell.shapes[WEIGHT_HH] = {rows, cell.outputs};
         cell.widths[TAPE_X] = inputs;
-        cell.widths[TAPE_Z] = gates * round_up(design.hidden, lanes<T>);
+        cell.widths[TAPE_Z] = gates * round_up(options.hidden, lanes<T>);
         cell.widths[TAPE_H] = cell.widths[TAPE_OPERAND] = cell.outputs;
         cell.widths[TAPE_DZ] = rows;
         if (inputs) cell.shapes[WEIGHT_IH] = {rows, inputs};
-        if (design.bias) cell.shapes[BIAS_IH] = cell.shapes[BIAS_HH] = {rows, 0};
+        if (options.bias) cell.shapes[BIAS_IH] = cell.shapes[BIAS_HH] = {rows, 0};
         outer(WEIGHT_IH, 0, rows, TAPE_DZ, 0, TAPE_X);
         sum(BIAS_IH, 0, rows, TAPE_DZ, 0);
     }
@@ -80,11 +80,11 @@ struct Describer {
     // The first `gates` of W_hh, whose product is added to the input's as it is.
     int added_matrix(Size gates) {
         added_gradients(gates);
-        return matrix(WEIGHT_HH, 0, gates, design.hidden);
+        return matrix(WEIGHT_HH, 0, gates, options.hidden);
     }
     void added_gradients(Size gates) {
-        outer(WEIGHT_HH, 0, gates * design.hidden, TAPE_DZ, 0, TAPE_OPERAND);
-        same_bias(0, gates * design.hidden);
+        outer(WEIGHT_HH, 0, gates * options.hidden, TAPE_DZ, 0, TAPE_OPERAND);
+        same_bias(0, gates * options.hidden);
     }
 
     // Each adds a stage, after those that there are.
@@ -124,10 +124,10 @@ struct Describer {
     template <class Equations, int gates>
     void compile_lone(bool usual) {
         if constexpr (sizeof(T) == 4)
-            if (fuses(usual) && !design.layer_norm && !design.projection) cell.lone = run_lone<Equations, gates>;
+            if (fuses(usual) && !options.layer_norm && !options.projection) cell.lone = run_lone<Equations, gates>;
     }
 
-    bool fuses(bool usual) const { return usual && design.clip == 0 && !design.peepholes; }
+    bool fuses(bool usual) const { return usual && options.clip == 0 && !options.peepholes; }
 };
 
 }  // namespace MKLPACK_ISA

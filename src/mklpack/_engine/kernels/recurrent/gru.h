@@ -14,7 +14,8 @@ enum { ZR, ZU, ZN, R, U, N, DR, DU, DN };
 template <class Piece>
 MKLPACK_INLINE void reset_and_update(const Piece& p, int product_gates) {
     const auto gate = [=](auto at, int which) MKLPACK_LAMBDA {
-        return settle(at, which, gates, at.get(STEP_INPUT, which, gates) + at.get(STEP_PRODUCT, which, product_gates));
+        return clip_and_record(at, which, gates,
+                               at.get(STEP_INPUT, which, gates) + at.get(STEP_PRODUCT, which, product_gates));
     };
     p.pass([&](auto at) MKLPACK_LAMBDA { at[ZR] = gate(at, gate_r), at[ZU] = gate(at, gate_u); });
     p.apply(GATE, ZR, R, 2);
@@ -23,7 +24,7 @@ MKLPACK_INLINE void reset_and_update(const Piece& p, int product_gates) {
 template <class Piece>
 MKLPACK_INLINE void blend(const Piece& p) {
     p.apply(CANDIDATE, ZN, N);
-    p.pass([](auto at) MKLPACK_LAMBDA { emit(at, fma(at[U], at.get(STEP_H) - at[N], at[N])); });
+    p.pass([](auto at) MKLPACK_LAMBDA { write_state(at, fma(at[U], at.get(STEP_H) - at[N], at[N])); });
 }
 
 // Leaves the gradient of the candidate's pre-activation in DN.
@@ -35,15 +36,15 @@ MKLPACK_INLINE void blend_backward(const Piece& p) {
     p.apply(GATE, ZU, U);
     p.apply(CANDIDATE, ZN, N);
     p.pass([](auto at) MKLPACK_LAMBDA {
-        const auto dh = collect(at);
+        const auto dh = state_gradient(at);
         at[DU] = dh * (at.recall(TAPE_H) - at[N]), at[DN] = dh * (1 - at[U]);
         at.set(STEP_H, dh * at[U]);
     });
     p.chain(GATE, ZU, U, DU);
     p.chain(CANDIDATE, ZN, N, DN);
     p.pass([](auto at) MKLPACK_LAMBDA {
-        at.set_exactly(STEP_NEXT, settle_backward(at, gate_u, at[ZU], at[DU]), gate_u);
-        at[DN] = settle_backward(at, gate_n, at[ZN], at[DN]);
+        at.set_exactly(STEP_NEXT, record_gradient(at, gate_u, at[ZU], at[DU]), gate_u);
+        at[DN] = record_gradient(at, gate_n, at[ZN], at[DN]);
     });
 }
 
@@ -55,7 +56,7 @@ MKLPACK_INLINE void reset_backward(const Piece& p, Gradient gradient) {
     p.pass([&](auto at) MKLPACK_LAMBDA { at[DR] = gradient(at); });
     p.chain(GATE, ZR, R, DR);
     p.pass([](auto at)
-               MKLPACK_LAMBDA { at.set_exactly(STEP_NEXT, settle_backward(at, gate_r, at[ZR], at[DR]), gate_r); });
+               MKLPACK_LAMBDA { at.set_exactly(STEP_NEXT, record_gradient(at, gate_r, at[ZR], at[DR]), gate_r); });
 }
 
 MKLPACK_EQUATIONS(RecurrentCall, 2) {
@@ -63,7 +64,7 @@ MKLPACK_EQUATIONS(RecurrentCall, 2) {
     p.pass([](auto at) MKLPACK_LAMBDA {
         const auto hidden = at.get(STEP_PRODUCT, gate_n, gates) + at.parameter(BIAS_HH, gate_n, gates);
         at.record(HIDDEN_SIDE, hidden);
-        at[ZN] = settle(at, gate_n, gates, fma(at[R], hidden, at.get(STEP_INPUT, gate_n, gates)));
+        at[ZN] = clip_and_record(at, gate_n, gates, fma(at[R], hidden, at.get(STEP_INPUT, gate_n, gates)));
     });
     blend(p);
 }
@@ -91,7 +92,7 @@ MKLPACK_EQUATIONS(Reset, 1) {
 
 MKLPACK_EQUATIONS(Blend, 1) {
     p.pass([](auto at) MKLPACK_LAMBDA {
-        at[ZN] = settle(at, gate_n, gates, at.get(STEP_INPUT, gate_n, gates) + at.get(STEP_PRODUCT));
+        at[ZN] = clip_and_record(at, gate_n, gates, at.get(STEP_INPUT, gate_n, gates) + at.get(STEP_PRODUCT));
         at[U] = at.get(STEP_PARKED);
     });
     blend(p);
@@ -111,10 +112,10 @@ MKLPACK_EQUATIONS(ResetBackward, 1) {
 
 template <class T>
 void describe(Describer<T>& d) {
-    const Size hidden = d.design.hidden, candidate = gate_n * hidden;
-    const bool usual = d.design.gate.kind == ACT_SIGMOID && d.design.candidate.kind == ACT_TANH;
+    const Size hidden = d.options.hidden, candidate = gate_n * hidden;
+    const bool usual = d.options.gate.kind == ACT_SIGMOID && d.options.candidate.kind == ACT_TANH;
     d.begin(gates);
-    if (d.design.reset_first) {
+    if (d.options.reset_first) {
         const int first = d.added_matrix(gate_n), second = d.matrix(WEIGHT_HH, candidate, 1, hidden);
         d.forward(first, STEP_OPERAND, d.template compile<Reset>(usual));
         d.forward(second, STEP_INNER, d.template compile<Blend>(usual));

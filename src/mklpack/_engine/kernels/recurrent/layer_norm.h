@@ -89,12 +89,12 @@ __attribute__((noinline)) void normalise_backward(const Step& s, const Tile& til
     }
 }
 
-// If the design asks for it, normalises both products of a described cell whose first stage multiplies all of W_hh.
+// If the options ask for it, normalises both products of a described cell whose first stage multiplies all of W_hh.
 template <int gates, class T>
 void normalise_products(Describer<T>& d) {
-    if (!d.design.layer_norm) return;
+    if (!d.options.layer_norm) return;
     Cell& cell = d.cell;
-    const Size rows = gates * d.design.hidden;
+    const Size rows = gates * d.options.hidden;
 
     // The cell's first equations wait for the norm.
     Stages& forward = cell.forward;

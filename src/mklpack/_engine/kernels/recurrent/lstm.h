@@ -18,15 +18,18 @@ MKLPACK_INLINE V new_cell(At at, V c) { return fma(at[F], c, at[I] * at[G]); }
 // Leaves c' in C, and the output gate's pre-activation in ZO.
 template <class Piece>
 MKLPACK_INLINE void update(const Piece& p) {
-    const auto sum = [](auto at, int gate) MKLPACK_LAMBDA { return at.get(STEP_INPUT, gate, gates) + at.get(STEP_PRODUCT, gate, gates); };
+    const auto sum = [](auto at, int gate) MKLPACK_LAMBDA {
+        return at.get(STEP_INPUT, gate, gates) + at.get(STEP_PRODUCT, gate, gates);
+    };
     const auto peeping = [sum](auto at, int gate, int peep) MKLPACK_LAMBDA {
         const auto z = sum(at, gate);
-        return settle(at, gate, gates, at.peeps() ? fma(at.parameter(WEIGHT_PEEPHOLE, peep, peeps), at.get(STEP_C), z) : z);
+        return clip_and_record(at, gate, gates,
+                               at.peeps() ? fma(at.parameter(WEIGHT_PEEPHOLE, peep, peeps), at.get(STEP_C), z) : z);
     };
     p.pass([&](auto at) MKLPACK_LAMBDA {
         at[ZI] = peeping(at, gate_i, peep_i);
         at[ZF] = peeping(at, gate_f, peep_f);
-        at[ZG] = settle(at, gate_g, gates, sum(at, gate_g));
+        at[ZG] = clip_and_record(at, gate_g, gates, sum(at, gate_g));
     });
     p.apply(GATE, ZI, I, 2);
     p.apply(CANDIDATE, ZG, G);
@@ -48,7 +51,7 @@ MKLPACK_INLINE void output(const Piece& p) {
     p.apply(OUTPUT, C, SQUASHED);
     p.pass([](auto at) MKLPACK_LAMBDA {
         const auto h = at[O] * at[SQUASHED];
-        if (!at.step.constants->projects) return emit(at, h);
+        if (!at.step.constants->projects) return write_state(at, h);
         at.set(STEP_INNER, h);
         at.record(UNPROJECTED, h);
     });
@@ -57,7 +60,7 @@ MKLPACK_INLINE void output(const Piece& p) {
 // Hands a gate's gradient to the previous step, and returns dc with the peephole's share added.
 template <class At, class V>
 MKLPACK_INLINE V hand_back(At at, int gate, int peep, int z, int d, V dc) {
-    const V dz = settle_backward(at, gate, at[z], at[d]);
+    const V dz = record_gradient(at, gate, at[z], at[d]);
     at.set_exactly(STEP_NEXT, dz, gate);
     return at.peeps() ? fma(at.parameter(WEIGHT_PEEPHOLE, peep, peeps), dz, dc) : dc;
 }
@@ -79,7 +82,7 @@ MKLPACK_INLINE void output_backward(const Piece& p) {
     p.apply(GATE, ZO, O);
     p.apply(OUTPUT, C, SQUASHED);
     p.pass([](auto at) MKLPACK_LAMBDA {
-        const auto dh = at.step.constants->projects ? at.get(STEP_PRODUCT) : collect(at);
+        const auto dh = at.step.constants->projects ? at.get(STEP_PRODUCT) : state_gradient(at);
         at[DO] = dh * at[SQUASHED], at[DC] = dh * at[O];
     });
     p.chain(GATE, ZO, O, DO);
@@ -98,7 +101,7 @@ MKLPACK_INLINE void update_backward(const Piece& p, Gradient gradient) {
     p.chain(CANDIDATE, ZG, G, DG);
     p.pass([](auto at) MKLPACK_LAMBDA {
         at.set(STEP_C, hand_back(at, gate_f, peep_f, ZF, DF, hand_back(at, gate_i, peep_i, ZI, DI, at[DC])));
-        at.set_exactly(STEP_NEXT, settle_backward(at, gate_g, at[ZG], at[DG]), gate_g);
+        at.set_exactly(STEP_NEXT, record_gradient(at, gate_g, at[ZG], at[DG]), gate_g);
     });
 }
 
@@ -117,12 +120,12 @@ MKLPACK_EQUATIONS(RecurrentGradients, 2) {
 // ---- With a projection ----
 
 MKLPACK_EQUATIONS(Project, 1) {
-    p.pass([](auto at) MKLPACK_LAMBDA { emit(at, at.get(STEP_PRODUCT)); });
+    p.pass([](auto at) MKLPACK_LAMBDA { write_state(at, at.get(STEP_PRODUCT)); });
 }
 
 MKLPACK_EQUATIONS(ProjectBackward, 1) {
     p.pass([](auto at) MKLPACK_LAMBDA {
-        const auto dh = collect(at);
+        const auto dh = state_gradient(at);
         at.set(STEP_INNER, dh);
         at.record(DH, dh);
     });
@@ -147,7 +150,9 @@ MKLPACK_EQUATIONS(Output, 1) {
 }
 
 MKLPACK_EQUATIONS(OutputBackward, 1) {
-    p.pass([](auto at) MKLPACK_LAMBDA { at[C] = fma(at.recall(NORMAL_C), at.parameter(GAIN_CELL), at.parameter(BIAS_CELL)); });
+    p.pass([](auto at) MKLPACK_LAMBDA {
+        at[C] = fma(at.recall(NORMAL_C), at.parameter(GAIN_CELL), at.parameter(BIAS_CELL));
+    });
     output_backward(p);
     p.pass([](auto at) MKLPACK_LAMBDA { at.record(DNORMALISED_C, at[DC]), at.set(STEP_C, at[DCARRIED]); });
 }
@@ -155,7 +160,8 @@ MKLPACK_EQUATIONS(OutputBackward, 1) {
 template <class T>
 void normalise_cell_backward(const void* context, const Tile* tile) {
     const Step& s = *static_cast<const Step*>(context);
-    normalise_backward<T, 1>(s, *tile, s.tape[DNORMALISED_C], GAIN_CELL, s.tape[NORMAL_C], s.buffers[STEP_PARKED], Rows{});
+    normalise_backward<T, 1>(s, *tile, s.tape[DNORMALISED_C], GAIN_CELL, s.tape[NORMAL_C], s.buffers[STEP_PARKED],
+                             Rows{});
 }
 
 MKLPACK_EQUATIONS(UpdateBackward, 1) {
@@ -165,9 +171,10 @@ MKLPACK_EQUATIONS(UpdateBackward, 1) {
 
 template <class T>
 void describe(Describer<T>& d) {
-    const RecurrentDescription& design = d.design;
-    const Size hidden = design.hidden, projection = design.projection;
-    const bool usual = design.gate.kind == ACT_SIGMOID && design.candidate.kind == ACT_TANH && design.output.kind == ACT_TANH;
+    const RecurrentDescription& options = d.options;
+    const Size hidden = options.hidden, projection = options.projection;
+    const bool usual =
+        options.gate.kind == ACT_SIGMOID && options.candidate.kind == ACT_TANH && options.output.kind == ACT_TANH;
     Cell& cell = d.cell;
     d.begin(gates);
     cell.has_c = true;
@@ -177,7 +184,7 @@ void describe(Describer<T>& d) {
     const int last = projection ? hr : hh;  // whose product, going back, is the gradient of the cell's output
     const StepBuffer last_operand = projection ? STEP_INNER : STEP_OPERAND;
     if (projection) d.backward(hh, STEP_OPERAND, d.template compile<ProjectBackward>(true));
-    if (design.layer_norm) {
+    if (options.layer_norm) {
         d.forward(hh, STEP_OPERAND, d.template compile<Update>(usual));
         d.forward(normalise_cell<T>);
         d.forward(d.template compile<Output>(usual));
@@ -199,7 +206,7 @@ void describe(Describer<T>& d) {
         cell.widths[UNPROJECTED] = hidden, cell.widths[DH] = projection;
         d.outer(WEIGHT_HR, 0, projection, DH, 0, UNPROJECTED);
     }
-    if (design.peepholes) {
+    if (options.peepholes) {
         cell.shapes[WEIGHT_PEEPHOLE] = {peeps, hidden};
         cell.widths[C_AFTER] = hidden;
         d.sum(WEIGHT_PEEPHOLE, peep_i * hidden, hidden, TAPE_DZ, gate_i * hidden, C_BEFORE);

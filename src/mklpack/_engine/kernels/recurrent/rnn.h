@@ -9,21 +9,23 @@ namespace MKLPACK_ISA::rnn {
 enum { Z, H, D };
 
 MKLPACK_EQUATIONS(RecurrentCall, 4) {
-    p.pass([](auto at) MKLPACK_LAMBDA { at[Z] = settle(at, 0, 1, at.get(STEP_INPUT) + at.get(STEP_PRODUCT)); });
+    p.pass([](auto at) MKLPACK_LAMBDA {
+        at[Z] = clip_and_record(at, 0, 1, at.get(STEP_INPUT) + at.get(STEP_PRODUCT));
+    });
     p.apply(CANDIDATE, Z, H);
-    p.pass([](auto at) MKLPACK_LAMBDA { emit(at, at[H]); });
+    p.pass([](auto at) MKLPACK_LAMBDA { write_state(at, at[H]); });
 }
 
 MKLPACK_EQUATIONS(RecurrentGradients, 4) {
-    p.pass([](auto at) MKLPACK_LAMBDA { at[Z] = at.recall(TAPE_Z), at[D] = collect(at); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at[Z] = at.recall(TAPE_Z), at[D] = state_gradient(at); });
     p.apply(CANDIDATE, Z, H);
     p.chain(CANDIDATE, Z, H, D);
-    p.pass([](auto at) MKLPACK_LAMBDA { at.set(STEP_NEXT, settle_backward(at, 0, at[Z], at[D])); });
+    p.pass([](auto at) MKLPACK_LAMBDA { at.set(STEP_NEXT, record_gradient(at, 0, at[Z], at[D])); });
 }
 
 template <class Equations, class T>
 Pointwise compile(const Describer<T>& d) {
-    const int kind = d.design.candidate.kind;
+    const int kind = d.options.candidate.kind;
     return kind == ACT_RELU ? d.template compile<Equations, true>(true)
                             : d.template compile<Equations>(kind == ACT_TANH);
 }

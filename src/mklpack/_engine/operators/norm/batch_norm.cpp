@@ -74,8 +74,10 @@ public:
             kernels_.affine(&tile, coefficients_of(these));
             const Size values = tile.rows * width, bytes = tile.rows * tile.stride;
             if (tile.dy)
-                activations.backward(&norm_.activation, norm_.backend.math, tile.out, nullptr, tile.dy, tile.out, values);
-            else if (activated()) activations.forward(&norm_.activation, norm_.backend.math, tile.out, tile.out, values);
+                activations.backward(&norm_.activation, norm_.backend.math, tile.out, nullptr, tile.dy, tile.out,
+                                     values);
+            else if (activated())
+                activations.forward(&norm_.activation, norm_.backend.math, tile.out, tile.out, values);
             tile.x += bytes, tile.out += bytes;
             tile.dy = bytes_on(tile.dy, bytes), tile.copy = bytes_on(tile.copy, bytes);
         }
@@ -249,7 +251,8 @@ int mp_batch_norm_forward(const NormDescription* norm, const NormStatistics* sta
                           void* copy, const Threads* threads) {
     using batch_norm::Job;
     if (batch_norm::is_empty(*norm)) {
-        for (Size c = 0; statistics->of_batch && c < norm->channels; ++c) statistics->mean[c] = statistics->var[c] = NAN;
+        for (Size c = 0; statistics->of_batch && c < norm->channels; ++c)
+            statistics->mean[c] = statistics->var[c] = NAN;
         return MP_OK;
     }
     Job job(*norm, *statistics, batch_norm::arrays_of(x, nullptr, y, copy), statistics->of_batch);

@@ -85,7 +85,8 @@ bool run_shared(const Groups& groups, Size count, Team& team) {
 }  // namespace
 }  // namespace group_norm
 
-int mp_group_norm_forward(const NormDescription* norm, Size per_sample, const void* x, void* y, const Threads* threads) {
+int mp_group_norm_forward(const NormDescription* norm, Size per_sample, const void* x, void* y,
+                          const Threads* threads) {
     if (norm->outer == 0 || norm->channels == 0 || norm->inner == 0) return MP_OK;
     const Size channels = norm->channels / per_sample, elements = channels * norm->inner;
     const Size count = norm->outer * per_sample, pieces = divide_up(elements, group_norm::piece_elements);

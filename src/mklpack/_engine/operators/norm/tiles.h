@@ -68,7 +68,8 @@ struct Tiles {
             all[channel] = T(value);
             return;
         }
-        for (Size row = 0; row < joined; ++row) std::fill_n(all + (row * channels + channel) * spread, spread, T(value));
+        for (Size row = 0; row < joined; ++row)
+            std::fill_n(all + (row * channels + channel) * spread, spread, T(value));
     }
 
     // A channel's plain sum (0) or sum of products (1), over all its slots in `sums`, which is (bands, 2, slots).

@@ -10,7 +10,8 @@ constexpr Size task_elements = 32768;
 constexpr double cheap_work = 5, transcendental_work = 16, softmax_work = 24;
 
 double work_of(const Activation& f) {
-    const bool cheap = f.kind == ACT_RELU || f.kind == ACT_ABS || f.kind == ACT_LEAKY_RELU || f.kind == ACT_HARD_SIGMOID;
+    const bool cheap =
+        f.kind == ACT_RELU || f.kind == ACT_ABS || f.kind == ACT_LEAKY_RELU || f.kind == ACT_HARD_SIGMOID;
     return cheap ? cheap_work : transcendental_work;
 }
 

@@ -23,7 +23,7 @@ auto gradients_of(const Cell& cell) {
 class Derived {
 public:
     Derived(const RecurrentStack& stack, Size rows, bool wants_dx) : matrices_(2 * (derived_fields + 2)) {
-        const Size layers = stack.design.layers, first = wants_dx ? stack.design.inputs : 0;
+        const Size layers = stack.options.layers, first = wants_dx ? stack.options.inputs : 0;
         const Size dx[] = {std::max(first, layers > 2 ? stack.features(1) : 0), layers > 1 ? stack.features(1) : 0};
         for (Size direction = 0; direction < stack.directions; ++direction) {
             for (int i = 0; i < derived_fields + 2; ++i) {
@@ -96,7 +96,7 @@ struct BackwardRunner {
     double* const totals;
     const Size layer, direction;
     const Size index = layer * stack.directions + direction, item = stack.itemsize;
-    const bool descending = !(direction || stack.design.reverse), masked = tape.dropout.recurrent > 0;
+    const bool descending = !(direction || stack.options.reverse), masked = tape.dropout.recurrent > 0;
     const Cell& cell = stack.cell(layer);
     const Sweep& sweep = sweeps[index];
     const Rows dh = scratch.carried.h.in(base), dc = scratch.carried.c.in(base), mask = scratch.carried.mask.in(base);
@@ -106,7 +106,7 @@ struct BackwardRunner {
         for (Size rank = ranks.first; rank < ranks.end; ++rank) {
             copy_row(row_at(dh, rank), group.at(call.final[0], rank, index), stack.outputs * item);
             if (cell.has_c)
-                copy_row(row_at(dc, rank), group.at(call.final[1], rank, index), stack.design.hidden * item);
+                copy_row(row_at(dc, rank), group.at(call.final[1], rank, index), stack.options.hidden * item);
             for (const Rows& operand : operands) copy_row(row_at(operand, rank), nullptr, operand.stride);
             if (masked) {
                 stack.kernels().drop(nullptr, tape.dropout.recurrent_key(index, group.sequence(rank)),
@@ -118,7 +118,7 @@ struct BackwardRunner {
     // A chunk's rows of the gradient of this sweep's output: the caller's, or the sum of what the layer above sent
     // down.
     Rows fetch_dy(Crew& crew, const Span& chunk) const {
-        const bool top = layer == stack.design.layers - 1, drops = tape.dropout.between_layers > 0;
+        const bool top = layer == stack.options.layers - 1, drops = tape.dropout.between_layers > 0;
         if (top && !call.dy.data) return {};
         const Size width = stack.outputs * item;
         const auto above = [&](Size d) {
@@ -159,9 +159,9 @@ struct BackwardRunner {
     void run_chunk(Crew& crew, const Span& chunk) const {
         Rows fields[TAPE_FIELDS], moving[TAPE_FIELDS];
         for (int field = 0; field < TAPE_FIELDS; ++field) {
-            moving[field] = fields[field] = field < TAPE_KEPT
-                                                ? submatrix(tape.field(stack, index, field), group.tape_row + chunk.row)
-                                                : submatrix(derived.field(direction, field), group.round_row + chunk.row);
+            moving[field] = fields[field] =
+                field < TAPE_KEPT ? submatrix(tape.field(stack, index, field), group.tape_row + chunk.row)
+                                  : submatrix(derived.field(direction, field), group.round_row + chunk.row);
         }
         const TimeLoop loop{stack, cell, sweep, group, BACKWARD, descending, false, masked, scratch.carried, base,
                             scratch.transient, base, nullptr,
@@ -170,7 +170,7 @@ struct BackwardRunner {
         if (call.parameters) crew.share([&](int part) { add_to_totals(fields, chunk.rows, part, crew.size()); });
         const Stage& finish = cell.finish_input_backward;
         const Step whole{&sweep.constants, {}, fields, 2};
-        if (finish.pointwise) run_on_rows(crew, &finish, &finish + 1, whole, chunk.rows, stack.design.hidden);
+        if (finish.pointwise) run_on_rows(crew, &finish, &finish + 1, whole, chunk.rows, stack.options.hidden);
         if (!sweep.input.k || !(layer || call.dx.data)) return;
         const Rows dx = submatrix(derived.dx(direction, layer), group.round_row + chunk.row);
         crew.share([&](int part) {
@@ -179,8 +179,8 @@ struct BackwardRunner {
             const Range rows(chunk.rows, by_rows ? part : 0, by_rows ? crew.size() : 1);
             if (!rows.size()) return;
             multiply_blocks(sweep.input,
-                            {rows.size(), submatrix(fields[TAPE_DZ], rows.first), submatrix(dx, rows.first), nullptr, false,
-                             false, true, nullptr, nullptr},
+                            {rows.size(), submatrix(fields[TAPE_DZ], rows.first), submatrix(dx, rows.first), nullptr,
+                             false, false, true, nullptr, nullptr},
                             Range(sweep.input.blocks, by_rows ? 0 : part, by_rows ? 1 : crew.size()));
         });
     }
@@ -208,7 +208,7 @@ struct BackwardRunner {
             const Range ranks(group.count, part, crew.size());
             for (Size rank = ranks.first; rank < ranks.end; ++rank) {
                 if (cell.has_c && call.initial[1].data)
-                    copy_row(group.at(call.initial[1], rank, index), row_at(dc, rank), stack.design.hidden * item);
+                    copy_row(group.at(call.initial[1], rank, index), row_at(dc, rank), stack.options.hidden * item);
                 if (!call.initial[0].data) continue;
                 char *total = row_at(dh, rank), *through = row_at(product, rank);
                 if (masked) stack.kernels().scale(through, row_at(mask, rank), stack.outputs, through);
@@ -228,8 +228,9 @@ struct BackwardRunner {
     }
 };
 
-int add_parameter_gradients(const RecurrentStack& stack, const RecurrentGradients& call, const RecurrentTape& tape, const Derived& derived,
-                            const Totals& totals, Size layer, Size tape_row, Size rows, bool accumulate, Team& team) {
+int add_parameter_gradients(const RecurrentStack& stack, const RecurrentGradients& call, const RecurrentTape& tape,
+                            const Derived& derived, const Totals& totals, Size layer, Size tape_row, Size rows,
+                            bool accumulate, Team& team) {
     const Cell& cell = stack.cell(layer);
     const Size item = stack.itemsize;
     Sum sums[2 * MOST_GRADIENTS];
@@ -237,8 +238,9 @@ int add_parameter_gradients(const RecurrentStack& stack, const RecurrentGradient
     totals.gather();
     for (Size direction = 0; direction < stack.directions; ++direction) {
         const auto field = [&](int which) {
-            return which < TAPE_KEPT ? submatrix(tape.field(stack, layer * stack.directions + direction, which), tape_row)
-                                     : derived.field(direction, which);
+            return which < TAPE_KEPT
+                       ? submatrix(tape.field(stack, layer * stack.directions + direction, which), tape_row)
+                       : derived.field(direction, which);
         };
         const double* total = totals.of(0, direction);
         for (const Gradient& g : gradients_of(cell)) {
@@ -259,10 +261,11 @@ int add_parameter_gradients(const RecurrentStack& stack, const RecurrentGradient
 }
 
 // Gives the caller one member's part of a group's dx.
-void store_dx(const RecurrentStack& stack, const Series& dx, const Derived& derived, const Group& group, Size part, Size parts) {
+void store_dx(const RecurrentStack& stack, const Series& dx, const Derived& derived, const Group& group, Size part,
+              Size parts) {
     const Size features = stack.features(0);
     const auto source = [&](Size direction, Size row) {
-        return row_at(stack.design.inputs ? derived.dx(direction, 0) : derived.field(direction, TAPE_DZ),
+        return row_at(stack.options.inputs ? derived.dx(direction, 0) : derived.field(direction, TAPE_DZ),
                       group.round_row + row);
     };
     group.each_row(group.all(false), false, Range(group.rows, part, parts), [&](Size row, Size rank, Size time) {
@@ -276,7 +279,8 @@ void store_dx(const RecurrentStack& stack, const Series& dx, const Derived& deri
 
 }  // namespace
 
-int mp_recurrent_backward(const RecurrentWeights* weights, const RecurrentTape* tape, const RecurrentGradients* call, const Threads* threads) {
+int mp_recurrent_backward(const RecurrentWeights* weights, const RecurrentTape* tape, const RecurrentGradients* call,
+                          const Threads* threads) {
     const RecurrentStack& stack = *weights->stack;
     Workload workload = tape->schedule.workload;
     workload.lanes = tape->lanes;
@@ -294,13 +298,13 @@ int mp_recurrent_backward(const RecurrentWeights* weights, const RecurrentTape* 
     };
 
     // An empty batch has no round, and its gradients are zeros.
-    for (Size layer = 0; !workload.sequences && layer < stack.design.layers; ++layer) {
+    for (Size layer = 0; !workload.sequences && layer < stack.options.layers; ++layer) {
         totals.clear();
         if (const int status = add_gradients(layer, 0, 0, false)) return status;
     }
 
     return driver.each_round([&](Size first_rank, Size rows) {
-        for (Size layer = stack.design.layers - 1; layer >= 0; --layer) {
+        for (Size layer = stack.options.layers - 1; layer >= 0; --layer) {
             totals.clear();
             driver.each_crew([&](Assignment& job) {
                 for (Size direction = job.first_direction; direction < job.end_direction; ++direction) {

@@ -24,8 +24,8 @@ struct ForwardScratch {
         : carried(state, stack.strides[FORWARD], plan.group),
           transient(work, stack.strides[FORWARD], plan.group, plan.pipelined ? 1 : plan.crew, stack.narrowed_operand) {
         const Size* strides = stack.strides[FORWARD];
-        const Size rows = plan.chunk_rows, later_layers = stack.design.layers - 1;
-        gathered = work.carve(rows, stride_for(stack.design.inputs * stack.itemsize));
+        const Size rows = plan.chunk_rows, later_layers = stack.options.layers - 1;
+        gathered = work.carve(rows, stride_for(stack.options.inputs * stack.itemsize));
         narrowed = work.carve(rows, stack.narrowed_input);
         for (int i = 0; i <= plan.pipelined; ++i) {
             projected[i] = work.carve(rows, strides[STEP_INPUT]);
@@ -57,8 +57,8 @@ struct ForwardRunner {
     char* const base;
     const Size direction;
     const bool flipped;
-    const bool descending = direction || stack.design.reverse;
-    const Size item = stack.itemsize, last = stack.design.layers - 1;
+    const bool descending = direction || stack.options.reverse;
+    const Size item = stack.itemsize, last = stack.options.layers - 1;
     const Dropout dropout{call.dropout, call.recurrent_dropout, call.seed};
 
     Size sweep_of(Size layer) const { return layer * stack.directions + direction; }
@@ -94,7 +94,7 @@ struct ForwardRunner {
             copy_row(h, initial, bytes);
             if (stack.cells[0].has_c)
                 copy_row(row_at(carried.c.in(state), rank), group.at(call.initial[1], rank, sweep),
-                         stack.design.hidden * item);
+                         stack.options.hidden * item);
             char* operand = row_at(carried.operands[descending ? ~group.length(rank) & 1 : 0].in(state), rank);
             if (dropout.recurrent > 0) {
                 stack.kernels().drop(nullptr, dropout.recurrent_key(sweep, group.sequence(rank)), dropout.recurrent, 0,
@@ -109,7 +109,7 @@ struct ForwardRunner {
     void store_states(Size layer, Range ranks) const {
         const Carried& carried = scratch.carried;
         char* const state = state_of(layer);
-        const Size bytes[] = {stack.outputs * item, stack.design.hidden * item};
+        const Size bytes[] = {stack.outputs * item, stack.options.hidden * item};
         for (int i = 0; i <= stack.cells[0].has_c; ++i)
             for (Size rank = ranks.first; call.final[i].data && rank < ranks.end; ++rank)
                 copy_row(group.at(call.final[i], rank, sweep_of(layer)),
@@ -134,7 +134,8 @@ struct ForwardRunner {
                                         : Rows{};
         const bool gathers = !x.data;
         if (gathers)
-            x = records ? submatrix(tape->field(stack, 0, TAPE_X), group.tape_row + chunk.row) : scratch.gathered.in(work);
+            x = records ? submatrix(tape->field(stack, 0, TAPE_X), group.tape_row + chunk.row)
+                        : scratch.gathered.in(work);
         if (gathers || narrows) {
             crew.share([&](int part) {
                 const Range rows(chunk.rows, part, crew.size());
@@ -143,7 +144,7 @@ struct ForwardRunner {
                         const char* source = group.at(call.x, rank, time);
                         if (matrix.k) copy_row(row_at(x, row), source, matrix.k * item);
                         else
-                            stack.kernels().interleave(source, cell.gates, stack.design.hidden, bias, cell.gates,
+                            stack.kernels().interleave(source, cell.gates, stack.options.hidden, bias, cell.gates,
                                                        row_at(projected, row));
                         if (records && tape->resets)
                             tape->resets.get()[group.tape_row + chunk.row + row] = *group.at(call.resets, rank, time);
@@ -163,7 +164,7 @@ struct ForwardRunner {
         Rows fields[TAPE_FIELDS];
         Step step{&sweep.constants, {}, tape_of(layer, chunk, fields), 2};
         step.buffers[STEP_INPUT] = projected;
-        run_on_rows(crew, &cell.finish_input, &cell.finish_input + 1, step, chunk.rows, stack.design.hidden);
+        run_on_rows(crew, &cell.finish_input, &cell.finish_input + 1, step, chunk.rows, stack.options.hidden);
     }
 
     // The second station: the chunk's steps, and then what becomes of their output.
@@ -172,8 +173,10 @@ struct ForwardRunner {
         const Size width = stack.outputs * item;
         // A few rows go straight to the caller. Many would stall the cell on memory, and are better copied afterwards.
         const bool direct = layer == last && call.y.data && (group.count == 1 || group.rows == group.count);
-        const Rows y = direct ? submatrix(group.in_place(call.y, chunk, width), 0, direction * call.y.direction) : Rows{};
-        const Rows output = y.data ? y : submatrix(output_of(layer, slab, chunk), 0, layer < last ? direction * width : 0);
+        const Rows y =
+            direct ? submatrix(group.in_place(call.y, chunk, width), 0, direction * call.y.direction) : Rows{};
+        const Rows output =
+            y.data ? y : submatrix(output_of(layer, slab, chunk), 0, layer < last ? direction * width : 0);
         const bool copies_y = call.y.data && !y.data;
         const Rows cells = layer == last && call.cells.data ? scratch.cells.in(work) : Rows{};
         const TimeLoop loop{stack, stack.cell(layer), sweeps[sweep_of(layer)], group, FORWARD, descending, flipped,
@@ -194,7 +197,7 @@ struct ForwardRunner {
                                if (copies_y) copy_row(group.at(call.y, rank, time, direction), h, width);
                                if (call.cells.data)
                                    copy_row(group.at(call.cells, rank, time, direction), row_at(cells, row),
-                                            stack.design.hidden * item);
+                                            stack.options.hidden * item);
                            });
         });
     }
@@ -248,7 +251,8 @@ bool next_flip(const RecurrentWeights& weights, Size steps) {
 
 // One step of one group on this thread, as a stream takes it. That may be less work than making a plan, so the plan is
 // spelt out, for the compiler to fold into the runner.
-__attribute__((flatten, noinline)) int step_unplanned(const RecurrentWeights& weights, const RecurrentCall& call, void* given) {
+__attribute__((flatten, noinline)) int step_unplanned(const RecurrentWeights& weights, const RecurrentCall& call,
+                                                      void* given) {
     const RecurrentStack& stack = *weights.stack;
     const Size count = call.batch.count;
     const Plan plan{1, 1, false, false, count, count, count, count, 0, 0};
@@ -264,7 +268,7 @@ __attribute__((flatten, noinline)) int step_unplanned(const RecurrentWeights& we
     const ForwardRunner runner{stack, *weights.packed[FORWARD], plan, call, nullptr,
                                nullptr, group, layout, base, 0, next_flip(weights, 1), false};
     const Slab slab{{{0, count, 0}, 1, 0, count}, 0};
-    for (Size layer = 0; layer < stack.design.layers; ++layer) {
+    for (Size layer = 0; layer < stack.options.layers; ++layer) {
         runner.load_states(layer, Range(count, 0, 1));
         runner.project(crew, layer, slab, slab.span);
         runner.recur(crew, layer, slab, slab.span);
@@ -274,8 +278,8 @@ __attribute__((flatten, noinline)) int step_unplanned(const RecurrentWeights& we
 }
 
 // Any call.
-__attribute__((noinline)) int run_planned(const RecurrentWeights* weights, const RecurrentCall* call, RecurrentTape** tape, void* scratch,
-                                          const Threads* threads) {
+__attribute__((noinline)) int run_planned(const RecurrentWeights* weights, const RecurrentCall* call,
+                                          RecurrentTape** tape, void* scratch, const Threads* threads) {
     const RecurrentStack& stack = *weights->stack;
     std::unique_ptr<RecurrentTape> made(tape ? new (std::nothrow) RecurrentTape(stack, *call) : nullptr);
     if (tape && (!made || made->failed)) return MP_NO_MEMORY;
@@ -288,7 +292,7 @@ __attribute__((noinline)) int run_planned(const RecurrentWeights* weights, const
     const ForwardScratch layout(stack, plan);
     if (const int status = driver.reserve(layout.bytes, scratch)) return status;
 
-    const Size layers = stack.design.layers, turns = stack.directions == 1 ? 1 : layers;
+    const Size layers = stack.options.layers, turns = stack.directions == 1 ? 1 : layers;
     Block spare[2];
     Rows between[2] = {};
     for (Size i = 0; !made && i < std::min<Size>(turns - 1, 2); ++i) {
@@ -327,7 +331,8 @@ __attribute__((noinline)) int run_planned(const RecurrentWeights* weights, const
 
 }  // namespace
 
-int mp_recurrent_forward(const RecurrentWeights* weights, const RecurrentCall* call, RecurrentTape** tape, void* scratch, const Threads* threads) {
+int mp_recurrent_forward(const RecurrentWeights* weights, const RecurrentCall* call, RecurrentTape** tape,
+                         void* scratch, const Threads* threads) {
     const RecurrentStack& stack = *weights->stack;
     const Batch& batch = call->batch;
     const bool plain = !tape && weights->packs && !batch.lengths && !batch.sequence_starts && !batch.step_starts;

@@ -20,22 +20,22 @@ Matrix matrix_of(const RecurrentStack& stack, Backend backend, const void* array
 }
 
 Size gates_bytes(const RecurrentStack& stack, Size gates) {
-    return round_up(gates * round_up(stack.design.hidden, stack.backend.kernels->lanes) * stack.itemsize, line_bytes);
+    return round_up(gates * round_up(stack.options.hidden, stack.backend.kernels->lanes) * stack.itemsize, line_bytes);
 }
 
 // A parameter that is no matrix has `hidden` values for each of this many gates. Biases are there even as zeros.
 Size vector_gates(const RecurrentStack& stack, const Cell& cell, int parameter) {
     if (parameter == BIAS_IH || parameter == BIAS_HH) return cell.gates;
     const Shape shape = cell.shapes[parameter];
-    return is_matrix(parameter) || !shape.rows ? 0 : shape.columns ? shape.rows : shape.rows / stack.design.hidden;
+    return is_matrix(parameter) || !shape.rows ? 0 : shape.columns ? shape.rows : shape.rows / stack.options.hidden;
 }
 
 Costs costs_of(const RecurrentStack& stack, Pass pass) {
     const Cell& cell = stack.cells[1];
-    const double gates = double(cell.gates) * double(stack.design.hidden);
+    const double gates = double(cell.gates) * double(stack.options.hidden);
     const Stages& stages = pass == FORWARD ? cell.forward : cell.backward;
-    Costs costs{stack.design.layers, stack.directions, gates * double(stack.design.inputs),
-                stack.design.layers > 1 ? gates * double(stack.features(1)) : 0, 0, stack.backend.weight_bytes,
+    Costs costs{stack.options.layers, stack.directions, gates * double(stack.options.inputs),
+                stack.options.layers > 1 ? gates * double(stack.features(1)) : 0, 0, stack.backend.weight_bytes,
                 stack.backend.kernels->lanes * stack.itemsize, 0, 0, gates_bytes(stack, cell.gates),
                 stack.strides[pass][STEP_OPERAND]};
     for (int i = 0; i < cell.matrix_count; ++i) {
@@ -52,25 +52,26 @@ Costs costs_of(const RecurrentStack& stack, Pass pass) {
 
 }  // namespace
 
-RecurrentStack* mp_stack_new(const RecurrentDescription* design, Backend backend, const Format* first_input) {
+RecurrentStack* mp_stack_new(const RecurrentDescription* options, Backend backend, const Format* first_input) {
     std::unique_ptr<RecurrentStack> made(new (std::nothrow) RecurrentStack{});
     if (!made) return nullptr;
     RecurrentStack& stack = *made;
     backend.format = backend.of_states;
-    stack.design = *design, stack.backend = backend, stack.first_input = first_input;
-    stack.directions = design->bidirectional ? 2 : 1, stack.itemsize = backend.kernels->itemsize;
+    stack.options = *options, stack.backend = backend, stack.first_input = first_input;
+    stack.directions = options->bidirectional ? 2 : 1, stack.itemsize = backend.kernels->itemsize;
     // No memory holds one row of a larger layer, and below this its bytes cannot overflow.
-    if (std::max(design->inputs, design->hidden) >= Size(1) << 52) return nullptr;
-    if (!stack.kernels().describe(design, design->inputs, &stack.cells[0])) return nullptr;
+    if (std::max(options->inputs, options->hidden) >= Size(1) << 52) return nullptr;
+    if (!stack.kernels().describe(options, options->inputs, &stack.cells[0])) return nullptr;
     stack.outputs = stack.cells[0].outputs;
-    stack.kernels().describe(design, stack.features(1), &stack.cells[1]);
-    stack.design.kind = nullptr;  // the caller's string need not last
+    stack.kernels().describe(options, stack.features(1), &stack.cells[1]);
+    stack.options.kind = nullptr;  // the caller's string need not last
     for (int later = 0; later < 2; ++later)
         for (const Shape& shape : stack.cells[later].shapes) stack.arrays[later] += shape.rows > 0;
 
     const Size item = stack.itemsize, gates = stack.cells[0].gates;
-    const Size output = stride_for(stack.outputs * item), hidden = stride_for(design->hidden * item);
-    const Size interleaved = stride_for(gates_bytes(stack, gates)), in_turn = stride_for(gates * design->hidden * item);
+    const Size output = stride_for(stack.outputs * item), hidden = stride_for(options->hidden * item);
+    const Size interleaved = stride_for(gates_bytes(stack, gates)),
+               in_turn = stride_for(gates * options->hidden * item);
     for (const Pass pass : {FORWARD, BACKWARD}) {
         Size* strides = stack.strides[pass];
         strides[STEP_H] = strides[STEP_MASK] = strides[STEP_OUTPUT] = output;
@@ -81,9 +82,9 @@ RecurrentStack* mp_stack_new(const RecurrentDescription* design, Backend backend
         stack.costs[pass] = costs_of(stack, pass);
     }
     for (const Size more : {0, 1}) stack.unplanned[more] = unplanned_batch(stack.costs[FORWARD], 1 + more);
-    stack.narrowed_operand = narrowed_stride(backend.format, design->hidden);
-    stack.narrowed_input = std::max(design->inputs ? narrowed_stride(first_input, design->inputs) : 0,
-                                    design->layers > 1 ? narrowed_stride(backend.format, stack.features(1)) : 0);
+    stack.narrowed_operand = narrowed_stride(backend.format, options->hidden);
+    stack.narrowed_input = std::max(options->inputs ? narrowed_stride(first_input, options->inputs) : 0,
+                                    options->layers > 1 ? narrowed_stride(backend.format, stack.features(1)) : 0);
     return made.release();
 }
 
@@ -92,8 +93,8 @@ RecurrentStack* mp_stack_copy(const RecurrentStack* stack) { return new (std::no
 void mp_stack_free(RecurrentStack* stack) { delete stack; }
 
 Sizes mp_stack_sizes(const RecurrentStack* stack) {
-    return {stack->design.layers, stack->directions, stack->features(0), stack->outputs,
-            stack->cells[0].has_c ? stack->design.hidden : 0, stack->itemsize};
+    return {stack->options.layers, stack->directions, stack->features(0), stack->outputs,
+            stack->cells[0].has_c ? stack->options.hidden : 0, stack->itemsize};
 }
 
 Shape mp_stack_shape(const RecurrentStack* stack, Size layer, int parameter) {
@@ -111,7 +112,7 @@ Size RecurrentStack::array_index(Size layer, Size direction, int parameter) cons
 
 Sweeps::Sweeps(const RecurrentStack& stack, const void* const* arrays, Pass pass, const Workload* once,
                const Threads* threads) {
-    const Size count = stack.sweeps(), hidden = stack.design.hidden;
+    const Size count = stack.sweeps(), hidden = stack.options.hidden;
     const Size head_bytes = round_up(Size(sizeof(Sweep) + (1 + MOST_MATRICES) * sizeof(Matrix*)), line_bytes);
     Size vector_bytes = 0;
     for (int p = 0; p < PARAMETER_COUNT; ++p)
@@ -136,11 +137,11 @@ Sweeps::Sweeps(const RecurrentStack& stack, const void* const* arrays, Pass pass
             if (!once || passes > passes_worth_packing)
                 to_pack[packing++] = &matrix, work += packing_work * values_in(matrix);
         };
-        const RecurrentDescription& design = stack.design;
+        const RecurrentDescription& options = stack.options;
         Sweep& sweep = sweeps[count_] = {{hidden,
-                                          design.projection > 0,
-                                          design.clip,
-                                          {design.gate, design.candidate, design.output},
+                                          options.projection > 0,
+                                          options.clip,
+                                          {options.gate, options.candidate, options.output},
                                           stack.backend.math,
                                           {}},
                                          {},
@@ -182,7 +183,7 @@ const Sweeps* RecurrentWeights::packed_for(Pass pass, const Threads* threads) co
 
 RecurrentWeights* mp_weights_new(const RecurrentStack* stack, const void* const* arrays, int pack,
                                  const Threads* threads) {
-    const Size count = stack->directions * (stack->arrays[0] + (stack->design.layers - 1) * stack->arrays[1]);
+    const Size count = stack->directions * (stack->arrays[0] + (stack->options.layers - 1) * stack->arrays[1]);
     char* memory = new_block(Size(sizeof(RecurrentWeights)) + count * Size(sizeof(void*))).release();
     if (!memory) return nullptr;
     const void** list = reinterpret_cast<const void**>(memory + sizeof(RecurrentWeights));

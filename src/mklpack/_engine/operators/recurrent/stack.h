@@ -1,4 +1,4 @@
-// A stack's design with all that follows from it, and its weights.
+// A stack's options with all that follows from them, and its weights.
 #pragma once
 
 #include <atomic>
@@ -9,7 +9,7 @@
 enum Pass { FORWARD, BACKWARD };
 
 struct RecurrentStack {
-    RecurrentDescription design;
+    RecurrentDescription options;
     Backend backend;
     const Format* first_input;
     Cell cells[2];  // of the first layer, and of the others
@@ -29,10 +29,10 @@ struct RecurrentStack {
         both.operand_bytes = (both.operand_bytes + costs[BACKWARD].operand_bytes) / 2;
         return both;
     }
-    Size sweeps() const { return design.layers * directions; }
+    Size sweeps() const { return options.layers * directions; }
     // A layer's x, which for an input that is already projected has every gate.
     Size features(Size layer) const {
-        return layer ? directions * outputs : design.inputs ? design.inputs : cells[0].gates * design.hidden;
+        return layer ? directions * outputs : options.inputs ? options.inputs : cells[0].gates * options.hidden;
     }
     // Where a parameter is in the list that mp_weights_new takes, or -1.
     Size array_index(Size layer, Size direction, int parameter) const;

@@ -93,7 +93,7 @@ void TimeLoop::run(Crew& crew, const Span& span, Rows input, Rows output, Rows c
             const Stage* const first = stage++;
             if (first->matrix == WHOLE_ROWS) {
                 while (stage < end && stage->matrix == WHOLE_ROWS) ++stage;
-                run_on_rows(crew, first, stage, step, rows, stack.design.hidden);
+                run_on_rows(crew, first, stage, step, rows, stack.options.hidden);
             } else if (direct) {
                 const Matrix& matrix = sweep.matrices[first->matrix];
                 Product& product = products[first->matrix];
