@@ -8,7 +8,8 @@ in_order = compiler.get_supported_arguments('-fno-schedule-insns')  # for Arm, t
 
 # Each operator adds its sources, and any unit of kernels that it has: name: [sources, compiler flags].
 engine_sources = files(
-  'rules/precision.cpp', 'rules/worth.cpp', 'weights/backend.cpp', 'weights/matrix.cpp', 'weights/weights.cpp',
+  'rules/precision.cpp', 'rules/worth.cpp', 'weights/backend.cpp', 'weights/matrix.cpp',
+  'weights/shared_packs.cpp', 'weights/weights.cpp',
 )
 kernel_units = {}
 operators = [

@@ -1,4 +1,4 @@
-// Something that is made on first use, by one of the threads that want it.
+// A lock that a forked child does not inherit, and things that are made under it on first use.
 #pragma once
 
 #include <unistd.h>
@@ -6,18 +6,31 @@
 #include <chrono>
 #include <thread>
 
+constexpr std::chrono::microseconds lock_patience{50};  // between two tries
+
+// `holder` names the process that has the lock, or is 0. So a child never waits for a thread that it lacks.
+class ProcessLock {
+public:
+    explicit ProcessLock(int& holder) : holder_(holder) {
+        while (__atomic_exchange_n(&holder, process, __ATOMIC_ACQUIRE) == process)
+            std::this_thread::sleep_for(lock_patience);
+    }
+    ProcessLock(const ProcessLock&) = delete;
+    ~ProcessLock() { __atomic_store_n(&holder_, 0, __ATOMIC_RELEASE); }
+
+    const int process = getpid();
+
+private:
+    int& holder_;
+};
+
 // Returns `made`, which make() supplies the first time; or NULL if that fails, and then a later call tries again.
-//
-// Callers who arrive together wait for one of them. `maker` names that one's process, so a child that is forked
-// meanwhile does not wait for a thread that it lacks.
+// Callers who arrive together wait for one of them. `maker` is the lock.
 template <class T, class Make>
 T* made_once(T*& made, int& maker, Make make) {
     if (T* known = __atomic_load_n(&made, __ATOMIC_ACQUIRE)) return known;
-    const int process = getpid();
-    while (__atomic_exchange_n(&maker, process, __ATOMIC_ACQUIRE) == process)
-        std::this_thread::sleep_for(std::chrono::microseconds(50));
+    const ProcessLock lock(maker);
     T* result = __atomic_load_n(&made, __ATOMIC_ACQUIRE);
     if (!result) __atomic_store_n(&made, result = make(), __ATOMIC_RELEASE);
-    __atomic_store_n(&maker, 0, __ATOMIC_RELEASE);
     return result;
 }

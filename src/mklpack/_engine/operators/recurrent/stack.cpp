@@ -3,6 +3,7 @@
 #include <new>
 
 #include "_engine/weights/once.h"
+#include "_engine/weights/shared_packs.h"
 
 namespace {
 
@@ -163,13 +164,13 @@ Sweeps::Sweeps(const RecurrentStack& stack, const void* const* arrays, Pass pass
             bind(sweep.matrices[i], stack.backend, cell.matrices[i], once ? std::max(passes, once->steps) : 0);
     }
     ScopedTeam team(threads, mp_threads_for(work), false, work);
-    status = packing ? pack_matrices(to_pack, packing, team) : MP_OK;
+    status = !packing ? MP_OK : (once ? borrow_packs : pack_matrices)(to_pack, packing, team);
 }
 
 Sweeps::~Sweeps() {
     for (Sweep* sweep = reinterpret_cast<Sweep*>(memory_.get()); count_--; ++sweep) {
-        mp_matrix_free(&sweep->input);
-        for (Matrix& matrix : sweep->matrices) mp_matrix_free(&matrix);
+        give_back_pack(sweep->input);
+        for (Matrix& matrix : sweep->matrices) give_back_pack(matrix);
     }
 }
 
