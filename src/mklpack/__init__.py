@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from . import _old_pickles  # noqa: F401
 from ._base.backends import get_backend, info, set_backend
 from ._base.layer import Gradients
 from ._base.threads import get_num_threads, set_num_threads

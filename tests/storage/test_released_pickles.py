@@ -1,6 +1,8 @@
 """Pickles that a released version wrote still open, and give the answers that they gave."""
 
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from support import assert_close
 
 import mklpack as mp
+from mklpack.torch._swap import installed_swap
 
 PICKLES = sorted((Path(__file__).parent / "files").glob("*.pickle"))
 
@@ -39,6 +42,39 @@ def test_a_released_pickle_gives_its_answer(native, path):
     assert_close(answer(stored["object"], stored["x"]), stored["y"], tolerance)
     again = pickle.loads(pickle.dumps(opened(path.name)["object"]))
     assert_close(answer(again, stored["x"]), stored["y"], tolerance)
+
+
+ACCELERATED = {
+    "pickle1_accelerated": (False, None),
+    "pickle1_accelerated_frozen": (True, None),
+    "pickle2_accelerated": (False, None),
+    "pickle2_accelerated_cell": (False, None),
+    "pickle2_accelerated_frozen": (True, None),
+    "pickle2_accelerated_int16": (True, "int16"),
+    "pickle2_accelerated_linear": (True, None),
+}
+
+
+@pytest.mark.parametrize("name", ACCELERATED)
+def test_an_accelerated_model_comes_back_accelerated(name):
+    stored = opened(f"{name}.pickle")
+    for model in stored["object"], pickle.loads(pickle.dumps(stored["object"])):
+        answer(model, stored["x"])
+        swaps = [swap for module in model.modules() if (swap := installed_swap(module))]
+        assert {(swap.frozen, swap.precision) for swap in swaps} == {ACCELERATED[name]}
+        for swap in swaps:
+            if not isinstance(swap.module(), torch.nn.Linear):  # of which PyTorch may keep a small one
+                assert swap.ran_in == (swap.precision or "float32")
+
+
+@pytest.mark.parametrize("name", ["pickle1_gradients", "pickle1_accelerated_frozen"])
+def test_a_pickle_opens_before_mklpack_is_imported(name):
+    path = Path(__file__).parent / "files" / f"{name}.pickle"
+    subprocess.run(
+        [sys.executable, "-c", "import pickle, sys; pickle.load(sys.stdin.buffer)"],
+        input=path.read_bytes(),
+        check=True,
+    )
 
 
 def test_a_released_pickle_keeps_its_options_and_attributes():

@@ -1,99 +1,219 @@
-"""`frozen`, `precision` and `linear`: which weights a call sees, and in what precision."""
+"""`frozen` and `precision`: which weights a call sees, and in what precision."""
 
-import copy
 import weakref
 
 import pytest
 import torch
 from torch import nn
 from torch.func import functional_call
-from torch.nn.utils import prune
+from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_sequence
-from torch_twins import STRICT, Decoder, Tagger, agree, gradients, leaves, loss, twins
+from torch_twins import STRICT, Decoder, Tagger, agree, gradients, leaves, loss, second_gradients, twins
 
+from mklpack._bindings.torch import door
 from mklpack.convert import from_torch
 from mklpack.torch import accelerate
+from mklpack.torch._swap import installed_swap
 
 pytestmark = [STRICT, pytest.mark.usefixtures("engine_only")]
 
 X = torch.randn(4, 2, 3, generator=torch.Generator().manual_seed(0))
-TOLERANCES = {None: 1e-5, "int16": 3e-4, "bfloat16": 1e-2, "int8": 2e-2}
+TOLERANCES = {None: 1e-5, "float32": 1e-5, "int16": 3e-4, "bfloat16": 1e-2, "int8": 2e-2}
 
 
-def test_a_frozen_module_packs_once_and_refuses_backward(engine, packs):
-    ours, theirs = twins(nn.LSTM(3, 5), frozen=True)
-    agree(ours(X), theirs(X))
-    with pytest.raises(RuntimeError, match="frozen=True"):
-        ours(X)[0].sum().backward()
+@pytest.fixture(params=[True, False], ids=["dlpack", "attributes"])
+def either_way(request):
+    """Of finding where a tensor lies."""
+    door.use_dlpack(request.param)
+    yield
+    door.use_dlpack(True)
+
+
+def test_a_frozen_module_packs_once_and_gives_gradients(engine, packs):
+    ours, theirs = twins(nn.LSTM(3, 5, 2, bidirectional=True), frozen=True)
     packed = pack_sequence([X[:2, 0], X[:, 1]], enforce_sorted=False)
+    x = X.clone().requires_grad_()
+    agree(ours(X), theirs(X))
     agree(ours(packed), theirs(packed))
+    agree(gradients(ours, x), gradients(theirs, x))
+    agree(gradients(ours, packed), gradients(theirs, packed))
+    agree(second_gradients(ours, x), second_gradients(theirs, x), 1e-4)
     assert packs == [None]
-    agree(gradients(accelerate(ours), X), gradients(theirs, X))
 
 
-REFRESHES = {
-    "load_state_dict": lambda model: model.load_state_dict(model.state_dict()),
-    "assign": lambda model: model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True),
-    "to": lambda model: model.to("cpu"),
-    "there and back": lambda model: model.double().float(),
-    "accelerate": lambda model: accelerate(model, frozen=True, linear=True),
+# Each is too large to be compared whole at every call.
+KINDS = {
+    "LSTM": lambda: nn.LSTM(256, 64),
+    "GRU": lambda: nn.GRU(256, 64, 2),
+    "cell": lambda: nn.GRUCell(256, 64),
+    "Linear": lambda: nn.Linear(256, 192),
+}
+FRAME = torch.randn(1, 256, generator=torch.Generator().manual_seed(0))
+
+
+def first_weight(module):
+    return next(module.parameters())
+
+
+def step_fused(module):
+    for parameter in module.parameters():
+        parameter.grad = parameter.detach().flip(0)
+    torch.optim.SGD(module.parameters(), 0.5, fused=True).step()
+
+
+def give_data(module, change):
+    first_weight(module).data = change(first_weight(module).data)
+
+
+def other_strides(data):
+    return data.as_strided(data.shape, (1, len(data)))
+
+
+def negated(state):
+    return {name: -value for name, value in state.items()}
+
+
+CHANGES = {
+    "copy_": lambda m: first_weight(m).copy_(first_weight(m).flip(0)),
+    "copy_ through data": lambda m: first_weight(m).data.copy_(first_weight(m).flip(0)),
+    "average": lambda m: first_weight(m).data.lerp_(first_weight(m).flip(0), 0.01),
+    "mask through data": lambda m: first_weight(m).data.mul_(first_weight(m).flip(0) > -0.04),
+    "bias through data": lambda m: list(m.parameters())[-1].data[7].add_(1),
+    "numpy": lambda m: first_weight(m).detach().numpy().__imul__(-1),
+    "fused optimiser": step_fused,
+    "other memory": lambda m: give_data(m, torch.neg),
+    "other strides": lambda m: give_data(m, other_strides),
+    "load_state_dict": lambda m: m.load_state_dict(negated(m.state_dict())),
+    "assign": lambda m: m.load_state_dict(negated(m.state_dict()), assign=True),
 }
 
 
-@pytest.mark.parametrize("refresh", REFRESHES.values(), ids=REFRESHES)
-@pytest.mark.parametrize("make", [Tagger, Decoder])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_next_call_answers_from_the_present_weights(either_way, mode, make, change):
+    with mode():
+        ours, theirs = twins(make(), precision="int16")
+        before = ours(FRAME)
+        for module in ours, theirs:
+            change(module)
+        agree(ours(FRAME), theirs(FRAME), 3e-4)
+        assert not torch.equal(leaves(before)[0], leaves(ours(FRAME))[0])
+
+
+@pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 @torch.no_grad()
-def test_what_brings_in_new_weights(packs, make, refresh):
-    ours, theirs = twins(make(), frozen=True, linear=True)
-    before, first = ours(X), len(packs)
-    for parameter in [*ours.parameters(), *theirs.parameters()]:
-        parameter.data.neg_()
-    assert torch.equal(ours(X), before)
-    refresh(ours)
-    agree(ours(X), theirs(X))
-    assert len(packs) == 2 * first > 0
+def test_one_value_that_pytorch_counts_is_noticed(make):
+    ours, theirs = twins(make(), frozen=True)
+    ours(FRAME)
+    for module in ours, theirs:
+        first_weight(module)[101, 37] = 9
+    agree(ours(FRAME), theirs(FRAME))
 
 
-@pytest.mark.parametrize("cls", [nn.GRU, nn.GRUCell])
-@pytest.mark.parametrize("refresh", ["load_state_dict", "to", "accelerate"])
+@pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
+@pytest.mark.parametrize(
+    ("where", "rows", "calls"),
+    [((101,), 100, 1), ((slice(None), 37), 10, 1), ((101, 37), 400, 1), ((101, 37), 1, 400)],
+    ids=["row", "column", "value", "value, frame by frame"],
+)
 @torch.no_grad()
-def test_modules_that_share_a_weight_pack_again_together(cls, refresh):
-    pair = nn.ModuleList([nn.Linear(3, 15), cls(3, 5)])
-    pair[0].weight = next(pair[1].parameters())
-    ours, theirs = twins(pair, frozen=True, linear=True)
-    for model in ours, theirs:
-        model[1](X[0])
-        model[0].weight.data.neg_()
-    REFRESHES[refresh](ours[0])
-    agree(ours[1](X[0]), theirs[1](X[0]))
+def test_a_change_to_a_few_values_behind_pytorchs_back(make, where, rows, calls):
+    ours, theirs = twins(make(), frozen=True)
+    x = FRAME.expand(rows, -1)
+    ours(x)
+    for module in ours, theirs:
+        first_weight(module).data[where] = 0.3
+    for _ in range(calls - 1):
+        ours(x)
+    agree(ours(x), theirs(x))
 
 
-@pytest.mark.parametrize("cls", [nn.GRU, nn.GRUCell, nn.Linear])
 @torch.no_grad()
-def test_new_data_never_passes_for_the_old_by_taking_its_address(cls):
-    ours, theirs = twins(cls(3, 5), frozen=True, linear=True)
+def test_any_value_of_a_small_weight_is_noticed_at_once():
+    ours, theirs = twins(nn.GRUCell(3, 5).double(), frozen=True)
+    for index in range(45):
+        ours(X[0].double())
+        for module in ours, theirs:
+            module.weight_ih.data.view(-1)[index].neg_()
+        agree(ours(X[0].double()), theirs(X[0].double()), 1e-12)
+
+
+@pytest.mark.parametrize("rows", [slice(10), slice(5, 15), slice(None, None, 2)], ids=str)
+@torch.no_grad()
+def test_a_weight_that_is_cut_gives_the_new_shape(either_way, rows):
+    ours, theirs = twins(nn.Linear(256, 64, bias=False), frozen=True)
+    ours(FRAME)
+    for module in ours, theirs:
+        module.weight.data = module.weight.data[rows]
+    agree(ours(FRAME), theirs(FRAME))
+
+
+@pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(("offset", "kept"), [(0, 0), (64, 0), (0, 400)])
+@torch.no_grad()
+def test_a_weight_whose_storage_has_shrunk_raises(either_way, make, frozen, offset, kept):
+    module = accelerate(make(), frozen=frozen)
+    weight = first_weight(module)
+    weight.data = torch.randn(offset + weight.numel())[offset:].view_as(weight)
+    module(FRAME)
+    weight.untyped_storage().resize_(kept)
+    with pytest.raises(RuntimeError, match="storage"):
+        module(FRAME)
+
+
+def test_an_input_whose_storage_was_freed_raises():
+    x = X.clone()[1:]
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage"):
+        accelerate(nn.LSTM(3, 5))(x)
+
+
+@pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
+@pytest.mark.parametrize("precision", ["int16", "int8"])
+def test_forgetting_no_grad_changes_no_bit(packs, make, precision):
+    ours, theirs = twins(make(), precision=precision)
+    with torch.no_grad():
+        want = ours(FRAME)
+    for _ in range(2):
+        agree(ours(FRAME), want, 0)
+        agree(gradients(ours, FRAME), gradients(theirs, FRAME), 5 * TOLERANCES[precision])
+    assert packs == [precision]
+
+
+@pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
+def test_after_a_backward_pass_every_value_is_compared(make):
+    """An optimiser may change a few values, and not count it."""
+    ours, theirs = twins(make(), precision="int16")
+    loss(ours(FRAME)).backward()
+    ours(FRAME)  # as a target network is, between the two passes
+    for module in ours, theirs:
+        first_weight(module).data[101, 37] = 9
+    agree(ours(FRAME), theirs(FRAME), 1e-3)
+
+
+@torch.no_grad()
+def test_new_data_never_passes_for_the_old_by_taking_its_address():
+    ours, theirs = twins(nn.GRU(3, 5), frozen=True)
     ours(X[0])
-    packed_from = weakref.ref(next(ours.parameters()).untyped_storage())
+    packed_from = weakref.ref(first_weight(ours).untyped_storage())
     for model in ours, theirs, ours, theirs:
-        weight = next(model.parameters())
-        weight.data = weight.data * 2
+        give_data(model, lambda data: data * 2)
     assert packed_from() is not None
     agree(ours(X[0]), theirs(X[0]))
     assert packed_from() is None
 
 
-@torch.no_grad()
-def test_train_and_eval_do_not_pack_again(packs):
-    ours, theirs = twins(nn.GRU(3, 16, 2, dropout=0.5).eval(), frozen=True)
-    agree(ours(X), theirs(X))
-    ours.weight_hh_l0.zero_()
-    torch.manual_seed(1)
-    first, second = ours.train()(X)[0], ours(X)[0]
-    torch.manual_seed(1)
-    assert torch.equal(ours(X)[0], first)
-    assert not torch.equal(first, second)
-    agree(ours.eval()(X), theirs(X))
-    assert len(packs) == 1
+@pytest.mark.parametrize("precision", [None, "int16"])
+def test_dropout_has_pytorchs_masks(packs, precision):
+    modules = twins(nn.GRU(3, 16, 3, dropout=0.5, bidirectional=True), frozen=True, precision=precision)
+    results = []
+    for module in modules:
+        torch.manual_seed(1)
+        results.append((module(X), gradients(module, X)))
+    agree(*results, 3 * TOLERANCES[precision])
+    assert packs == [precision]
 
 
 @pytest.mark.parametrize("make", [Tagger, Decoder])
@@ -110,158 +230,98 @@ def test_lent_weights_are_used_and_never_kept(make, wrap):
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
-@pytest.mark.parametrize("make", [Tagger, lambda: Tagger(nn.GRU), Decoder, lambda: Decoder(nn.LSTMCell)])
+@pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 @torch.no_grad()
-def test_precisions(engine, packs, make, precision):
+def test_precisions(engine, make, precision):
     ours, theirs = twins(make(), frozen=True, precision=precision)
-    agree(ours(X), theirs(X), TOLERANCES[precision])
-    assert packs == [precision] * (len(list(ours.children())) if precision else 1)
+    installed_swap(ours).raw_input = False
+    agree(ours(FRAME), theirs(FRAME), TOLERANCES[precision])
+    assert (installed_swap(ours).ran_in, installed_swap(ours).reason) == (precision or "float32", None)
 
 
 @pytest.mark.parametrize("precision", ["int16", "bfloat16", "int8"])
 @torch.no_grad()
 def test_a_precision_gives_the_bits_of_quantize(engine, precision):
-    for module, x in [(nn.LSTM(3, 5, 2), X), (nn.Linear(3, 7), X), (nn.GRUCell(3, 5), X[0])]:
+    for module, x in [(nn.LSTM(3, 5, 2), X), (nn.GRUCell(3, 5), X[0])]:
         layer = from_torch(module).quantize(precision)
-        want = layer(x.numpy()) if x is X else layer(x[None].numpy())[1][0]
-        got = leaves(accelerate(module, precision=precision)(x))[0]
-        assert torch.equal(got, torch.from_numpy(want[0] if isinstance(want, tuple) else want))
+        want = layer(x.numpy())[0] if x is X else layer(x[None].numpy())[1][0]
+        assert torch.equal(leaves(accelerate(module, precision=precision)(x))[0], torch.from_numpy(want))
 
 
-@pytest.mark.parametrize("bias", [False, True])
-@torch.no_grad()
-def test_linear_takes_any_shape_and_strides(engine, packs, bias):
-    ours, theirs = twins(nn.Linear(3, 70, bias), frozen=True, linear=True)
-    block = torch.randn(2, 4, 5, 6)
-    for x in [
-        X[0, 0],
-        X[0],
-        X,
-        X[:, 0],
-        X[:0],
-        X.transpose(0, 1),
-        block[..., :3],
-        block[:, :3].movedim(1, 3),
-    ]:
-        agree(ours(x), theirs(x))
-        assert ours(x).is_contiguous()
-    assert len(packs) == 1
-
-
-@pytest.mark.parametrize("precision", [None, "int8"])
+@pytest.mark.parametrize("precision", [None, "int16"])
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_frozen_cell_and_head_can_be_trained(precision, fused):
-    models = twins(Decoder(), frozen=True, linear=True, precision=precision)
+@pytest.mark.parametrize("make", [Tagger, Decoder])
+def test_a_frozen_model_can_be_trained(make, precision, fused):
+    models = twins(make(), frozen=True, precision=precision)
     for model in models:
         optimiser = torch.optim.SGD(model.parameters(), 0.1, fused=fused)
         for _ in range(2):
-            total = loss(model(X))
-            with torch.no_grad():
-                model(X)  # as a target network is, between the two passes
-            total.backward()
+            loss(model(X)).backward()
             optimiser.step()
             optimiser.zero_grad()
-    with torch.no_grad():
-        agree(*(model(X) for model in models))
+    agree(*(model(X) for model in models), TOLERANCES[precision])
 
 
-@pytest.mark.parametrize("x", [X, X[0], X[0, 0]], ids=["steps", "batch", "alone"])
-def test_training_is_noticed_through_an_activation_in_place(x):
-    models = twins(nn.Sequential(nn.Linear(3, 5), nn.ELU(inplace=True)), frozen=True, linear=True)
-    for model in models:
-        with torch.no_grad():
-            model(x)
-        model(x).sum().backward()
-        torch.optim.SGD(model.parameters(), 0.1, fused=True).step()
-    with torch.no_grad():
-        agree(*(model(x) for model in models))
+@pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
+def test_a_result_may_be_changed_in_place(make):
+    modules = twins(make(), frozen=True)
+    with torch.backends.mkldnn.flags(enabled=False):  # whose LSTM keeps its result
+        for module in modules:
+            y = leaves(module(FRAME))[0]
+            (y.relu_() if module is modules[0] else y.relu()).sum().backward()
+    agree(*(first_weight(module).grad for module in modules))
 
 
-def test_a_head_trains_on_a_frozen_body(packs):
-    model = Tagger().requires_grad_(False)
-    model.head.requires_grad_(True)
-    ours, theirs = twins(model, frozen=True, linear=True)
-    agree(gradients(ours, X), gradients(theirs, X))
-    assert len(packs) == 2
-
-
-def test_gradients_pass_through_a_frozen_cell_and_linear():
-    ours, theirs = twins(Decoder().requires_grad_(False), precision="int8")
+@pytest.mark.parametrize("make", [Tagger, Decoder])
+def test_gradients_pass_through_fixed_weights(make):
+    ours, theirs = twins(make().requires_grad_(False), frozen=True)
     x = X.clone().requires_grad_()
     agree(gradients(ours, x), gradients(theirs, x))
 
 
-@torch.no_grad()
-def test_a_frozen_cell_and_linear_see_a_change_in_place():
-    models = twins(Decoder(), frozen=True, linear=True)
-    for model in models:
-        model(X)
-        model.cell.weight_hh.neg_()
-        model.head.bias.neg_()
-    agree(*(model(X) for model in models))
-
-
-def test_a_model_made_in_inference_mode():
+@pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
+def test_a_model_from_inference_mode_may_be_called_outside_it(make):
     with torch.inference_mode():
-        ours, theirs = twins(Decoder(), frozen=True, linear=True)
-        agree(ours(X), theirs(X))
+        module = accelerate(make(), precision="int16")
+        want = module(FRAME)
+    agree(module(FRAME), want, 0)
 
 
 @torch.no_grad()
 def test_accelerating_again_takes_the_new_settings():
     ours, theirs = twins(Tagger(), precision="int8")
-    assert (ours(X) - theirs(X)).abs().max() > 1e-4
-    agree(accelerate(ours)(X), theirs(X))
-    assert vars(ours.head).keys() == vars(theirs.head).keys()
+    assert (ours(X) - theirs(X)).abs().max() > 1e-5
+    agree(accelerate(ours)(X), theirs(X), 1e-6)
 
 
-@pytest.mark.parametrize(
-    "change", [nn.Module.double, lambda module: prune.l1_unstructured(module, "weight_hh_l0", 0.5)]
-)
+COMPUTED = {
+    "pruning": lambda module: prune.l1_unstructured(module, "weight_hh_l0", 0.5),
+    "weight norm": lambda module: parametrizations.weight_norm(module, "weight_hh_l0"),
+}
+
+
+@pytest.mark.parametrize("change", COMPUTED.values(), ids=COMPUTED)
 @torch.no_grad()
-def test_a_precision_that_cannot_be_had_warns_once(change):
-    ours, theirs = map(change, twins(nn.GRU(3, 5), precision="int8"))
-    x = X.to(ours.bias_hh_l0.dtype)
-    with pytest.warns(UserWarning, match="in full precision, not int8") as caught:
+def test_a_weight_that_is_computed_for_each_call_keeps_its_precision_and_its_pack(packs, change):
+    ours, theirs = map(change, twins(nn.GRU(3, 5), precision="int16"))
+    for _ in range(3):
+        agree(ours(X), theirs(X), 3e-4)
+    assert (packs, installed_swap(ours).ran_in) == (["int16"], "int16")
+
+
+@torch.no_grad()
+def test_a_precision_that_cannot_be_had_warns_once():
+    ours, theirs = twins(nn.GRU(3, 5).double(), precision="int8")
+    with pytest.warns(UserWarning, match=r"in full precision, not int8.*float\(\)") as caught:
         for _ in range(2):
-            agree(ours(x), theirs(x))
+            agree(ours(X.double()), theirs(X.double()))
     assert len(caught) == 1
 
 
 @torch.no_grad()
-def test_a_sum_too_long_for_int8_stays_in_full_precision():
-    ours, theirs = twins(nn.Linear(2**17 + 1, 2), precision="int8")
-    x = theirs.weight.sign()
-    with pytest.warns(UserWarning, match="int8 allows"):
-        agree(ours(x), theirs(x), 1e-4)
-
-
-@pytest.mark.parametrize(
-    ("options", "error", "message"),
-    [
-        ({"frozen": "no"}, TypeError, "frozen must be"),
-        ({"linear": "yes"}, TypeError, "linear must be"),
-        ({"linear": True}, ValueError, "linear=True needs frozen"),
-        ({"precision": "int4"}, ValueError, "precision must be"),
-        ({"precision": torch.int8}, ValueError, "precision must be"),
-    ],
-)
-def test_bad_options_change_nothing(options, error, message):
-    module = nn.GRU(3, 5)
-    with pytest.raises(error, match=message):
-        accelerate(module, **options)
-    assert "forward" not in vars(module)
-    with pytest.raises(TypeError, match="model must be"):
-        accelerate(module.state_dict())
-
-
-def test_training_one_module_reaches_another_that_shares_its_weight():
-    pair, x = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)]), torch.ones(2, 8)
-    pair[1].weight = pair[0].weight
-    trained, served = accelerate(pair, frozen=True, linear=True)
-    with torch.no_grad():
-        served(x)
-    trained(x).sum().backward()
-    torch.optim.Adam(trained.parameters(), 0.1, fused=True).step()
-    with torch.no_grad():
-        agree(served(x), x @ served.weight.T + served.bias)
+def test_a_sum_too_long_for_int8_is_in_int16():
+    ours, theirs = twins(nn.RNNCell(2**17 + 1, 1, nonlinearity="relu"), precision="int8")
+    installed_swap(ours).raw_input = False
+    x = theirs.weight_ih.sign()
+    agree(ours(x), theirs(x), 1e-3)
+    assert "131,072" in installed_swap(ours).reason

@@ -7,6 +7,7 @@ import inspect
 import io
 import pickle
 import random
+import types
 import weakref
 
 import pytest
@@ -16,6 +17,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch_twins import STRICT, Tagger, agree, gradients, leaves, loss, twins
 
 from mklpack.torch import accelerate
+from mklpack.torch._swap import installed_swap
 
 pytestmark = [STRICT, pytest.mark.usefixtures("engine_only")]
 
@@ -91,6 +93,61 @@ def test_a_shallow_copy_follows_its_own_attributes(clone, frozen):
     agree(ours(X), theirs(X))
 
 
+def update(attributes):
+    """As `clone.__dict__.update(module.__dict__)` does."""
+    blank = {}
+    blank.update(attributes)
+    return blank
+
+
+DICT_COPIES = {
+    "method": lambda attributes: attributes.copy(),
+    "dict": dict,
+    "stars": lambda attributes: {**attributes},
+    "update": update,
+    "items": lambda attributes: {name: value for name, value in attributes.items()},
+    "copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+}
+
+
+@pytest.mark.parametrize("copy_dict", DICT_COPIES.values(), ids=DICT_COPIES)
+@pytest.mark.parametrize(
+    "make", [lambda: nn.GRU(5, 5, 2, dropout=0.5), lambda: nn.GRUCell(5, 5), lambda: nn.Linear(5, 5)]
+)
+def test_a_clone_by_way_of_the_dict_has_its_own_weights_and_mode(copy_dict, make):
+    """As meta-learning makes them."""
+    clones = []
+    for module in (modules := twins(make(), frozen=True)):
+        clone = type(module).__new__(type(module))
+        clone.__dict__ = copy_dict(module.__dict__)
+        clone._parameters = {name: nn.Parameter(-value) for name, value in module._parameters.items()}
+        if isinstance(module, nn.GRU):
+            clone._init_flat_weights()
+        clones.append(clone.eval())
+    agree(clones[0](X[0]), clones[1](X[0]))
+    agree(clones[0].forward(X[0]), clones[1](X[0]))
+    agree(*(module.eval()(X[0]) for module in modules))
+
+
+def test_a_forward_that_was_assigned_to_itself_is_swapped():
+    """As removing an offloading hook leaves it."""
+    ours, theirs = nn.GRU(5, 5), nn.GRU(5, 5)
+    theirs.load_state_dict(ours.state_dict())
+    for _ in range(2):
+        ours.forward = ours.forward
+        agree(accelerate(ours)(X), theirs(X))
+        assert installed_swap(ours).ran_in == "float32"
+
+
+def test_a_forward_may_be_bound_anew_to_its_module():
+    """As trainers do, to wrap it in autocast."""
+    ours, theirs = twins(nn.GRU(5, 5))
+    ours.forward = types.MethodType(ours.forward.__func__, ours)
+    agree(ours(X), theirs(X))
+    assert installed_swap(ours).ran_in == "float32"
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_module_that_is_let_go_is_freed_at_once(frozen):
     gc.disable()
@@ -148,6 +205,13 @@ def test_a_module_that_was_parametrized_first():
     parametrize.remove_parametrizations(ours, "weight_hh_l0")
     assert type(ours) is nn.LSTM
     agree(copy.deepcopy(ours)(X), theirs(X))
+
+
+def test_a_parametrized_module_is_copied_with_its_settings():
+    ours, theirs = twins(parametrizations.weight_norm(nn.LSTM(5, 5), "weight_hh_l0"), precision="int16")
+    other = copy.deepcopy(ours)
+    agree(other(X), theirs(X), 3e-4)
+    assert (installed_swap(other).module(), installed_swap(other).ran_in) == (other, "int16")
 
 
 def test_weights_put_straight_into_pytorchs_list():
@@ -251,36 +315,31 @@ def outcome(function, *arguments):
     return function(*arguments)
 
 
-def results_of(module, frozen):
+def results_of(module):
     with torch.no_grad():
         with torch.random.fork_rng():
             run(module)  # how often PyTorch evaluates a parametrization depends on what its last call saw
         results = leaves(run(module))
     learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    if not frozen:
-        results += torch.autograd.grad(loss(run(module)), learning, materialize_grads=True)
+    results += torch.autograd.grad(loss(run(module)), learning, materialize_grads=True)
     return results
 
 
 @pytest.mark.parametrize("seed", range(36))
 def test_generated_sequences(seed):
     choices, frozen = random.Random(seed), seed % 3 == 2
-    ours, theirs = twins(SUBJECTS[seed % 4]().train(not frozen), frozen=frozen)
+    ours, theirs = twins(SUBJECTS[seed % 4](), frozen=frozen)
     names = [name for name, _ in theirs.named_parameters() if name.startswith("weight")][:2]
-    # A frozen module has masks of its own, and no backward pass.
-    actions = [action for action in ACTIONS if not frozen or action not in ("train", "sgd", "fused sgd")]
-    for action in choices.choices(actions, k=8):
+    for action in choices.choices(list(ACTIONS), k=8):
         name = choices.choice(names)
         print(action, name)
         try:
             changed = outcome(ACTIONS[action], theirs, name)
             theirs = changed if isinstance(changed, nn.Module) else theirs
-            want = outcome(results_of, theirs, frozen)
+            want = outcome(results_of, theirs)
         except (RuntimeError, ValueError, TypeError, KeyError, AttributeError):
             break  # PyTorch itself does not allow this sequence
         changed = outcome(ACTIONS[action], ours, name)
         ours = changed if isinstance(changed, nn.Module) else ours
-        if frozen and action in ("reset", "data", "numpy"):
-            accelerate(ours, frozen=True)
         assert "forward" in vars(ours)
-        agree(outcome(results_of, ours, frozen), want, 1e-3)
+        agree(outcome(results_of, ours), want, 1e-3)

@@ -1,15 +1,20 @@
 """An accelerated model under PyTorch's compilers, exporters and transforms; and what stays PyTorch's."""
 
+import contextlib
 import functools
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from torch_twins import Decoder, Tagger, agree, gradients, twins
 
+import mklpack.torch
 from mklpack.torch import accelerate
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -19,6 +24,15 @@ X = torch.randn(4, 2, 3, generator=torch.Generator().manual_seed(0))
 
 def messages(caught):
     return [str(warning.message) for warning in caught if str(warning.message).startswith("mklpack")]
+
+
+class OwnModule(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = mklpack.torch.GRU(3, 5)
+
+    def forward(self, x):
+        return self.rnn(x, lengths=[4, 2])[0]
 
 
 class Doubled(nn.GRU):
@@ -84,6 +98,87 @@ def test_a_class_that_gains_its_own_forward():
     agree(ours(X), 2 * theirs(X)[0])
 
 
+@pytest.mark.parametrize("first", ["patch", "accelerate"])
+@pytest.mark.parametrize(
+    ("cls", "name"), [(nn.GRU, "forward"), (nn.RNNBase, "permute_hidden"), (nn.Linear, "forward")]
+)
+def test_a_method_that_is_patched_on_the_class_is_called(monkeypatch, first, cls, name):
+    original, calls = getattr(cls, name), []
+
+    @functools.wraps(original)
+    def patched(*arguments):
+        calls.append(name)
+        return original(*arguments)
+
+    module = nn.Linear(3, 64) if cls is nn.Linear else nn.GRU(3, 5)
+    arguments = (X,) if cls is nn.Linear else (X, torch.ones(1, 2, 5))
+    if first == "accelerate":
+        accelerate(module, precision="int16")(*arguments)
+    calls.clear()
+    monkeypatch.setattr(cls, name, patched)
+    with pytest.warns(UserWarning, match=f"its own {name}"):
+        accelerate(module, precision="int16")(*arguments) if first == "patch" else module(*arguments)
+    assert name in calls
+
+
+MODES = {
+    "FLOP counter": lambda: FlopCounterMode(display=False),
+    "dual level": torch.autograd.forward_ad.dual_level,
+    "autocast": lambda: torch.autocast("cpu"),
+}
+
+
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+def test_a_mode_on_another_thread_changes_nothing(mode):
+    model = accelerate(Tagger(), precision="int8")
+    want = model(X)
+    with ThreadPoolExecutor(1) as pool, mode():
+        agree(pool.submit(model, X).result(), want, 0)
+
+
+def test_modes_that_overlapped_on_two_threads_leave_nothing_behind(monkeypatch):
+    # PyTorch's own flag for all threads stays set after this.
+    for flag in ("_is_in_torch_dispatch_mode", "_is_in_non_infra_torch_dispatch_mode"):
+        monkeypatch.setattr(torch.utils._python_dispatch, flag, False)
+    monkeypatch.setattr(
+        torch.utils._python_dispatch, "_is_in_any_mode_without_ignore_compile_internals", False, raising=False
+    )
+    model = accelerate(Tagger(), precision="int8")
+    want, first, second = model(X), TorchDispatchMode(), TorchDispatchMode()
+    with ThreadPoolExecutor(1) as pool:
+        with first:
+            pool.submit(second.__enter__).result()
+        pool.submit(second.__exit__, None, None, None).result()
+    agree(model(X), want, 0)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("make", [Tagger, Decoder, OwnModule])
+def test_enable_grad_inside_inference_mode(make, frozen):
+    ours, theirs = twins(make(), frozen=frozen)
+    with torch.no_grad():
+        want = theirs(X)
+    with torch.inference_mode(), torch.enable_grad():
+        agree(ours(X * 1), want)
+
+
+@pytest.mark.parametrize("counted", ["forward", "backward", "both"])
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("make", [Tagger, Decoder, OwnModule])
+def test_a_checkpoint_with_a_flop_counter_on_one_pass(make, frozen, counted):
+    def counter(name):
+        return FlopCounterMode(display=False) if counted in (name, "both") else contextlib.nullcontext()
+
+    ours, theirs = twins(make(), frozen=frozen)
+    with counter("forward"):
+        y = checkpoint(ours, X, use_reentrant=False)
+    uncounted = checkpoint(ours, X, use_reentrant=False)
+    with counter("backward"):
+        (y + uncounted).sum().backward()
+    (2 * theirs(X)).sum().backward()
+    agree(*([parameter.grad for parameter in model.parameters()] for model in (ours, theirs)))
+
+
 def test_a_module_may_leave_the_cpu_and_return(packs):
     module = accelerate(nn.LSTM(3, 5), frozen=True).to("meta")
     with pytest.warns(UserWarning, match="on meta") as caught:
@@ -147,6 +242,15 @@ def test_tools_get_pytorchs_own_operators(name, make, options):
     ours, theirs = twins(make(), **options)
     tolerance = 1e-2 if options and name == "fullgraph" else 1e-5  # a compiled graph keeps a precision
     agree(TOOLS[name](ours, X[:2]), TOOLS[name](theirs, X[:2]), tolerance)
+
+
+@pytest.mark.parametrize("name", ["export", "strict export", "fullgraph", "trace"])
+@pytest.mark.parametrize(
+    "make", [lambda: nn.GRUCell(3, 5), lambda: nn.Sequential(nn.Linear(3, 5), nn.ReLU())]
+)
+def test_tools_take_a_module_that_is_itself_swapped(name, make):
+    ours, theirs = twins(make(), frozen=True)
+    agree(TOOLS[name](ours, X[0]), TOOLS[name](theirs, X[0]))
 
 
 def test_torchscript_gets_plain_modules():

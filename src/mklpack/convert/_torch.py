@@ -74,19 +74,6 @@ def _recurrent_options(module: Any) -> dict[str, Any]:
     return {**options, "nonlinearity": module.mode.removeprefix("RNN_").lower()}  # what it goes by
 
 
-def has_own_forward(module: Any) -> bool:
-    """Tell whether a module's `forward`, or a step of it, is its user's, and so may compute anything."""
-    owners = [
-        next((cls.__module__ for cls in type(module).__mro__ if name in vars(cls)), "torch.nn.modules.")
-        for name in ("forward", "permute_hidden")
-    ]
-    if "forward" in vars(module):  # `accelerate` puts a partial there
-        shadow = getattr(module.forward, "func", None)
-        if not getattr(shadow, "__module__", "").startswith("mklpack.torch."):
-            return True
-    return not all(owner.startswith(("torch.nn.modules.", "mklpack.torch.")) for owner in owners)
-
-
 def _is_patched(module: Any) -> bool:
     """Tell whether a step of a call was written outside PyTorch and mklpack, wherever it has been put."""
     for name in "__call__", "_call_impl", "forward", "permute_hidden":

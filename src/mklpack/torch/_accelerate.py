@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from .._base import checks, plans
-from .._bindings.torch.door import obstacle
 from ..convert._torch import is_quantised
 from . import _recurrent
 from ._kinds import kind_of
 from ._layers import Recurrent
+from ._shadows import make_ordinary
 from ._swap import NOT_IN_TORCHSCRIPT, installed_swap, name_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -70,7 +70,7 @@ def accelerate(
                 swap.packs.drop()
                 swap.install()
                 served |= kind.is_layer
-                reason = obstacle([each for each in module.parameters(False) if type(each) is nn.Parameter])
+                reason = swap.weights_obstacle()
                 if reason:
                     warned |= {reason, f"module {swap.path}"}
             if not (kind.warns or narrow):
@@ -120,6 +120,7 @@ def _remove_swap(module: nn.Module) -> None:
         swap.removed = True
         swap.packs.drop()
         swap.remove()
+        make_ordinary(module)
 
 
 def _listed(names: list[str], most: int = 8) -> str:

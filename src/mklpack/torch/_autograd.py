@@ -16,19 +16,19 @@ from torch import Tensor
 from .._bindings.torch.door import Unfit, need_gradient
 from . import _equations, _private
 from ._call import Call, Results
-from ._design import KINDS, Design, Stack, describe, stack_for
+from ._design import OPTIONS, DesignRunner, ModuleDesign, describe, runner_for
 from ._gradients import gradients_of
 
 _requires_grad = operator.attrgetter("requires_grad")
 
 
 def run(
-    stack: Stack, weights: list[Tensor], x: Tensor, h: Tensor | None, c: Tensor | None, call: Call
+    runner: DesignRunner, weights: list[Tensor], x: Tensor, h: Tensor | None, c: Tensor | None, call: Call
 ) -> Results:
     """Compute from the live weights, and join the graph if one is being recorded."""
     if not need_gradient(weights, x, h, c):
-        return stack.forward(weights, x, h, c, call)
-    results: Results = _apply(stack, call, *to_keep(weights, x, h, c, call), *weights)
+        return runner.forward(weights, x, h, c, call)
+    results: Results = _apply(runner, call, *to_keep(weights, x, h, c, call), *weights)
     return results
 
 
@@ -45,16 +45,16 @@ def to_keep(weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call) -> tup
     return x, h, c
 
 
-def record(stack: Stack, call: Call, inputs: Sequence[Any], ticket: Any) -> Results:
+def record(runner: DesignRunner, call: Call, inputs: Sequence[Any], ticket: Any) -> Results:
     """A training pass on x, h, c and the weights."""
     x, h, c, *weights = inputs
-    results, tape = stack.record(weights, x, h, c, call)
+    results, tape = runner.record(weights, x, h, c, call)
     ticket.untyped_storage().mklpack_tape = tape
     return results
 
 
 def redeem(
-    stack: Stack,
+    runner: DesignRunner,
     call: Call,
     ticket: Any,
     inputs: Sequence[Any],
@@ -65,44 +65,44 @@ def redeem(
     x, h, c, *weights = inputs
     tape = getattr(ticket.untyped_storage(), "mklpack_tape", None)
     if tape is None:  # a hook on saved tensors has put a copy in the ticket's place
-        tape = stack.record(weights, x, h, c, call)[1]
-    # `stack` may have been looked up again, after a change of the backend.
+        tape = runner.record(weights, x, h, c, call)[1]
+    # `runner` may have been looked up again, after a change of the backend.
     return tape.runner.backward(tape, weights, upstream, needed)
 
 
-def _masks(design: Design, x: Tensor, call: Call) -> Tensor:
+def _masks(design: ModuleDesign, x: Tensor, call: Call) -> Tensor:
     """A call's masks of recurrent dropout: what one step of h' = h leaves of ones, under the same seed."""
     size, options = design.state_sizes[0], design.options
     layers = {"num_layers": options.num_layers, "bidirectional": options.bidirectional}
-    probe = KINDS["rnn"](input_size=1, hidden_size=size, bias=False, nonlinearity="identity", **layers)
-    stack, count = stack_for(describe(probe), x), _equations.count_of(x, call)
-    weights = [x.new_zeros(shape) for shape in stack.design.shapes.values()]
+    probe = OPTIONS["rnn"](input_size=1, hidden_size=size, bias=False, nonlinearity="identity", **layers)
+    runner, count = runner_for(describe(probe), x), _equations.count_of(x, call)
+    weights = [x.new_zeros(shape) for shape in runner.design.shapes.values()]
     for weight_hh in weights[1::2]:
         weight_hh.fill_diagonal_(1)
     step = Call(recurrent_dropout=call.recurrent_dropout, seed=call.seed)
-    return stack.forward(
+    return runner.forward(
         weights, x.new_zeros(1, count, 1), x.new_ones(design.sweeps, count, size), None, step
     )[1]
 
 
 def differentiate_in_pytorch(
-    stack: Stack, call: Call, inputs: Sequence[Any], upstream: Sequence[Any], needed: Sequence[bool]
+    runner: DesignRunner, call: Call, inputs: Sequence[Any], upstream: Sequence[Any], needed: Sequence[bool]
 ) -> list[Tensor | None]:
     """The same gradients from PyTorch's operators, which can be differentiated again, and batched."""
 
     def reference(x: Tensor, h: Any, c: Any, *weights: Tensor) -> Results:
-        masks = _masks(stack.design, x, call) if call.recurrent_dropout else None
-        return _equations.compute(stack.design, weights, x, h, c, call, masks)
+        masks = _masks(runner.design, x, call) if call.recurrent_dropout else None
+        return _equations.compute(runner.design, weights, x, h, c, call, masks)
 
     return gradients_of(reference, inputs, upstream, needed)
 
 
 class _Recurrent(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stack: Stack, call: Call, *inputs: Any) -> Results:
-        ticket = inputs[0].new_empty(1)
-        results = record(stack, call, inputs, ticket)
-        ctx.stack, ctx.call = stack, call
+    def forward(ctx: Any, runner: DesignRunner, call: Call, *inputs: Any) -> Results:
+        ticket = inputs[0].new_empty(1, dtype=torch.uint8)
+        results = record(runner, call, inputs, ticket)
+        ctx.runner, ctx.call = runner, call
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(ticket, *inputs)
         return results
@@ -115,10 +115,10 @@ class _Recurrent(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         if not (torch.is_grad_enabled() or _private.observer(upstream)):
             try:
-                return None, None, *redeem(ctx.stack, ctx.call, ticket, inputs, upstream, needed)
+                return None, None, *redeem(ctx.runner, ctx.call, ticket, inputs, upstream, needed)
             except Unfit:  # batched gradients, for one
                 pass
-        return None, None, *differentiate_in_pytorch(ctx.stack, ctx.call, inputs, upstream, needed)
+        return None, None, *differentiate_in_pytorch(ctx.runner, ctx.call, inputs, upstream, needed)
 
 
 _apply = _private.applier(_Recurrent)

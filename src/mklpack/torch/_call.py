@@ -18,9 +18,8 @@ class Call(NamedTuple):
     batch_sizes: Tensor | None = None  # x is the data of a PackedSequence, and states are in its sorted order
     lengths: Tensor | None = None  # (N), int64
     resets: Tensor | None = None  # booleans, shaped as x without I
-    dropout: float = 0.0  # only for packed weights: other calls drop out between layers in PyTorch
     recurrent_dropout: float = 0.0
-    seed: int = 0  # of both
+    seed: int = 0  # of its masks
 
 
 CELL, TIME_FIRST, BATCH_FIRST = Call(cell=True), Call(), Call(batch_first=True)

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from .._base import backends
 from .._bindings.numpy.engine import Backend, get_instruction_set
-from .._bindings.torch.door import Runner, dtype_of
+from .._bindings.torch.door import StackRunner, dtype_of
 from ..recurrent import design as recurrent
 from ..recurrent.options import GRUOptions, LSTMOptions, RecurrentOptions, RNNOptions
 
-KINDS: dict[str, Any] = {"rnn": RNNOptions, "lstm": LSTMOptions, "gru": GRUOptions}
+OPTIONS: dict[str, Any] = {"rnn": RNNOptions, "lstm": LSTMOptions, "gru": GRUOptions}
 
 # Options that belong to a call.
 _OF_A_CALL = "dtype", "batch_first", "dropout", "recurrent_dropout"
@@ -29,7 +29,7 @@ _PYTORCHS = {"input_size", "hidden_size", "num_layers", "bias", "bidirectional",
 
 
 def describe(options: RecurrentOptions, backend: str | None = None) -> str:
-    kind = next(name for name, cls in KINDS.items() if type(options) is cls)
+    kind = next(name for name, cls in OPTIONS.items() if type(options) is cls)
     changed = {
         field.name: getattr(options, field.name)
         for field in dataclasses.fields(options)
@@ -38,13 +38,13 @@ def describe(options: RecurrentOptions, backend: str | None = None) -> str:
     return json.dumps([kind, backend, changed])
 
 
-class Design:
+class ModuleDesign:
     """`features` and `state_sizes` are the last axes of x, h and any c; `shapes` those of the weights."""
 
     def __init__(self, text: str) -> None:
         self.text = text
         self.kind, self.backend, changed = json.loads(text)
-        self.options = KINDS[self.kind](**changed)
+        self.options = OPTIONS[self.kind](**changed)
         sizes = recurrent.Design(self.options)
         self.shapes = dict(sizes.shapes())
         self.directions, self.sweeps = sizes.directions, sizes.layers * sizes.directions
@@ -67,7 +67,7 @@ class Design:
         return tuple((text, len(design_from(text).shapes)) for text in texts)
 
 
-design_from = functools.lru_cache(maxsize=1024)(Design)
+design_from = functools.lru_cache(maxsize=1024)(ModuleDesign)
 
 
 def backend_for(dtype: torch.dtype, precision: str = "float32", name: str | None = None) -> Backend:
@@ -75,7 +75,7 @@ def backend_for(dtype: torch.dtype, precision: str = "float32", name: str | None
     return backends.find(name or backends.get_backend(), np.dtype(f"f{dtype.itemsize}"), precision)
 
 
-class Stack(Runner):
+class DesignRunner(StackRunner):
     """A design on a backend."""
 
     def __init__(
@@ -90,12 +90,12 @@ class Stack(Runner):
 
 
 @functools.lru_cache(maxsize=1024)
-def _stack(
+def _runner(
     text: str, dtype: torch.dtype, precision: str, first: str, backend: str, instruction_set: str
-) -> Stack:
-    return Stack(text, dtype, precision, first, backend)
+) -> DesignRunner:
+    return DesignRunner(text, dtype, precision, first, backend)
 
 
-def stack_for(design: str, x: Tensor, precision: str = "float32", first: str = "float32") -> Stack:
-    """The stack for a tensor's dtype, on the present backend and instruction set."""
-    return _stack(design, dtype_of(x), precision, first, backends.get_backend(), get_instruction_set())
+def runner_for(design: str, x: Tensor, precision: str = "float32", first: str = "float32") -> DesignRunner:
+    """The runner for a tensor's dtype, on the present backend and instruction set."""
+    return _runner(design, dtype_of(x), precision, first, backends.get_backend(), get_instruction_set())

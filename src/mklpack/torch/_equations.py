@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from .._bindings.numpy.engine import ACTIVATIONS
 from ._call import Call, Results
-from ._design import Design
+from ._design import ModuleDesign
 
 _Function = Callable[[Tensor], Tensor]
 
@@ -45,7 +45,7 @@ def _affine(x: Tensor, weight: Tensor | None, gain: Tensor | None, bias: Tensor 
 class _Sweep:
     """One direction of one layer. A step maps the projected input, h under its mask, h and c to h and c."""
 
-    def __init__(self, design: Design, weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, design: ModuleDesign, weights: Mapping[str, Tensor]) -> None:
         self.weights, self.options = weights, design.options
         roles = self.options.cell()
         self.candidate = _activation(roles["candidate"], self.options.clip)
@@ -78,7 +78,7 @@ class _Sweep:
 
 
 def _loop(
-    design: Design,
+    design: ModuleDesign,
     weights: Sequence[Tensor],
     x: Tensor,
     h: Tensor,
@@ -115,7 +115,9 @@ def _where(condition: Tensor, chosen: Any, others: Any) -> Any:
     return [b if b is None else torch.where(condition, a, b) for a, b in zip(chosen, others, strict=True)]
 
 
-def _fused(design: Design, weights: Sequence[Tensor], source: tuple[Any, ...], h: Tensor, c: Any) -> Results:
+def _fused(
+    design: ModuleDesign, weights: Sequence[Tensor], source: tuple[Any, ...], h: Tensor, c: Any
+) -> Results:
     """PyTorch's own loop, which is quicker than ours. `source` is x, and then any batch sizes."""
     options = design.options
     function = getattr(torch, f"rnn_{options.nonlinearity}" if design.kind == "rnn" else design.kind)
@@ -135,7 +137,7 @@ def count_of(x: Tensor, call: Call) -> int:
 
 
 def compute(
-    design: Design,
+    design: ModuleDesign,
     weights: Sequence[Tensor],
     x: Tensor,
     h: Tensor | None,

@@ -49,12 +49,15 @@ class _Repeated(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Any, ...], *inputs: Any) -> Any:
         results, ctx.reference, ctx.packs = call
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs)
+        # A model that was made in inference mode has weights that cannot be saved in the usual way.
+        ctx.unsaved = inputs if inputs[-1] is not None and inputs[-1].is_inference() else None
+        if ctx.unsaved is None:
+            ctx.save_for_backward(*inputs)
         return results
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        inputs, needed = ctx.unsaved or ctx.saved_tensors, ctx.needs_input_grad[1:]
         if ctx.packs is not None and any(
             need and type(each) is torch.nn.Parameter for each, need in zip(inputs, needed, strict=True)
         ):

@@ -15,11 +15,11 @@ from torch.nn.utils.rnn import PackedSequence
 from .._base import backends, checks
 from .._base.arrays import as_integers, as_real
 from .._base.options import fraction
-from .._bindings.torch.door import Unfit
+from .._bindings.torch.door import Unfit, is_usual_call
 from ..recurrent.design import norm_start
 from . import _autograd, _equations, _operator, _private, _sequences
 from ._call import BATCH_FIRST, TIME_FIRST, Call, Results
-from ._design import KINDS, describe, design_from, stack_for
+from ._design import OPTIONS, describe, design_from, runner_for
 
 # The options that may be set after construction, with their checks.
 _SETTABLE = {"batch_first": checks.flag, "dropout": fraction, "recurrent_dropout": fraction}
@@ -55,7 +55,7 @@ class Recurrent(nn.Module):
     ) -> None:
         super().__init__()
         sizes = {"input_size": input_size, "hidden_size": hidden_size, "num_layers": num_layers}
-        checked = KINDS[self._kind](**sizes, **options)
+        checked = OPTIONS[self._kind](**sizes, **options)
         if dtype is not None and not isinstance(dtype, torch.dtype):
             dtype = getattr(torch, checks.float_dtype(dtype).name)
         if dtype is not None and not dtype.is_floating_point:
@@ -86,7 +86,7 @@ class Recurrent(nn.Module):
         return {name: getattr(self, name) for name in self._option_names}
 
     def extra_repr(self) -> str:
-        usual = {field.name: field.default for field in dataclasses.fields(KINDS[self._kind])}
+        usual = {field.name: field.default for field in dataclasses.fields(OPTIONS[self._kind])}
         changed = {name: value for name, value in self.options.items() if value != usual.get(name)}
         sizes = [str(changed.pop(name)) for name in ("input_size", "hidden_size")]
         return ", ".join([*sizes, *(f"{name}={value!r}" for name, value in changed.items())])
@@ -112,8 +112,8 @@ class Recurrent(nn.Module):
         (h, c) for an LSTM, each (layers * directions, N, size); None is zeros.
 
         `lengths` gives each sequence's steps: the padding after them is never read, and is zero in y.
-        `resets` are booleans, shaped as x without I: where one is true, the state is zero before that step.
-        For a PackedSequence they are packed as x is.
+        `resets` are booleans, or 0 and 1, shaped as x without I: where one is true, the state is zero before
+        that step. For a PackedSequence they are packed as x is.
         """
         if is_dynamo_compiling():
             if isinstance(x, PackedSequence):  # its sizes are data
@@ -121,11 +121,11 @@ class Recurrent(nn.Module):
         elif lengths is resets is None and not (self.training and (self.dropout or self.recurrent_dropout)):
             # The engine's own checks are quicker than those below, which are there for their messages.
             weights = _private.stored_weights(self, self._names)
-            if weights and type(x) is Tensor and not _private.observer(x, state, weights):
+            if weights and type(x) is Tensor and is_usual_call(self, [], _private.PROBES):
                 try:
                     h, c = _sequences.parts_of(state, len(self._state_sizes) == 2)
                     call = BATCH_FIRST if self.batch_first else TIME_FIRST
-                    y, h, c = _autograd.run(stack_for(self._design, x), weights, x, h, c, call)
+                    y, h, c = _autograd.run(runner_for(self._design, x), weights, x, h, c, call)
                     return y, h if c is None else (h, c)
                 except Unfit:
                     pass
@@ -148,7 +148,8 @@ class Recurrent(nn.Module):
             recurrent_dropout=self.recurrent_dropout if self.training else 0.0,
         )
         if self.training and self.dropout and self.num_layers > 1:
-            results = _sequences.with_dropout(self._run, self._layers, self.dropout, weights, x, h, c, call)
+            runs = [self._run] * self.num_layers
+            results = _sequences.with_dropout(runs, self._layers, self.dropout, weights, x, h, c, call)
         else:
             results = self._run(self._design, weights, x, h, c, call)
         return _sequences.returned(results, packed)
@@ -160,12 +161,12 @@ class Recurrent(nn.Module):
                 return _operator.run(design, weights, x, h, c, call, seed)
             return _private.uncompiled(self._loop, "", design, weights, x, h, c, call)  # type: ignore[no-any-return]
         try:
-            if reason := _private.observer(x, h, c, weights):
+            if reason := _private.as_at_first(self, _private.observer(x, h, c, weights)):
                 if _private.takes_operators() and call.batch_sizes is None and _operator.serves(x):
                     return _operator.run(design, weights, x, h, c, call, seed)
                 raise Unfit(reason)
             seeded = call if seed is None else call._replace(seed=int(seed))
-            return _autograd.run(stack_for(design, x), weights, x, h, c, seeded)
+            return _autograd.run(runner_for(design, x), weights, x, h, c, seeded)
         except Unfit as unfit:
             reason = str(unfit)
         return self._loop(reason, design, weights, x, h, c, call)
@@ -234,11 +235,15 @@ class Recurrent(nn.Module):
                 raise ValueError("resets that are a PackedSequence must be packed as x is")
             resets = resets.data
         checked = _as_tensor("resets", resets).to(x.device)
-        if checked.dtype != torch.bool:
-            raise TypeError(f"resets must be booleans, got {checked.dtype}")
+        if checked.is_complex():
+            raise TypeError(f"resets must hold booleans, got dtype {checked.dtype}")
+        if checked.dtype != torch.bool and not (is_dynamo_compiling() or _private.observer(checked)):
+            others = checked[(checked != 0) & (checked != 1)]
+            if len(others):
+                raise ValueError(f"resets must hold booleans, or only 0 and 1, got {others[0].item()}")
         if checked.shape != x.shape[:-1]:
             raise ValueError(f"resets must have shape {tuple(x.shape[:-1])}, got {tuple(checked.shape)}")
-        return checked.clone()  # the caller may fill it anew before the backward pass
+        return checked.to(torch.bool, copy=True)  # the caller may fill it anew before the backward pass
 
 
 def _packing(packed: PackedSequence) -> list[Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import _autograd
 from ._call import Call, Results
-from ._design import design_from, stack_for
+from ._design import design_from, runner_for
 
 
 def serves(x: Tensor) -> bool:
@@ -49,12 +49,12 @@ def _forward(
     record: bool,
 ) -> list[Tensor]:
     """Returns y, h, an LSTM's c, and a ticket."""
-    stack, call = stack_for(design, x), _call(lengths, resets, seed, batch_first, recurrent_dropout)
+    runner, call = runner_for(design, x), _call(lengths, resets, seed, batch_first, recurrent_dropout)
     ticket = x.new_zeros(1, dtype=torch.uint8)
     if record:
-        results = _autograd.record(stack, call, (x, h, c, *weights), ticket)
+        results = _autograd.record(runner, call, (x, h, c, *weights), ticket)
     else:
-        results = stack.forward(weights, x, h, c, call)
+        results = runner.forward(weights, x, h, c, call)
     return [*(result for result in results if result is not None), ticket]
 
 
@@ -87,9 +87,9 @@ def _backward(
 ) -> list[Tensor]:
     """Returns the gradients of those of x, h, c and the weights that are `needed`."""
     x: Any = inputs[0]
-    stack, call = stack_for(design, x), _call(lengths, resets, seed, batch_first, recurrent_dropout)
+    runner, call = runner_for(design, x), _call(lengths, resets, seed, batch_first, recurrent_dropout)
     return [
-        each for each in _autograd.redeem(stack, call, ticket, inputs, upstream, needed) if each is not None
+        each for each in _autograd.redeem(runner, call, ticket, inputs, upstream, needed) if each is not None
     ]
 
 
@@ -109,8 +109,8 @@ def _differentiate(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, .
     upstream = [*gradients[:-1], None][:3]
     if torch.is_grad_enabled():
         design, *settings = ctx.settings
-        stack, call = stack_for(design, inputs[0]), _call(lengths, resets, seed, *settings)
-        dx, dh, dc, *dweights = _autograd.differentiate_in_pytorch(stack, call, inputs, upstream, needed)
+        runner, call = runner_for(design, inputs[0]), _call(lengths, resets, seed, *settings)
+        dx, dh, dc, *dweights = _autograd.differentiate_in_pytorch(runner, call, inputs, upstream, needed)
     else:
         found = iter(_backward(inputs, upstream, needed, ticket, lengths, resets, seed, *ctx.settings))
         dx, dh, dc, *dweights = (next(found) if need else None for need in needed)

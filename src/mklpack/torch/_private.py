@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import operator
+import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves
 
-from .._bindings.torch.door import find_threads, look_up
+from .._bindings.torch.door import are_same, find_threads, look_up
 
 # The methods through which `to` and `load_state_dict` reach each module of a model.
 WEIGHT_SETTERS = ("_apply", "_load_from_state_dict")
@@ -26,7 +27,16 @@ _function_modes = torch._C._len_torch_function_stack
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
 _is_transforming = torch._C._are_functorch_transforms_active
-_is_autocast = torch.is_autocast_enabled
+_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
+
+# By the id of a checkpoint that may yet be repeated: why PyTorch made its calls, by the ids of their modules.
+_left_in_checkpoints: dict[int, dict[int, str]] = {}
+
+# Unless one of these answers true, `claim_on` would find nothing.
+PROBES = (
+    *(_function_modes, _dispatch_modes, _is_tracing, _is_transforming, torch._C._is_any_autocast_enabled),
+    *(lambda: forward_ad._current_level >= 0, _left_in_checkpoints.__len__),
+)
 
 _DISPATCH_MODE = "it runs under a dispatch mode, such as export, make_fx or a FLOP counter"
 _TRANSFORM = "it runs under a torch.func transform or forward-mode differentiation"
@@ -79,15 +89,36 @@ def claim_on(module: nn.Module, arguments: Any) -> str | None:
     modes = _function_modes()
     if modes and isinstance(torch._C._get_function_stack_at(modes - 1), OwnMode):
         return UNDER_OWN_MODE
-    if reason := observer(module, arguments):
-        return reason
+    return as_at_first(module, observer(module, arguments) or _interceptor())
+
+
+def _interceptor() -> str | None:
     # The mode of a default device only sees factories.
-    if modes and not all(
+    if _function_modes() and not all(
         isinstance(mode, (DeviceContext, OwnMode))
         for mode in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
     ):
         return "it runs under a TorchFunctionMode" + _OUTSIDE
-    return "it runs under autocast" + _OUTSIDE if _is_autocast("cpu") else None
+    return "it runs under autocast" + _OUTSIDE if torch.is_autocast_enabled("cpu") else None
+
+
+def as_at_first(module: nn.Module, reason: str | None) -> str | None:
+    """`reason` for leaving a call; or if `torch.utils.checkpoint` is repeating it, the first one's.
+
+    Both must save the same tensors, though a mode may have been in force for only one.
+    """
+    hooks = (reason or _left_in_checkpoints) and _saved_tensor_hooks(False)
+    if not hooks or getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint":
+        return reason
+    known = inspect.getclosurevars(inspect.unwrap(hooks[0])).nonlocals
+    if "target_frame_ref" in known:
+        return _left_in_checkpoints.get(id(known["target_frame_ref"]()), {}).get(id(module))
+    if reason and "frame" in known:
+        number = id(known["frame"])
+        if number not in _left_in_checkpoints:
+            weakref.finalize(known["frame"], _left_in_checkpoints.pop, number)
+        _left_in_checkpoints.setdefault(number, {})[id(module)] = reason
+    return reason
 
 
 def takes_operators() -> bool:
@@ -99,7 +130,7 @@ def takes_operators() -> bool:
 def stored_weights(module: nn.Module, names: Sequence[str]) -> list[Any] | None:
     """The attributes so named that are not None, in a tenth of `getattr`'s time. None if one is computed."""
     attributes = module.__dict__
-    return look_up(attributes, attributes["_parameters"], names)
+    return look_up(attributes, attributes.get("_parameters"), names)
 
 
 def weights(module: nn.Module, names: Sequence[str]) -> list[Any]:
@@ -114,7 +145,7 @@ def recurrent_weights(module: nn.RNNBase) -> list[Any]:
     weights = stored_weights(module, module._flat_weights_names)
     # A parametrization may keep state or draw numbers, so it must run as often as PyTorch runs it. And some
     # programs put other weights straight into the list that PyTorch reads.
-    if weights is None or any(map(operator.is_not, weights, module._flat_weights)):
+    if weights is None or not are_same(weights, module._flat_weights):
         module._update_flat_weights()
         return list(module._flat_weights)
     return weights

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
-from .._bindings.torch.door import Unfit, dtype_of, need_gradient
+from .._bindings.torch.door import Unfit, are_parameters, count_of, dtype_of, need_gradient
 from . import _autograd, _compiled, _private, _sequences
 from ._call import BATCH_FIRST, CELL, TIME_FIRST, Call, Results
-from ._design import KINDS as OPTIONS
-from ._design import describe, design_from, stack_for
+from ._design import OPTIONS, describe, design_from, runner_for
 from ._gradients import differentiable
 from ._swap import Pack, Swap
 
@@ -39,7 +38,12 @@ def _design(mode: str, inputs: int, hidden: int, layers: int, bias: bool, both: 
 
 
 def _run_live(design: str, weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call) -> Results:
-    return _autograd.run(stack_for(design, x), weights, x, h, c, call)
+    return _autograd.run(runner_for(design, x), weights, x, h, c, call)
+
+
+def _rows(x: Tensor) -> int:
+    count = count_of(x)
+    return count // x.shape[-1] if count > 1 else 1
 
 
 def _repeat(design: str, call: Call, x: Tensor, h: Any, c: Any, *weights: Tensor) -> Results:
@@ -53,29 +57,51 @@ class _StackSwap(Swap):
     warns = True
 
     def run(self, design: str, weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call) -> Results:
-        if not self.frozen:
+        if not self.wants_pack(weights):
             return _run_live(design, weights, x, h, c, call)
-        dtype_of(x)
-        rows = x.numel() // design_from(design).features
-        results: Results = self.packed(weights, rows, design).forward(x, h, c, call)
+        (packed,) = self.packed(weights, _rows(x), (design,))
+        return self.run_packed(packed, design, weights, x, h, c, call)
+
+    def run_with_dropout(
+        self, share: float, design: str, weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call
+    ) -> Results:
+        runner_for(design, x).check(weights, x, h, c, call)
+        layers = design_from(design).layers
+        runs: list[Any] = [_run_live] * len(layers)
+        if self.wants_pack(weights):
+            packs = self.packed(weights, _rows(x), tuple(text for text, _ in layers))
+            runs = [functools.partial(self.run_packed, packed) for packed in packs]
+        return _sequences.with_dropout(runs, layers, share, weights, x, h, c, call)
+
+    def wants_pack(self, weights: list[Tensor]) -> bool:
+        """Weights that are computed for each call are quicker read than compared, but for a precision."""
+        return self.frozen and (self.precision is not None or are_parameters(weights))
+
+    def run_packed(
+        self, packed: Any, design: str, weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call
+    ) -> Results:
+        results: Results = packed.forward(x, h, c, call)
         if need_gradient(weights, x, h, c):
-            inputs = _autograd.to_keep(weights, x, h, c, call)
+            repeat = functools.partial(_repeat, design, call)
             results = differentiable(
-                results, functools.partial(_repeat, design, call), self.packs, *inputs, *weights
+                results, repeat, self.packs, *_autograd.to_keep(weights, x, h, c, call), *weights
             )
         return results
 
-    def pack(self, sources: list[Tensor], design: str) -> Pack:
-        dtype, sizes = dtype_of(sources[0]), design_from(design)
-        width = sizes.state_sizes[-1]
-        precision, reason = self.choose_precision(
-            "recurrent", dtype, sizes.directions * width, width, raw=False
-        )
-        raw = self.raw_input is not False
+    def pack(self, sources: list[Tensor], designs: tuple[str, ...]) -> Pack:
+        """A pack for each of some stacks that run in turn: the whole module, or each of its layers."""
+        dtype, sizes = dtype_of(sources[0]), design_from(designs[0])
+        width, raw = sizes.state_sizes[-1], self.raw_input is not False
+        precision, reason = self.choose_precision("recurrent", dtype, sizes.directions * width, width, False)
         first, why_wider = self.choose_precision("recurrent", dtype, sizes.features, width, raw)
         if first != precision:
             reason = f"its first input product is in {first}, as {why_wider}"
-        return Pack(stack_for(design, sources[0], precision, first).pack(sources), precision, reason)
+        packs = []
+        for design in designs:
+            count = len(design_from(design).shapes) if len(designs) > 1 else len(sources)
+            packs.append(runner_for(design, sources[0], precision, first).pack(sources[:count]))
+            sources, first = sources[count:], precision
+        return Pack(packs, precision, reason)
 
 
 class RecurrentSwap(_StackSwap):
@@ -103,11 +129,7 @@ class RecurrentSwap(_StackSwap):
             return _sequences.returned(self.run(design, weights, x, h, c, call), packed)
         if not 0 < dropout <= 1:
             raise Unfit
-        stack_for(design, x).check(weights, x, h, c, call)
-        layers = design_from(design).layers
-        return _sequences.returned(
-            _sequences.with_dropout(_run_live, layers, dropout, weights, x, h, c, call), packed
-        )
+        return _sequences.returned(self.run_with_dropout(dropout, design, weights, x, h, c, call), packed)
 
     @staticmethod
     def _sorted_state(module: Any, packed: PackedSequence, hx: Any) -> tuple[Any, Any]:

@@ -44,7 +44,7 @@ def draw_seed() -> Tensor:
 
 
 def with_dropout(
-    run: Callable[..., Results],
+    runs: Sequence[Callable[..., Results]],
     layers: Sequence[tuple[str, int]],
     share: float,
     weights: list[Tensor],
@@ -55,7 +55,7 @@ def with_dropout(
 ) -> Results:
     """Run a stack layer by layer with PyTorch's dropout between, which draws the masks that `nn.LSTM` would.
 
-    `layers` has the design of each, and how many of the weights are its own.
+    `layers` has the design of each, and how many of the weights are its own. `runs` has what runs each.
     """
     starts = [[None] * len(layers) if part is None else part.chunk(len(layers)) for part in (h, c)]
     swapped = call.batch_first and x.dim() == 3
@@ -65,7 +65,7 @@ def with_dropout(
             x = functional.dropout(x.transpose(0, 1), share).transpose(0, 1)
         elif index:
             x = functional.dropout(x, share)
-        x, last_h, last_c = run(design, weights[:count], x, starts[0][index], starts[1][index], call)
+        x, last_h, last_c = runs[index](design, weights[:count], x, starts[0][index], starts[1][index], call)
         weights = weights[count:]
         hs.append(last_h)
         if last_c is not None:

@@ -10,7 +10,8 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial, wraps
+from types import MethodType
 from typing import Any, ClassVar
 
 from torch import nn
@@ -49,7 +50,8 @@ class Attributes(dict[str, Any]):
 
 def _is_shadow(name: str, value: Any) -> bool:
     """Under any other name, a `forward` of ours is one that the user has put aside."""
-    owner = value.args[0] if type(value) is partial and value.args else value
+    owner = value.__self__ if type(value) is MethodType else value
+    owner = value.args[0] if type(value) is partial and value.args else owner
     return isinstance(owner, Shadow) and name in (ATTRIBUTE, owner.entry, *_METHODS)
 
 
@@ -57,6 +59,11 @@ def _attributes_of(module: nn.Module) -> Attributes:
     if type(vars(module)) is not Attributes:
         object.__setattr__(module, "__dict__", Attributes(vars(module)))
     return vars(module)  # type: ignore[return-value]
+
+
+def make_ordinary(module: nn.Module) -> None:
+    """Give a module that has no more shadows an ordinary `__dict__`."""
+    object.__setattr__(module, "__dict__", vars(module).copy())
 
 
 class Shadow:
@@ -104,8 +111,8 @@ class Shadow:
         module = self.module()
         self._attributes, self._class = _attributes_of(module), type(module)
         self._attributes[ATTRIBUTE] = self
-        # Of all that can be called, PyTorch's compilers and exporters understand a partial best.
-        shadows = {self.entry: partial(type(self).forward, self)}
+        # torch.compile takes like modules for one only if their `forward` is a method.
+        shadows: dict[str, Any] = {self.entry: MethodType(_rebindable(type(self).forward), self)}
         shadows |= {name: partial(function, self) for name, function in _METHODS.items()}
         for name, shadow in shadows.items():
             if not self.is_replaced(module, name):
@@ -129,6 +136,17 @@ class Shadow:
         heir = object.__new__(self._class)
         vars(heir).update(self._attributes)
         self.module = lambda: heir
+
+
+@cache
+def _rebindable(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Libraries take the function out of `module.forward`, wrap it, and bind that to the module."""
+
+    @wraps(forward)
+    def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return forward(owner if isinstance(owner, Shadow) else owner._mklpack, *args, **kwargs)
+
+    return method
 
 
 # ---- The other methods that are shadowed

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._bindings.numpy import engine
-from .._bindings.torch.door import PackCache, Unfit
+from .._bindings.torch.door import PackCache, Unfit, is_usual_call, obstacle
 from . import _compiled, _private
 from ._shadows import ATTRIBUTE, Shadow
 
@@ -80,6 +80,10 @@ class Swap(Shadow):
                 return _own_method(name)
         return None
 
+    def weights_obstacle(self) -> str | None:
+        """Why the engine cannot take the module's parameters as they are now, if it cannot."""
+        return obstacle([each for each in self.module().parameters(False) if type(each) is nn.Parameter])
+
     def forward(self, input: Any) -> Any:
         """It has the signature of the module's own, so that keywords work."""
         return self.traced(input) if is_dynamo_compiling() else self.call(input)
@@ -104,7 +108,9 @@ class Swap(Shadow):
         if self.removed:
             return self.plain(*arguments)
         module = self.module()
-        reason = self.obstacle(module, arguments)
+        reason = None
+        if not is_usual_call(module, self._methods, _private.PROBES):
+            reason = self.obstacle(module, arguments)
         if reason is None:
             self.ran_in, self.reason = FULL, None
             try:
@@ -120,19 +126,17 @@ class Swap(Shadow):
 
     def obstacle(self, module: nn.Module, arguments: Sequence[Any] = ()) -> str | None:
         """Why PyTorch has to make a call now, whatever its shapes; or None."""
-        for name, method in self._methods:
-            if getattr(type(module), name, None) is not method:
-                if reason := self.changed_method():
-                    return reason
-                break
-        return _private.claim_on(module, arguments)
+        if is_usual_call(module, self._methods, _private.PROBES):
+            return None
+        return self.changed_method() or _private.claim_on(module, arguments)
 
     def changed_method(self) -> str | None:
         """Classes get patched, and parametrizations and sharding give a module another."""
-        cls = type(self.module())
+        module = self.module()
+        cls = type(module)
         methods = [(name, getattr(cls, name, None)) for name in (self.entry, *self.relies_on)]
         for name, method in methods:
-            if not self._is_original(method):
+            if not self._is_original(method) or (name != self.entry and self.is_replaced(module, name)):
                 return _own_method(name)
         self._methods, self._class = methods, cls
         return None
@@ -239,9 +243,6 @@ def swap_of(module: nn.Module) -> Swap | None:
     """The same, but only if the module's `forward` is that swap's, and nothing has wrapped or patched it."""
     attributes = module.__dict__
     swap: Swap | None = attributes.get(ATTRIBUTE)
-    if swap is None or getattr(attributes.get(swap.entry), "func", None) is not type(swap).forward:
+    if swap is None or getattr(attributes.get(swap.entry), "__self__", None) is not swap:
         return None
-    for name, method in swap._methods:
-        if getattr(type(module), name, None) is not method:
-            return None if swap.changed_method() else swap
-    return swap
+    return swap if is_usual_call(module, swap._methods, ()) or not swap.changed_method() else None

@@ -6,9 +6,11 @@ Whatever does not fit raises Unfit before anything is computed, so that PyTorch 
 cimport cython
 cimport mklpack._bindings.interface as c
 from cpython.dict cimport PyDict_GetItem
+from cpython.exc cimport PyErr_Clear
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport Py_EQ, PyObject, PyObject_RichCompareBool
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy, memset
 from mklpack._bindings.numpy.engine cimport Backend, Stack, activation_of, check_status, default_backend, own_threads
 from mklpack._bindings.interface cimport Size
@@ -28,6 +30,8 @@ class Unfit(Exception):
 
 
 include "tensors.pxi"
+include "placement.pxi"
+include "calls.pxi"
 include "threads.pxi"
 include "packs.pxi"
 include "stacks.pxi"

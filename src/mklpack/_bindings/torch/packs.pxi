@@ -55,20 +55,23 @@ cdef class Fingerprint:
 
     cdef void* identity
     cdef object storage  # kept, so that no other tensor can get its address
+    cdef Placement placement
     cdef const char* data
     cdef Size size, lines  # in bytes, from its first value to its last; and the whole lines in that
-    cdef tuple form  # dtype, shape and strides
+    cdef tuple form  # all but the bytes that makes its values
     cdef bint counts_edits
     cdef Size edits
     cdef Memory hashes
     cdef uint32_t rest
 
     def __cinit__(self, tensor):
-        self.identity, self.data = <void*>tensor, address(tensor)
-        if not tensor.is_cpu:
+        if not locate(tensor, &self.placement):
             raise unfit(tensor)
-        self.storage, self.size = tensor.untyped_storage(), stored_bytes(tensor)
-        self.form = tensor.dtype, tensor.shape, tensor.stride()
+        self.identity, self.data, self.storage = <void*>tensor, self.placement.data, tensor.untyped_storage()
+        self.size = stored_bytes(tensor, &self.placement, tensor.element_size())
+        if not self.size:
+            raise Unfit
+        self.form = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()
         self.counts_edits = not tensor.is_inference()
         self.edits = tensor._version if self.counts_edits else 0
         self.lines = self.size // LINE_BYTES
@@ -87,11 +90,12 @@ cdef class Fingerprint:
 
     cdef bint still_fits(self, tensor, Size rows, size_t turn) except -1:
         """Compares lines spread evenly over the tensor, and others at the next turn."""
-        if <void*>tensor != self.identity or not is_plain(tensor) or <size_t>tensor.data_ptr() != <size_t>self.data:
+        cdef Placement placement
+        if <void*>tensor != self.identity or not locate(tensor, &placement):
             return False
-        if (tensor.dtype, tensor.shape, tensor.stride()) != self.form:
+        if memcmp(&placement, &self.placement, sizeof(Placement)):
             return False
-        if self.counts_edits and (tensor.is_inference() or <Size>tensor._version != self.edits):
+        if self.counts_edits and <Size>tensor._version != self.edits:
             return False
         cdef Size step = 1
         if self.lines > SMALL_LINES and 3 * rows < ROWS_FOR_ALL:

@@ -4,7 +4,7 @@ cdef object int64 = torch.int64, boolean = torch.bool
 
 
 @cython.final
-cdef class Layout:
+cdef class BatchLayout:
     """Where a call's steps and states are in its tensors. _call.py has the forms that x can take."""
 
     cdef c.Batch batch
@@ -56,13 +56,14 @@ cdef class Layout:
         cdef Size* lengths = <Size*>self.numbers.data
         for n in range(self.batch.count):
             lengths[n] = (<const int64_t*>view.data)[n]
-            if not 0 <= lengths[n] <= self.batch.steps:
-                raise ValueError(f"lengths must be from 0 to {self.batch.steps}, got {lengths[n]}")
         self.batch.lengths = lengths
+        cdef Size bad = c.mp_first_bad_length(&self.batch)
+        if bad >= 0:
+            raise ValueError(f"lengths must be from 0 to {self.batch.steps}, got {lengths[bad]}")
 
 
-cdef Layout lay_out(const c.Sizes* sizes, x, batch_first, cell, batch_sizes, lengths):
-    cdef Layout layout = Layout.__new__(Layout)
+cdef BatchLayout lay_out(const c.Sizes* sizes, x, batch_first, cell, batch_sizes, lengths):
+    cdef BatchLayout layout = BatchLayout.__new__(BatchLayout)
     cdef tuple shape = shape_of(x)
     cdef Size most_axes = 2 if cell or batch_sizes is not None else 3
     layout.cell, layout.lone = cell, batch_sizes is None and len(shape) == most_axes - 1
@@ -86,12 +87,12 @@ cdef Layout lay_out(const c.Sizes* sizes, x, batch_first, cell, batch_sizes, len
 
 @cython.final
 @cython.auto_pickle(False)
-cdef class Tape:
+cdef class StackTape:
     """What a training pass leaves for backward ones."""
 
     cdef c.RecurrentTape* tape
-    cdef readonly Runner runner  # the only one that can read it
-    cdef Layout layout
+    cdef readonly StackRunner runner  # the only one that can read it
+    cdef BatchLayout layout
     cdef object __weakref__
 
     def __dealloc__(self):
@@ -100,11 +101,11 @@ cdef class Tape:
 
 @cython.final
 @cython.auto_pickle(False)
-cdef class Weights:
+cdef class BoundStack:
     """A stack with values: those of some tensors for one call, or a packed copy for any number."""
 
     cdef c.RecurrentWeights* weights
-    cdef Runner runner
+    cdef StackRunner runner
     cdef list copies
 
     def __dealloc__(self):
@@ -114,11 +115,11 @@ cdef class Weights:
         """Returns y, h and c."""
         return self.run(x, h, cell, call, None)
 
-    cdef tuple run(self, x, h, cell, call, Tape tape):
-        cdef Runner runner = self.runner
+    cdef tuple run(self, x, h, cell, call, StackTape tape):
+        cdef StackRunner runner = self.runner
         cdef list copies = []
         cdef c.RecurrentCall forward
-        cdef Layout layout = runner.read(x, h, cell, call, &forward, copies)
+        cdef BatchLayout layout = runner.read(x, h, cell, call, &forward, copies)
         cdef Size width = runner.sizes.directions * runner.sizes.outputs, count = layout.batch.count
         cdef Size row = width * runner.sizes.itemsize
         y = None
@@ -144,7 +145,7 @@ cdef class Weights:
 
 
 @cython.auto_pickle(False)
-cdef class Runner:
+cdef class StackRunner:
     """A stack for tensors of one dtype. `shapes` are those of its weights, in order."""
 
     cdef Stack stack
@@ -159,25 +160,25 @@ cdef class Runner:
     def check(self, list weights, x, h, cell, call):
         """Raises Unfit if `forward` would."""
         cdef c.RecurrentCall forward
-        self.weigh(weights, False)
+        self.bind(weights, False)
         self.read(x, h, cell, call, &forward, [])
 
     def pack(self, list weights):
-        return self.weigh(weights, True)
+        return self.bind(weights, True)
 
     def forward(self, list weights, x, h, cell, call):
         """Returns y, h and c."""
-        return self.weigh(weights, False).run(x, h, cell, call, None)
+        return self.bind(weights, False).run(x, h, cell, call, None)
 
     def record(self, list weights, x, h, cell, call):
         """Returns those, and a tape."""
-        cdef Tape tape = Tape.__new__(Tape)
-        return self.weigh(weights, False).run(x, h, cell, call, tape), tape
+        cdef StackTape tape = StackTape.__new__(StackTape)
+        return self.bind(weights, False).run(x, h, cell, call, tape), tape
 
-    def backward(self, Tape tape not None, list weights, upstream, needed):
+    def backward(self, StackTape tape not None, list weights, upstream, needed):
         """The gradients of x, h, c and the weights, or None where not `needed`, from those of y, h and c."""
-        cdef Layout layout = tape.layout
-        cdef Weights live = self.weigh(weights, False)
+        cdef BatchLayout layout = tape.layout
+        cdef BoundStack live = self.bind(weights, False)
         cdef list copies = []
         cdef c.RecurrentGradients backward
         cdef View view
@@ -220,11 +221,11 @@ cdef class Runner:
             values = 2 * sum([weight.numel() for weight in weights])
             new_like(weights[0], (min(values, 31 * 2**20 // self.sizes.itemsize),))
 
-    cdef Weights weigh(self, list tensors, bint pack):
+    cdef BoundStack bind(self, list tensors, bint pack):
         cdef Size i, count = len(self.shapes)
         if len(tensors) != count:
             raise Unfit
-        cdef Weights weights = Weights.__new__(Weights)
+        cdef BoundStack weights = BoundStack.__new__(BoundStack)
         weights.runner, weights.copies = self, []
         cdef Memory memory = Memory(count * sizeof(void*))
         cdef const void** pointers = <const void**>memory.data
@@ -242,13 +243,12 @@ cdef class Runner:
             raise MemoryError("no memory to pack the weights")
         return weights
 
-    cdef Layout read(self, x, h, cell, call, c.RecurrentCall* forward, list copies):
+    cdef BatchLayout read(self, x, h, cell, call, c.RecurrentCall* forward, list copies):
         """Fills in all that a forward pass reads."""
         cdef View view
         memset(forward, 0, sizeof(c.RecurrentCall))
-        batch_first, is_cell, batch_sizes, lengths, resets, forward.dropout, forward.recurrent_dropout, forward.seed = (
-            call)
-        cdef Layout layout = lay_out(&self.sizes, x, batch_first, is_cell, batch_sizes, lengths)
+        batch_first, is_cell, batch_sizes, lengths, resets, forward.recurrent_dropout, forward.seed = call
+        cdef BatchLayout layout = lay_out(&self.sizes, x, batch_first, is_cell, batch_sizes, lengths)
         self.look(x, None, &view, copies)
         forward.batch, forward.x = layout.batch, layout.series(&view, 0)
         self.read_states(h, cell, layout, forward.initial, copies)
@@ -258,7 +258,7 @@ cdef class Runner:
             forward.resets = layout.series(&view, 0)
         return layout
 
-    cdef read_states(self, h, cell, Layout layout, c.State* states, list copies):
+    cdef read_states(self, h, cell, BatchLayout layout, c.State* states, list copies):
         cdef View view
         if h is not None:
             self.look(h, layout.states + (self.sizes.outputs,), &view, copies)
@@ -267,7 +267,7 @@ cdef class Runner:
             self.look(cell, layout.states + (self.sizes.cells,), &view, copies)
             states[1] = layout.state(&view)
 
-    cdef new_state(self, like, Layout layout, Size size, c.State* state):
+    cdef new_state(self, like, BatchLayout layout, Size size, c.State* state):
         """None if `size` is 0."""
         if not size:
             return None

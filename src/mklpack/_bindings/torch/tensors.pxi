@@ -40,10 +40,12 @@ def need_gradient(list weights, *others):
     """Whether autograd has to record a call on these tensors. Any of `others` may be None."""
     cdef bint needed = False
     if is_grad_enabled():
-        for tensor in weights + [each for each in others if each is not None]:
-            if not is_plain(tensor):
-                raise unfit(tensor)
-            needed = needed or tensor.requires_grad
+        for tensors in (weights, others):
+            for tensor in tensors:
+                if tensor is not None:
+                    if not is_plain(tensor):
+                        raise unfit(tensor)
+                    needed = needed or tensor.requires_grad
     return needed and not is_inference_mode_enabled()
 
 
@@ -57,32 +59,11 @@ cdef char* address(tensor) except NULL:
             pass
     if not number:
         raise unfit(tensor)
+    cdef Placement placement
+    # A view of a storage that was freed has its offset for an address.
+    if number <= 16 * <size_t>tensor.storage_offset() and locate(tensor, &placement):
+        stored_bytes(tensor, &placement, tensor.element_size())
     return <char*>number
-
-
-def look_up(first, second, names):
-    """The values so named in either of two dicts, less any that is None. None if one is in neither."""
-    cdef list values = []
-    cdef PyObject* value
-    for name in names:
-        value = PyDict_GetItem(first, name)
-        if not value:
-            value = PyDict_GetItem(second, name)
-        if not value:
-            return None
-        if <object>value is not None:
-            values.append(<object>value)
-    return values
-
-
-cdef Size stored_bytes(tensor) except -1:
-    """From its first value to the end of its last. A storage that was resized may no longer hold them."""
-    cdef Size count = 1, itemsize = tensor.element_size()
-    for size, stride in zip(<tuple>tensor.shape, <tuple>tensor.stride()):
-        count += (<Size>size - 1) * <Size>stride
-    if (<Size>tensor.storage_offset() + count) * itemsize > <Size>tensor.untyped_storage().nbytes():
-        raise Unfit
-    return count * itemsize
 
 
 cdef tuple shape_of(tensor):
@@ -92,6 +73,13 @@ cdef tuple shape_of(tensor):
         except RuntimeError:  # a nested tensor has none
             pass
     raise unfit(tensor)
+
+
+cpdef Size count_of(tensor) except -1:
+    """How many values it has."""
+    if not is_plain(tensor):
+        raise unfit(tensor)
+    return tensor.numel()
 
 
 cdef bint has_shape(tensor, tuple shape) except -1:
@@ -136,11 +124,18 @@ cdef look(tensor, dtype, Size itemsize, tuple shape, View* view, list copies):
 
 cdef char* dense_address(tensor, dtype, Size itemsize, tuple shape, list copies) except NULL:
     """Of a tensor's values, or of a contiguous copy. `shape` may be None."""
-    cdef char* data = typed_address(tensor, dtype)
-    if shape is not None and not has_shape(tensor, shape):
-        raise Unfit
-    if tensor.is_contiguous() and not (<size_t>data % itemsize or tensor.is_neg()):
-        return data
+    cdef Placement placement
+    cdef Size axis
+    if not locate(tensor, &placement) or tensor.dtype is not dtype or not stored_bytes(tensor, &placement, itemsize):
+        raise unfit(tensor)
+    if shape is not None:
+        if len(shape) != placement.axes:
+            raise Unfit
+        for axis in range(placement.axes):
+            if placement.shape[axis] != <Size>shape[axis]:
+                raise Unfit
+    if is_dense(&placement) and not (<size_t>placement.data % itemsize or tensor.is_neg()):
+        return placement.data
     copies.append(contiguous(tensor))
     return address(copies[-1])
 
