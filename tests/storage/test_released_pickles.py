@@ -48,7 +48,7 @@ ACCELERATED = {
     "pickle1_accelerated": (False, None),
     "pickle1_accelerated_frozen": (True, None),
     "pickle2_accelerated": (False, None),
-    "pickle2_accelerated_cell": (False, None),
+    "pickle2_accelerated_cell": (True, None),
     "pickle2_accelerated_frozen": (True, None),
     "pickle2_accelerated_int16": (True, "int16"),
     "pickle2_accelerated_linear": (True, None),
