@@ -12,6 +12,20 @@ template <class T>
 MKLPACK_INLINE const T* values_at(const char* bytes) { return reinterpret_cast<const T*>(bytes); }
 
 template <class T>
+MKLPACK_INLINE T value_or(const char* values, Size index, T absent) {
+    return values ? values_at<T>(values)[index] : absent;
+}
+
+template <class T, size_t... i>
+MKLPACK_INLINE Vec<T> even_lanes(Vec<T> low, Vec<T> high, std::index_sequence<i...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(low, high, (2 * i)...);
+#else
+    return __builtin_shuffle(low, high, Bits<Vec<T>>{(2 * i)...});
+#endif
+}
+
+template <class T>
 void read_strip(Strided x, Size channels, Size frames, Rows strip) {
     constexpr Size item = sizeof(T);
     if (x.channel == item && x.frame != item && lesser(channels, frames) >= lanes<T>)
@@ -20,7 +34,12 @@ void read_strip(Strided x, Size channels, Size frames, Rows strip) {
         const char* from = x.data + c * x.channel;
         T* to = row_of<T>(strip, c);
         if (x.frame != item || frames < lanes<T>) {
-            for (Size i = 0; i < frames; ++i) to[i] = *values_at<T>(from + i * x.frame);
+            Size i = 0;
+            for (; x.frame == 2 * item && i + lanes<T> < frames; i += lanes<T>) {
+                const T* pairs = values_at<T>(from) + 2 * i;
+                store(to + i, even_lanes<T>(load(pairs), load(pairs + lanes<T>), std::make_index_sequence<lanes<T>>{}));
+            }
+            for (; i < frames; ++i) to[i] = *values_at<T>(from + i * x.frame);
             continue;
         }
         // A row is too short for the processor to foresee, and the next ones lie far away.
@@ -49,8 +68,7 @@ template <class T, bool adds>
 MKLPACK_INLINE void finish_rows(Rows sums, Size units, Size frames, const Finish f, Rows y) {
     const T scale = T(f.scale);
     for (Size u = 0; u < units; ++u) {
-        const T unit_scale = f.unit_scales ? values_at<T>(f.unit_scales)[u] : 1;
-        const T bias = f.bias ? values_at<T>(f.bias)[u] : 0;
+        const T unit_scale = value_or<T>(f.unit_scales, u, 1), bias = value_or<T>(f.bias, u, 0);
         const T *from = row_of<const T>(sums, u), *addend = adds ? row_of<const T>(f.addend, u) : nullptr;
         T* to = row_of<T>(y, u);
         if (frames < lanes<T>) {

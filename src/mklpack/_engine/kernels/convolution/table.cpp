@@ -17,7 +17,6 @@ const ConvolutionKernels* convolution_kernels() {
         weight_norm<T>,
         raise_peaks,
         toom_cook_kernels<two_taps, three_taps, four_taps, five_taps>,
-        toom_cook_kernels<two_taps, three_taps, gentle_four_taps, gentle_five_taps>,
     };
     return &kernels;
 }

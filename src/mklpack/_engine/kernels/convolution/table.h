@@ -6,7 +6,7 @@
 
 // Toom-Cook works on the channels of a frame in slabs: one cache line of floats, and one panel of a packed matrix.
 constexpr ptrdiff_t slab_channels = 16;
-constexpr ptrdiff_t toom_cook_outputs = 4, toom_cook_least_taps = 2, toom_cook_most_taps = 5, toom_cook_most_points = 10;
+constexpr ptrdiff_t toom_cook_outputs = 4, toom_cook_least_taps = 2, toom_cook_most_taps = 5, toom_cook_most_points = 8;
 
 // Four outputs of a filter from one product at each point. The last point needs only the filter's last tap.
 // Every transform takes slabs and gives slabs: `count` times, from and to places that move on by their strides.
@@ -37,21 +37,22 @@ struct Term {
     ptrdiff_t frame, weight;
 };
 
-// sums (units, outputs) = the sum of the terms, in order. With contiguous outputs, whole vectors are written.
-struct DirectSum {
-    const Term *terms, *terms_end;
-    const char *strip, *weights;
-    ptrdiff_t unit_bytes;  // from one unit's weights to the next one's
-    ptrdiff_t units, outputs;
-    Rows sums;
-    ptrdiff_t output_bytes;
-};
-
 // y = scale * (unit_scales * sums + bias + addend). The three arrays may be absent.
 struct Finish {
     const char *unit_scales, *bias;
     Rows addend;
     double scale;
+};
+
+// y (units, outputs) = the finished sum of the terms, in order.
+struct DirectSum {
+    const Term *terms, *terms_end;
+    const char *strip, *weights;
+    ptrdiff_t unit_frames, unit_weights;  // the bytes from one unit's to the next one's. They may share their frames.
+    ptrdiff_t units, outputs;
+    Finish finish;
+    Rows y;
+    ptrdiff_t output_bytes;  // with an addend, the outputs are contiguous
 };
 
 struct ConvolutionKernels {
@@ -72,6 +73,5 @@ struct ConvolutionKernels {
     // The rest is for float32 alone.
     // Raises each frame's peak to the size of its values. As integers, these order like the floats, with NaN on top.
     void (*raise_peaks)(Rows strip, ptrdiff_t channels, ptrdiff_t frames, int* peaks);
-    // By taps, from the least. The gentle forms take more products, and magnify rounding errors less.
-    const ToomCookKernels *toom_cook, *gentle_toom_cook;
+    const ToomCookKernels* toom_cook;  // by taps, from the least
 };

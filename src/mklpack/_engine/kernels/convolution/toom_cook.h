@@ -13,87 +13,41 @@
 namespace MKLPACK_ISA {
 namespace {
 
-// The points come in this order: pairs a and -a, then any zero, any three products for i and -i, and infinity.
-// The second of a pair has the coefficients of the first, with the odd ones negated, and so is left out of the tables.
+// The points come in this order: pairs a and -a, zero if the taps are odd, and infinity. The second of a pair has the
+// coefficients of the first, with the odd ones negated.
 struct ToomCookTables {
     int taps = 0, points = 0, paired = 0;
-    double inputs[toom_cook_most_points][8] = {}, weights[toom_cook_most_points][8] = {};
-    double outputs[toom_cook_most_points][8] = {};
+    // A row for each point.
+    using Table = double[toom_cook_most_points][toom_cook_most_points];
+    Table inputs = {}, weights = {}, outputs = {};
 };
 
-struct Polynomial {
-    double at[8] = {1};
-
-    // This times (x^degree + constant).
-    constexpr Polynomial times(int degree, double constant) const {
-        Polynomial product;
-        for (int k = 0; k < 8; ++k) product.at[k] = at[k] * constant + (k >= degree ? at[k - degree] : 0);
-        return product;
-    }
-
-    constexpr double operator()(double x) const {
-        double value = 0;
-        for (int k = 7; k >= 0; --k) value = value * x + at[k];
-        return value;
-    }
-};
-
-// Zero is a point if the taps are odd. Without a third pair, more than three taps take i and -i.
 constexpr ToomCookTables toom_cook_tables(int taps, double a, double b, double c = 0) {
     ToomCookTables t;
-    t.taps = taps, t.paired = c ? 6 : 4;
-    const double real[7] = {a, -a, b, -b, c, -c, 0};
-    const int reals = t.paired + taps % 2;
-    const bool imaginary = taps > 3 && !c;
-    const auto zero_but_at = [&](int point, bool at_i) {
-        Polynomial product;
-        for (int p = 0; p < reals; ++p)
-            if (p != point) product = product.times(1, -real[p]);
-        return at_i ? product.times(2, 1) : product;
-    };
-
-    for (int p = 0; p < reals; ++p) {
-        const Polynomial lagrange = zero_but_at(p, imaginary);
-        double power = 1;
-        for (int k = 0; k < 8; ++k, power *= real[p])
-            t.inputs[p][k] = lagrange.at[k], t.weights[p][k] = power / lagrange(real[p]), t.outputs[p][k] = power;
-    }
-    t.points = reals;
-
-    if (imaginary) {
-        // With R zero at the real points, the input at i is x R + i R, and the weight is i^(j - 1) w[j] / R(i).
-        // The outputs are real parts of i^o times their product, for which three real products are enough.
-        const Polynomial rest = zero_but_at(-1, false), shifted = rest.times(1, 0);
-        constexpr double cosine[4] = {1, 0, -1, 0}, sine[4] = {0, 1, 0, -1};
-        double size = 0;  // R(i) is this, times i if zero is a point
-        for (int k = 0; k < 8; ++k) size += rest.at[k] * (cosine[k % 4] + sine[k % 4]);
-        for (int k = 0, p = t.points; k < 8; ++k) {
-            const int turns = (k + 3 - taps % 2) % 4;
-            const double re = cosine[turns] / size, im = sine[turns] / size;
-            t.inputs[p][k] = shifted.at[k] + rest.at[k], t.weights[p][k] = re;
-            t.inputs[p + 1][k] = rest.at[k], t.weights[p + 1][k] = re + im;
-            t.inputs[p + 2][k] = shifted.at[k], t.weights[p + 2][k] = im - re;
-            t.outputs[p][k] = cosine[k % 4] - sine[k % 4];
-            t.outputs[p + 1][k] = -cosine[k % 4];
-            t.outputs[p + 2][k] = -sine[k % 4];
+    t.taps = taps, t.points = taps + toom_cook_outputs - 1, t.paired = c ? 6 : 4;
+    const double finite[] = {a, -a, b, -b, c, -c, 0};
+    const int infinity = t.points - 1;
+    for (int p = 0; p < t.points; ++p) {
+        double* lagrange = t.inputs[p];
+        double at_p = lagrange[0] = 1;
+        for (int other = 0; other < infinity; ++other) {
+            if (other == p) continue;
+            for (int k = infinity; k >= 0; --k) lagrange[k] = (k ? lagrange[k - 1] : 0) - finite[other] * lagrange[k];
+            if (p < infinity) at_p *= finite[p] - finite[other];
         }
-        t.points += 3;
+        double power = 1;
+        for (int k = 0; p < infinity && k < t.points; ++k, power *= finite[p])
+            t.weights[p][k] = power / at_p, t.outputs[p][k] = power;
     }
-
-    const Polynomial all = zero_but_at(-1, imaginary);
-    for (int k = 0; k < 8; ++k) t.inputs[t.points][k] = all.at[k];
-    t.weights[t.points][taps - 1] = t.outputs[t.points][toom_cook_outputs - 1] = 1;
-    ++t.points;
+    t.weights[infinity][taps - 1] = t.outputs[infinity][toom_cook_outputs - 1] = 1;
     return t;
 }
 
 // Of all multiples of 1/8, these points magnify independent rounding errors least: by the factor beside each.
-constexpr ToomCookTables two_taps = toom_cook_tables(2, 0.375, 1.25);           // 1.7
-constexpr ToomCookTables three_taps = toom_cook_tables(3, 0.625, 1.5);          // 2.2
-constexpr ToomCookTables four_taps = toom_cook_tables(4, 0.25, 0.875, 1.75);    // 3.0
-constexpr ToomCookTables five_taps = toom_cook_tables(5, 0.5, 1, 2);            // 4.4
-constexpr ToomCookTables gentle_four_taps = toom_cook_tables(4, 0.5, 1.25);     // 1.4
-constexpr ToomCookTables gentle_five_taps = toom_cook_tables(5, 0.75, 1.375);   // 1.7
+constexpr ToomCookTables two_taps = toom_cook_tables(2, 0.375, 1.25);         // 1.7
+constexpr ToomCookTables three_taps = toom_cook_tables(3, 0.625, 1.5);        // 2.2
+constexpr ToomCookTables four_taps = toom_cook_tables(4, 0.25, 0.875, 1.75);  // 3.0
+constexpr ToomCookTables five_taps = toom_cook_tables(5, 0.5, 1, 2);          // 4.4
 
 // A sum of vectors times constants. Once its loop is unrolled, the tests here are made by the compiler.
 struct Combination {
@@ -110,7 +64,7 @@ struct Combination {
 
 // Calls use(point, value) with each row of a table times `values`.
 template <const ToomCookTables& t, int count, class Use>
-MKLPACK_INLINE void at_each_point(const double (&table)[toom_cook_most_points][8], const Vec<float>* values, Use use) {
+MKLPACK_INLINE void at_each_point(const ToomCookTables::Table& table, const Vec<float>* values, Use use) {
     MKLPACK_UNROLL
     for (int p = 0; p < t.points; ++p) {
         if (p < t.paired && p % 2) continue;

@@ -8,6 +8,7 @@
 // What each form that some length would choose needs.
 struct ConvolutionPacks {
     Backend full;
+    int precision;
     Block values;
     std::optional<convolution::Windows> windows;
     std::optional<convolution::ToomCook> toom_cook;
@@ -18,17 +19,25 @@ namespace {
 
 enum class Choice { direct, windows, toom_cook };
 
-constexpr Size least_product_weights = 512;  // in a group
+// Sizes are those of one group.
+constexpr Size least_product_weights = 512, least_product_columns = 12, least_product_channels = 16;
 constexpr Size least_direct_steps = 32;
-constexpr Size least_product_columns = 12;
-constexpr Size most_direct_weights = 4096;  // which stay in the first-level cache
-constexpr Size least_toom_cook_inputs = 24, least_narrow_toom_cook_inputs = 96;
+// The direct form keeps a strip with a row for each channel and phase in cache, and all the weights too.
+constexpr Size most_direct_rows = 96, most_direct_weights = 64 * 1024;
+constexpr Size least_narrow_window = 97;  // with fewer terms, the direct sum is as quick in float32
+constexpr Size least_toom_cook_inputs = 16, least_narrow_toom_cook_inputs = 64;
 // Transformed weights are about twice as many, and live ones must be transformed in every call.
-constexpr Size least_toom_cook_steps = 40, least_live_toom_cook_steps = 64;
+constexpr Size least_toom_cook_steps = 36, least_live_toom_cook_steps = 56;
 constexpr Size most_unpacked_steps = 12;
 constexpr Size most_int8_inputs = Size(1) << 17;
 
-Choice choose(const Geometry& g, Size steps, bool live) {
+bool suits_direct_sums(const Geometry& g, int precision) {
+    if (g.transposed) return g.group_channels < least_product_channels;
+    if (precision != MP_FULL && precision != MP_BFLOAT16 && g.group_channels * g.taps >= least_narrow_window) return false;
+    return g.group_channels * std::min(g.stride, g.taps) <= most_direct_rows && g.group_weights() <= most_direct_weights;
+}
+
+Choice choose(const Geometry& g, Size steps, int precision, bool live) {
     if (g.group_weights() < least_product_weights) return Choice::direct;
     if (steps < least_direct_steps) return Choice::windows;
     if (g.group_units * (g.transposed ? g.taps : 1) < least_product_columns) return Choice::direct;
@@ -37,7 +46,7 @@ Choice choose(const Geometry& g, Size steps, bool live) {
         const Size least = std::max(live ? least_live_toom_cook_steps : least_toom_cook_steps, 12 * g.dilation);
         return steps >= least ? Choice::toom_cook : Choice::windows;
     }
-    return g.stride == 1 && g.group_weights() <= most_direct_weights ? Choice::direct : Choice::windows;
+    return suits_direct_sums(g, precision) ? Choice::direct : Choice::windows;
 }
 
 // Toom-Cook in int16 is about as quick as the plain sum in int8, and in float32 as that in bfloat16.
@@ -50,7 +59,8 @@ int pack(const ConvolutionWeights& weights, int precision, ConvolutionPacks& pac
     const Geometry g(weights.description, weights.itemsize);
     const char* values = static_cast<const char*>(weights.values);
     const Size count = g.groups * g.group_weights();
-    const Choice if_short = choose(g, 1, false), if_long = choose(g, PTRDIFF_MAX, false);
+    const Choice if_short = choose(g, 1, precision, false), if_long = choose(g, PTRDIFF_MAX, precision, false);
+    packs.precision = precision;
     packs.full = mp_backend(weights.backend, g.item, MP_FULL);
     if (if_long == Choice::direct) {
         if (!(packs.values = new_block(count, g.item))) return MP_NO_MEMORY;
@@ -68,7 +78,7 @@ int pack(const ConvolutionWeights& weights, int precision, ConvolutionPacks& pac
 }
 
 int run_packed(const Job& job, const ConvolutionPacks& packs, Team& team) {
-    switch (choose(job, job.steps, false)) {
+    switch (choose(job, job.steps, packs.precision, false)) {
         case Choice::direct: return run_direct(job, packs.values.get(), team);
         case Choice::windows: return packs.windows->run(job, team);
         default: return packs.toom_cook->run(job, team);
@@ -76,7 +86,7 @@ int run_packed(const Job& job, const ConvolutionPacks& packs, Team& team) {
 }
 
 int run_live(const Job& job, const Backend& backend, const char* values, Team& team) {
-    switch (choose(job, job.steps, true)) {
+    switch (choose(job, job.steps, MP_FULL, true)) {
         case Choice::direct: return run_direct(job, values, team);
         case Choice::windows: return Windows(job, backend, values, job.steps > most_unpacked_steps).run_live(job, team);
         default: return ToomCook(job, backend, values, Windows(job, backend, values, false)).run_live(job, team);

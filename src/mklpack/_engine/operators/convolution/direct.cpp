@@ -28,13 +28,13 @@ public:
         strip_stride_ = job.strip_stride(block_steps_ + more_frames_);
         bundle_ = strip_bytes / (strips_ * job.group_channels * strip_stride_);
         bundle_ = std::min(std::max(std::min(bundle_, divide_up(job.groups, threads)), least_bundle), job.groups);
-        sums_stride_ = stride_for(block_steps_ * job.step_outputs * item);
-        most_units_ = std::min(std::max<Size>(4, strip_bytes / 2 / sums_stride_ & -4), bundle_ * job.group_units);
+        sums_stride_ = job.strip_stride(block_steps_ * job.step_outputs * item);
+        most_units_ = std::min(std::max<Size>(4, strip_bytes / sums_stride_ & -4), bundle_ * job.group_units);
     }
 
     int run(Team& team) {
         const Size blocks = divide_up(job_.steps, block_steps_), bundles = divide_up(job_.groups, bundle_);
-        const Size sums_bytes = most_units_ * sums_stride_;
+        const Size sums_bytes = job_.transposed ? round_up(most_units_ * sums_stride_, line_bytes) : 0;
         const Size thread_bytes = sums_bytes + round_up(strips_ * phase_bytes(), line_bytes) + line_bytes;
         const Block terms = new_block(job_.group_channels * job_.taps, sizeof(Term));
         const Block scratch = new_block(team.size, thread_bytes);
@@ -49,7 +49,8 @@ public:
     }
 
 private:
-    Size phase_bytes() const { return bundle_ * job_.group_channels * strip_stride_; }
+    Size group_strip_bytes() const { return job_.group_channels * strip_stride_; }
+    Size phase_bytes() const { return bundle_ * group_strip_bytes(); }
     Size terms_in(Size phase) const { return job_.group_channels * divide_up(job_.taps - phase, period_); }
 
     // Phase by phase. A phase is named by its first tap.
@@ -73,33 +74,44 @@ private:
             job_.read(sequence, first_group * channels, groups * channels, job_.frame_of(first) + phase * job_.dilation,
                       job_.step_frames, steps + more_frames_, {strips + phase * phase_bytes(), strip_stride_});
         }
-        // The units of the bundle's groups are written together.
-        Size group = 0, unit = 0;
-        for (Size done = 0, all = groups * job_.group_units; done < all; done += most_units_) {
-            const Size count = std::min(most_units_, all - done);
-            if (phases_ < job_.step_outputs) std::memset(sums, 0, size_t(count * sums_stride_));
-            for (Size row = 0; row < count;) {
-                const Size units = std::min(count - row, job_.group_units - unit);
-                sum(first_group + group, unit, units, steps, strips + group * channels * strip_stride_,
-                    sums + row * sums_stride_);
-                row += units, unit += units;
-                if (unit == job_.group_units) unit = 0, ++group;
-            }
-            job_.write(sequence, first_group * job_.group_units + done, count, first, steps, {sums, sums_stride_});
+        const Size first_unit = first_group * job_.group_units, units = groups * job_.group_units;
+        // Groups of one unit are summed together.
+        const Size together = std::min(job_.group_units == 1 ? units : job_.group_units, most_units_);
+        for (Size done = 0, count; done < units; done += count) {
+            const Size group = done / job_.group_units, unit = done % job_.group_units;
+            count = std::min(together, job_.group_units == 1 ? units - done : job_.group_units - unit);
+            const DirectSum sum = sum_of(first_group + group, unit, count, steps, strips + group * group_strip_bytes());
+            if (job_.transposed) run_phases(sum, sequence, first_unit + done, first, sums);
+            else run_into_y(sum, sequence, first_unit + done, first);
         }
     }
 
-    void sum(Size group, Size unit, Size units, Size steps, const char* strip, char* sums) const {
-        const Size item = job_.item, unit_bytes = (job_.transposed ? 1 : job_.group_channels) * job_.taps * item;
-        const char* weights = values_ + group * job_.group_weights() * item + unit * unit_bytes;
-        DirectSum s{terms_, terms_ + job_.group_channels * job_.taps, strip, weights, unit_bytes, units, steps,
-                    {sums, sums_stride_}, job_.step_outputs * item};
-        if (!job_.transposed) return job_.kernels.direct_sum(s);
+    DirectSum sum_of(Size group, Size unit, Size units, Size steps, const char* strip) const {
+        const bool apart = job_.group_units == 1;
+        DirectSum s{};
+        s.terms = terms_, s.terms_end = terms_ + job_.group_channels * job_.taps;
+        s.strip = strip, s.unit_frames = apart ? group_strip_bytes() : 0;
+        s.unit_weights = (job_.transposed && !apart ? 1 : job_.group_channels) * job_.taps * job_.item;
+        s.weights = values_ + group * job_.group_weights() * job_.item + unit * s.unit_weights;
+        s.units = units, s.outputs = steps, s.output_bytes = job_.step_outputs * job_.item;
+        return s;
+    }
+
+    void run_into_y(DirectSum s, Size sequence, Size unit, Size first) const {
+        s.finish = job_.finish_at(sequence, unit, first), s.y = job_.y_at(sequence, unit, first);
+        job_.kernels.direct_sum(s);
+        job_.activate(job_.call.activation, s.y, s.units, s.outputs);
+    }
+
+    void run_phases(DirectSum s, Size sequence, Size unit, Size first, char* sums) const {
+        if (phases_ < job_.stride) copy_row(sums, nullptr, s.units * sums_stride_);
+        s.finish.scale = 1;
         for (Size phase = 0; phase < phases_; ++phase, s.terms = s.terms_end) {
             s.terms_end = s.terms + terms_in(phase);
-            s.sums.data = sums + phase * job_.dilation % job_.stride * item;
+            s.y = {sums + phase * job_.dilation % job_.stride * job_.item, sums_stride_};
             job_.kernels.direct_sum(s);
         }
+        job_.write(sequence, unit, s.units, first, s.outputs, {sums, sums_stride_});
     }
 
     const Job& job_;

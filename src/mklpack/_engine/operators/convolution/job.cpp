@@ -82,14 +82,15 @@ void Job::read(Size sequence, Size channel, Size channels, Size first, Size apar
 void Job::write(Size sequence, Size unit, Size units, Size first, Size steps, Rows sums) const {
     const Size start = first * step_outputs - cut_, begin = std::max<Size>(start, 0);
     const Size count = std::min(start + steps * step_outputs, call.outputs) - begin;
-    const auto part_of = [&](const Signal& array) {
-        return submatrix({array.data, array.channel}, unit, sequence * array.sequence + begin * item);
-    };
-    const Finish finish{!transposed && scales ? scales + unit * item : nullptr,
-                        call.bias ? static_cast<const char*>(call.bias) + unit * item : nullptr, part_of(call.addend),
-                        call.scale};
-    kernels.finish(submatrix(sums, 0, (begin - start) * item), units, count, finish, part_of(call.y));
-    activate(call.activation, part_of(call.y), units, count);
+    const Rows y = y_at(sequence, unit, begin);
+    kernels.finish(submatrix(sums, 0, (begin - start) * item), units, count, finish_at(sequence, unit, begin), y);
+    activate(call.activation, y, units, count);
+}
+
+Finish Job::finish_at(Size sequence, Size unit, Size output) const {
+    return {!transposed && scales ? scales + unit * item : nullptr,
+            call.bias ? static_cast<const char*>(call.bias) + unit * item : nullptr,
+            part_of(call.addend, sequence, unit, output), call.scale};
 }
 
 }  // namespace convolution

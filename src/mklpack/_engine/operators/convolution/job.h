@@ -34,6 +34,11 @@ public:
     // Finishes the sums of some steps into y.
     void write(Size sequence, Size unit, Size units, Size first, Size steps, Rows sums) const;
 
+    // The parts of `write`, for a caller that finishes some outputs itself.
+    Finish finish_at(Size sequence, Size unit, Size output) const;
+    Rows y_at(Size sequence, Size unit, Size output) const { return part_of(call.y, sequence, unit, output); }
+    void activate(const Activation& activation, Rows rows, Size count, Size length) const;
+
     // The first frame that a step reads. It is negative in the padding.
     Size frame_of(Size step) const { return origin_ + step * step_frames; }
     // In multiply-adds, or their equivalent in time.
@@ -45,7 +50,9 @@ public:
     const char* scales = nullptr;  // a factor for each row of the weights, if they have any
 
 private:
-    void activate(const Activation& activation, Rows rows, Size count, Size length) const;
+    Rows part_of(const Signal& array, Size sequence, Size unit, Size output) const {
+        return submatrix({array.data, array.channel}, unit, sequence * array.sequence + output * item);
+    }
 
     const Backend& backend_;
     const Size origin_;

@@ -51,13 +51,13 @@ Size Form::lay_out_workspace(const Job& job, Size steps, Size pieces, char* memo
         used += round_up(bytes, line_bytes) + line_bytes;
         return start;
     };
-    const auto matrices = [&](Size stride) {
+    const auto matrices = [&](Size count, Size stride) {
         const Size bytes = stride_for(rows * stride);
-        return Matrices{{take(points_ * bytes), stride}, bytes};
+        return Matrices{{take(count * bytes), stride}, bytes};
     };
-    space.operands = matrices(stride_for(k_ * g_.item + line_bytes));
-    space.narrowed = matrices(narrowed_stride(backend.format, k_));
-    space.results = matrices(stride_for(columns_for(units_in(0)) * g_.item));
+    space.operands = matrices(points_, stride_for(parts_ * k_ * g_.item + line_bytes));
+    space.narrowed = matrices(points_ * parts_, narrowed_stride(backend.format, k_));
+    space.results = matrices(points_, stride_for(columns_for(units_in(0)) * g_.item));
     space.strips = take(strip_bytes_for(steps, piece_rows));
     space.marks = reinterpret_cast<bool*>(take(rows));
     return used;
@@ -73,8 +73,10 @@ bool Form::run_block(const Job& job, Pieces pieces, Range chunks, const Workspac
     if (packs_ && !packed_ && !own_pack) return false;
 
     for (Size i = 0; i < pieces.count; ++i) gather(job, piece(i), space);
-    for (Size point = 0; backend.format->narrow && point < points_; ++point)
-        backend.format->narrow(space.operands.at(point), rows, k_, space.narrowed.at(point));
+    for (Size i = 0; backend.format->narrow && i < points_ * parts_; ++i) {
+        const Rows part = submatrix(space.operands.at(i / parts_), 0, i % parts_ * k_ * g_.item);
+        backend.format->narrow(part, rows, k_, space.narrowed.at(i));
+    }
     const Matrices& operands = backend.format->narrow ? space.narrowed : space.operands;
 
     const Size results = rows - later_rows_, height = even_share(results, most_product_rows);

@@ -14,7 +14,7 @@ struct Piece {
     Size sequence, group, first, steps, row;
 };
 
-// A matrix for each of a form's points.
+// A matrix for each of a form's points; or if narrowed, for each part of each.
 struct Matrices {
     Rows first;
     Size bytes;  // from one to the next
@@ -64,7 +64,8 @@ protected:
 
     const Geometry g_;
     const char* const values_;
-    Size k_ = 0, points_ = 1;
+    Size points_ = 1;
+    Size parts_ = 1, k_ = 0;                     // a row of operands has parts of k values, each narrowed by itself
     Size granule_steps_ = 1, granule_rows_ = 1;  // a piece begins at a multiple of these steps, which take these rows
     Size later_rows_ = 0;                        // that a piece has only as operands, after those that have results
     Size best_rows_ = 96;                        // in a block

@@ -12,11 +12,14 @@ constexpr int float_unevenness = 8, narrow_unevenness = 5;
 constexpr int exponent_place = 23;
 constexpr int loudest_peak = (127 + 90) << exponent_place;  // 2^90, which no transform brings near overflow
 
+// The most inputs that share a scale in int16, by the taps of the transform. The fewer they are, the more levels each
+// gets, which makes up for what the transform does to rounding errors: a layer's is about 3e-4.
+constexpr Size most_part_inputs[] = {512, 256, 128, 96};
+
 // The last segment may have a fifth tap, which costs one more point.
 const ToomCookKernels& transform_for(const Backend& backend, Size taps) {
-    const ConvolutionKernels& kernels = *backend.kernels->convolution;
     const Size longest = taps <= toom_cook_most_taps ? taps : hop + (taps % hop == 1);
-    return (backend.format->narrow ? kernels.gentle_toom_cook : kernels.toom_cook)[longest - toom_cook_least_taps];
+    return backend.kernels->convolution->toom_cook[longest - toom_cook_least_taps];
 }
 
 }  // namespace
@@ -29,23 +32,25 @@ bool ToomCook::can_run(const Geometry& g) {
 ToomCook::ToomCook(const Geometry& geometry, const Backend& backend, const char* values, const Windows& windows)
     : Form(geometry, backend, values),
       windows_(windows),
+      inputs_(g_.group_channels * g_.step_frames),
       step_taps_(g_.taps / g_.stride),
       transform_(transform_for(backend, step_taps_)),
       segments_(1 + divide_up(step_taps_ - transform_.taps, hop)) {
-    k_ = g_.group_channels * g_.step_frames;
     points_ = transform_.points;
     granule_steps_ = hop * g_.dilation, granule_rows_ = g_.dilation;
     later_rows_ = (segments_ - 1) * g_.dilation;
-    best_rows_ = std::max<Size>(k_ <= 128 ? 48 : 96, 4 * segments_ * g_.dilation);
-    matrices_ = (points_ - 1) * segments_;
-    for (Size segment = 0; segment < segments_; ++segment) matrices_ += matrix_index(points_ - 1, segment) >= 0;
-    lay_out_chunks(matrices_);
+    best_rows_ = std::max<Size>(inputs_ <= 128 ? 48 : 96, 4 * segments_ * g_.dilation);
+    if (backend.format->narrow) parts_ = divide_up(inputs_, most_part_inputs[transform_.taps - toom_cook_least_taps]);
+    k_ = divide_up(inputs_, parts_);
+    filters_ = (points_ - 1) * segments_;
+    for (Size segment = 0; segment < segments_; ++segment) filters_ += filter_index(points_ - 1, segment) >= 0;
+    lay_out_chunks(filters_ * parts_);
 }
 
 Size ToomCook::taps_in(Size segment) const { return segment < segments_ - 1 ? hop : step_taps_ - segment * hop; }
 
-// -1 where all the weights would be zeros.
-Size ToomCook::matrix_index(Size point, Size segment) const {
+// The weights at one point of one segment are a filter. This is -1 where all the weights would be zeros.
+Size ToomCook::filter_index(Size point, Size segment) const {
     if (point < points_ - 1) return point * segments_ + segment;
     return taps_in(segment) < transform_.taps ? -1 : point * segments_ + (transform_.taps == hop ? segment : 0);
 }
@@ -64,11 +69,11 @@ Size ToomCook::strip_bytes_for(Size, Size rows) const {
 
 // ---- Weights ----
 
-// Writes each matrix as the native float32 format packs it: in panels of a slab of columns, with a line for each k.
+// Writes each filter as the native float32 format packs it: in panels of a slab of columns, with a line for each k.
 // The order of k is: slab of channels, phase of the stride, channel; and that of the panels: slab of units, phase.
-void ToomCook::transform_weights(Size group, Size chunk, char* lines, char* panels, Size matrix_bytes) const {
+void ToomCook::transform_weights(Size group, Size chunk, char* lines, char* panels, Size filter_bytes) const {
     const Kernels& kernels = *backend.kernels;
-    const Size item = g_.item, taps = g_.taps, panel_bytes = Size(kernels.format->packed_bytes(k_, slab_channels));
+    const Size item = g_.item, taps = g_.taps, panel_bytes = Size(kernels.format->packed_bytes(inputs_, slab_channels));
     const Size unit_bytes = (g_.transposed ? 1 : g_.group_channels) * taps * item;
     const Size channel_bytes = (g_.transposed ? g_.group_units : 1) * taps * item;
     char* values = const_cast<char*>(values_) + group * g_.group_weights() * item + chunk * chunk_units_ * unit_bytes;
@@ -93,9 +98,9 @@ void ToomCook::transform_weights(Size group, Size chunk, char* lines, char* pane
                 for (Size segment = 0; segment < segments_; ++segment) {
                     char* places[toom_cook_most_points];
                     for (Size point = 0; point < points_; ++point) {
-                        const Size index = matrix_index(point, segment);
+                        const Size index = filter_index(point, segment);
                         places[point] =
-                            index < 0 ? nullptr : panels + index * matrix_bytes + panel * panel_bytes + line * slab_bytes;
+                            index < 0 ? nullptr : panels + index * filter_bytes + panel * panel_bytes + line * slab_bytes;
                     }
                     transform_.weights({lines + (first + segment * hop * apart) * slab_bytes, taps * slab_bytes},
                                        apart * slab_bytes, taps_in(segment), channels, places);
@@ -114,20 +119,25 @@ bool ToomCook::pack_chunk(Size group, Size chunk, char* packed) const {
         return true;
     }
 
-    // Other formats pack from a row for each column.
-    const Size columns = columns_for(units_in(chunk)), matrix_bytes = Size(kernels.format->packed_bytes(k_, columns));
-    const Size panel_bytes = matrix_bytes / (columns / slab_channels), stride = stride_for(k_ * g_.item);
-    const Block panels = new_block(matrices_, matrix_bytes), rows = new_block(columns, stride);
-    if (!panels || !rows) return false;
-    transform_weights(group, chunk, lines.get(), panels.get(), matrix_bytes);
-    for (Size index = 0; index < matrices_; ++index) {
-        Matrix matrix = matrix_of(chunk, packed, index);
-        matrix.plain = {rows.get(), stride}, matrix.transposed = 1;
+    // Other formats pack from a row for each column. The last part is filled up with zeros.
+    const Size columns = columns_for(units_in(chunk)), stride = stride_for(parts_ * k_ * g_.item);
+    const Size panel_bytes = Size(kernels.format->packed_bytes(inputs_, slab_channels));
+    const Size filter_bytes = columns / slab_channels * panel_bytes;
+    const Block panels = new_block(filters_, filter_bytes), memory = new_block(columns, stride);
+    if (!panels || !memory) return false;
+    const Rows rows{memory.get(), stride};
+    copy_row(rows.data, nullptr, columns * stride);
+    transform_weights(group, chunk, lines.get(), panels.get(), filter_bytes);
+    for (Size filter = 0; filter < filters_; ++filter) {
         for (Size column = 0; column < columns; column += slab_channels) {
-            const Rows panel{panels.get() + index * matrix_bytes + column / slab_channels * panel_bytes, slab_bytes};
-            kernels.transpose(panel, k_, slab_channels, submatrix(matrix.plain, column));
+            const Rows panel{panels.get() + filter * filter_bytes + column / slab_channels * panel_bytes, slab_bytes};
+            kernels.transpose(panel, inputs_, slab_channels, submatrix(rows, column));
         }
-        if (!pack_blocks(matrix, Range(matrix.blocks, 0, 1))) return false;
+        for (Size part = 0; part < parts_; ++part) {
+            Matrix matrix = matrix_of(chunk, packed, filter * parts_ + part);
+            matrix.plain = submatrix(rows, 0, part * k_ * g_.item), matrix.transposed = 1;
+            if (!pack_blocks(matrix, Range(matrix.blocks, 0, 1))) return false;
+        }
     }
     return true;
 }
@@ -158,6 +168,11 @@ void ToomCook::gather(const Job& job, const Piece& piece, const Workspace& space
             }
         }
     }
+    const Size spare_bytes = (parts_ * k_ - inputs_) * g_.item;
+    for (Size point = 0; spare_bytes && point < points_; ++point) {
+        for (Size row = 0; row < rows; ++row)
+            copy_row(space.operands.at(point, piece.row + row).data + inputs_ * g_.item, nullptr, spare_bytes);
+    }
     mark_uneven(piece, peaks, frames, space.marks + piece.row);
 }
 
@@ -165,13 +180,13 @@ void ToomCook::multiply(Size, Size chunk, char* packed, Size rows, Matrices oper
     for (Size point = 0; point < points_; ++point) {
         bool begun = false;
         for (Size segment = 0; segment < segments_; ++segment) {
-            const Size index = matrix_index(point, segment);
-            if (index < 0) continue;
-            const Matrix matrix = matrix_of(chunk, packed, index);
-            const Rows a = operands.at(point, segment * g_.dilation);
-            multiply_blocks(matrix, {rows, a, results.at(point), nullptr, begun, false, true, nullptr, nullptr},
-                            Range(matrix.blocks, 0, 1));
-            begun = true;
+            const Size index = filter_index(point, segment);
+            for (Size part = 0; index >= 0 && part < parts_; ++part, begun = true) {
+                const Matrix matrix = matrix_of(chunk, packed, index * parts_ + part);
+                const Rows a = operands.at(point * parts_ + part, segment * g_.dilation);
+                multiply_blocks(matrix, {rows, a, results.at(point), nullptr, begun, false, true, nullptr, nullptr},
+                                Range(matrix.blocks, 0, 1));
+            }
         }
     }
 }

@@ -30,16 +30,16 @@ private:
     bool mend(const Job& job, const Piece& piece, Range chunks, const Workspace& space) const override;
 
     Size taps_in(Size segment) const;
-    Size matrix_index(Size point, Size segment) const;
+    Size filter_index(Size point, Size segment) const;
     Size frames_for(Size rows) const;
-    void transform_weights(Size group, Size chunk, char* lines, char* panels, Size matrix_bytes) const;
+    void transform_weights(Size group, Size chunk, char* lines, char* panels, Size filter_bytes) const;
     void mark_uneven(const Piece& piece, int* peaks, Size frames, bool* marks) const;
 
     const Windows& windows_;
-    const Size step_taps_;  // the taps of the convolution without a stride
+    const Size inputs_, step_taps_;  // the channels and the taps of the convolution without a stride
     const ToomCookKernels& transform_;
     const Size segments_;
-    Size matrices_;  // in a chunk
+    Size filters_;  // in a chunk
 };
 
 }  // namespace convolution
