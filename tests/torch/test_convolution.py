@@ -194,6 +194,16 @@ def test_what_the_engine_cannot_take_is_left(frozen):
     assert torch.equal(fast.bfloat16()(x.bfloat16()), plain.bfloat16()(x.bfloat16()))
 
 
+@torch.no_grad()
+def test_a_call_that_would_gain_nothing_is_left_in_silence():
+    plain = nn.Conv1d(128, 2, 1)
+    fast, x = accelerate(copy.deepcopy(plain), precision="int16"), torch.randn(1, 128, 500)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert torch.equal(fast(x), plain(x))
+    assert ran_in(fast) is None and "one tap" in installed_swap(fast).reason
+
+
 BAD_CALLS = {
     "channels": ("plain", lambda m: m(torch.randn(1, 47, 9))),
     "axes": ("plain", lambda m: m(torch.randn(1, 1, 48, 9))),

@@ -50,7 +50,7 @@ class Layer(NamedTuple):
     def ours(self, precision, x, weight, bias, *activations):
         if precision != "live":
             weight = PackedConvolution(weight, self.options(), precision)
-        return convolve(x, weight, None, bias, self.options(), *activations)
+        return convolve(x, weight, None, bias, self.options(), *activations, saves_more=True)
 
     def right(self, x, weight, bias):
         x, weight, bias = x.double(), weight.double(), None if bias is None else bias.double()
@@ -92,6 +92,15 @@ OTHERS = {
 LAYERS = LONG | OTHERS
 
 
+@pytest.fixture(autouse=True)
+def one_thread_for_pytorch():
+    """In float64 it has a parallel region for each group, which is slow on a busy machine."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def error(ours, right):
     assert ours.shape == right.shape
     return ((ours - right).norm() / right.norm()).item()
@@ -102,6 +111,18 @@ def test_each_form(every_build, precision):
     for name, layer in LAYERS.items():
         arrays = layer.make(2)
         assert error(layer.ours(precision, *arrays), layer.right(*arrays)) < TOLERANCES[precision], name
+
+
+@pytest.mark.parametrize("precision", ["int16", "bfloat16", "int8"])
+def test_narrow_products_where_mkl_is_tuned(best_engine, precision):
+    before = core.host_products_are_tuned()
+    core.set_host_products_are_tuned(True)
+    try:
+        for name, layer in OTHERS.items():
+            arrays = layer.make()
+            assert error(layer.ours(precision, *arrays), layer.right(*arrays)) < TOLERANCES[precision], name
+    finally:
+        core.set_host_products_are_tuned(before)
 
 
 @pytest.mark.parametrize("precision", ["live", "float32"])
@@ -125,17 +146,17 @@ def random_layer(choose):
     return Layer(channels, units, taps, length, *sizes, edges=(left, right, mode))
 
 
-def test_random_layers_with_activations_and_any_strides(engine, threads):
-    choose = random.Random(threads).choice
+def test_random_layers_with_activations_and_any_strides(engine, on_threads):
+    choose = random.Random(0).choice
     sigmoid, leaky = (core.ACTIVATIONS["sigmoid"], 0, 0), (core.ACTIVATIONS["leaky_relu"], 0.25, 0)
-    for _ in range(100):
+    for _ in range(200):
         layer, precision = random_layer(choose), choose(["live", "float32"])
         x, weight, bias = layer.make(choose([1, 2, 7]))
         x = choose([x, x.mT.contiguous().mT, x.repeat_interleave(2, -1)[..., ::2], x[:1].expand_as(x)])
         before, after, bias = choose([None, sigmoid]), choose([None, leaky]), choose([None, bias])
         right = layer.right(x.double().sigmoid() if before else x, weight, bias)
         right = functional.leaky_relu(right, 0.25) if after else right
-        ours = layer.ours(precision, x, weight, bias, before, after)
+        ours = on_threads(choose([1, 1, 3]), layer.ours, precision, x, weight, bias, before, after)
         torch.testing.assert_close(ours.double(), right, rtol=0, atol=1e-5, msg=str(layer))
 
 

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from .._bindings.torch.door import (
+    AsFast,
     ConvolutionOptions,
     PackCache,
     PackedConvolution,
@@ -66,12 +67,12 @@ class _Convolving(Swap):
                 with torch.no_grad():
                     y = self.run(settings, x, weight, bias)
                 return differentiable(y, partial(by_pytorch, settings, weight.axis), self.packs, *inputs)
-            reason = _NEEDS_GRADIENT
+            reason, warns = _NEEDS_GRADIENT, False
         except Unfit as unfit:
-            reason = str(unfit)
+            reason, warns = str(unfit), type(unfit) is not AsFast
         self.ran_in, self.reason = None, reason or "the engine does not take these arguments"
         y = by_pytorch(settings, weight.axis, *inputs)
-        if reason:
+        if reason and warns:
             self.warn_left(reason)
         return y
 
@@ -82,7 +83,7 @@ class _Convolving(Swap):
         if self.frozen and (self.precision or type(values) is nn.Parameter):
             key = options.layer, axis
             packed = self.packed([values] if gains is None else [values, gains], options.rows_of(x), key)
-            return convolve(x, packed, None, bias, options, *activations)
+            return convolve(x, packed, None, bias, options, *activations, saves_more=gains is not None)
         if axis:
             values, gains = weight.computed(), None
         return convolve(x, values, gains, bias, options, *activations)
@@ -163,7 +164,7 @@ class ConvolutionSwap(_Convolving):
         (packed, bias), self.ran_in, self.reason = self.packs_with_norm.get(
             sources, key, options.rows_of(x), self._pack_with_norm
         )
-        return convolve(x, packed, None, bias, options, before, after)
+        return convolve(x, packed, None, bias, options, before, after, saves_more=True)
 
     def _pack_with_norm(self, sources: list[Tensor], key: Any) -> Pack:
         layer, axis, given, eps, *_ = key

@@ -39,6 +39,10 @@ cdef dict PADDING_MODES = {
     "zeros": MP_PAD_ZEROS, "reflect": MP_PAD_REFLECT, "replicate": MP_PAD_REPLICATE, "circular": MP_PAD_CIRCULAR}
 
 
+class AsFast(Unfit):
+    """The engine could take a call, and would gain nothing."""
+
+
 cdef Size single_size(value, Size least) except -1:
     """A size for one axis, which PyTorch takes alone or in a sequence."""
     if type(value) in (tuple, list) and len(value) == 1:
@@ -132,14 +136,16 @@ cdef class PackedConvolution:
 
     cdef ConvolutionWeights weights
     cdef object dtype
+    cdef int precision
 
     def __cinit__(self, weight, ConvolutionOptions options not None, precision):
         cdef list copies = []
         self.dtype = options.describe(weight, &self.weights, copies)
-        cdef int status, code = PRECISIONS[precision] if self.dtype is float32 else c.MP_FULL
+        self.precision = PRECISIONS[precision] if self.dtype is float32 else c.MP_FULL
+        cdef int status
         cdef c.Threads threads = threads_for_call(False)
         with nogil:
-            status = mp_convolution_pack(&self.weights, code, &threads)
+            status = mp_convolution_pack(&self.weights, self.precision, &threads)
         check_status(status, f"to pack a {tuple(weight.shape)} weight")
 
     def __dealloc__(self):
@@ -148,23 +154,43 @@ cdef class PackedConvolution:
 
 cdef Signal signal_of(tensor, dtype, Size itemsize, list copies) except *:
     """Of a tensor (N, C, T) or (C, T), with any strides."""
-    cdef char* data = typed_address(tensor, dtype)
-    if <size_t>data % itemsize or tensor.is_neg():
+    cdef Placement placement
+    if not locate(tensor, &placement) or tensor.dtype is not dtype or not stored_bytes(tensor, &placement, itemsize):
+        raise unfit(tensor)
+    if <size_t>placement.data % itemsize or tensor.is_neg():
         copies.append(contiguous(tensor))
-        tensor, data = copies[-1], address(copies[-1])
-    cdef tuple strides = tensor.stride()
-    return Signal(data, <Size>strides[0] * itemsize, <Size>strides[-2] * itemsize, <Size>strides[-1] * itemsize)
+        return signal_of(copies[-1], dtype, itemsize, copies)
+    cdef Size last = placement.axes - 1
+    return Signal(placement.data, placement.strides[0] * itemsize, placement.strides[last - 1] * itemsize,
+                  placement.strides[last] * itemsize)
 
 
-def convolve(x, weight, gains, bias, ConvolutionOptions options not None, before=None, after=None):
+cdef need_gain(const ConvolutionDescription* layer, const ConvolutionCall* call, int precision, bint saves_more):
+    cdef c.WorthQuestion question
+    memset(&question, 0, sizeof(question))
+    question.host, question.kind, question.precision = c.MP_PYTORCH, c.MP_CONVOLUTION, precision
+    question.saves_more, question.sequences, question.rows = saves_more, call.count, call.length
+    question.inputs, question.outputs, question.taps = layer.channels, layer.units, layer.taps
+    question.stride, question.dilation, question.groups = layer.stride, layer.dilation, layer.groups
+    question.transposed = layer.transposed
+    cdef const char* reason = c.mp_reason_to_leave(&question)
+    if reason:
+        raise AsFast(reason.decode())
+
+
+def convolve(x, weight, gains, bias, ConvolutionOptions options not None, before=None, after=None,
+             bint saves_more=False):
     """`after(convolution(before(x)))`, for activations as (kind, alpha, beta).
 
     `weight` is a tensor or a PackedConvolution. With `gains`, each weight[i] is first scaled to the length gains[i].
+    `saves_more` says that PyTorch would have more to do, such as a norm that has been folded in.
     """
     cdef list copies = []
     cdef ConvolutionWeights live
     cdef ConvolutionWeights* weights = &live
+    cdef int precision = c.MP_FULL
     if type(weight) is PackedConvolution:
+        precision = (<PackedConvolution>weight).precision
         weights, dtype = &(<PackedConvolution>weight).weights, (<PackedConvolution>weight).dtype
     else:
         dtype = options.describe(weight, &live, copies)
@@ -184,6 +210,8 @@ def convolve(x, weight, gains, bias, ConvolutionOptions options not None, before
     if bias is not None:
         call.bias = dense_address(bias, dtype, itemsize, (layer.units,), copies)
     call.input_activation, call.activation = activation_of(before), activation_of(after)
+    saves_more |= gains is not None or before is not None or after is not None
+    need_gain(layer, &call, precision, saves_more or call.padding != MP_PAD_ZEROS or call.x.frame != itemsize)
     y = new_like(x, shape[:-2] + (layer.units, call.outputs))
     call.y = Signal(address(y), layer.units * call.outputs * itemsize, call.outputs * itemsize, itemsize)
     c.mp_advise_huge_pages(call.y.data, call.count * call.y.sequence)

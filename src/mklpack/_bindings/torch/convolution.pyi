@@ -4,6 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from .door import Unfit
+
+class AsFast(Unfit): ...
+
 class ConvolutionOptions:
     layer: tuple[bool, int, int, int]
     def __init__(
@@ -28,4 +32,5 @@ def convolve(
     options: ConvolutionOptions,
     before: tuple[int, float, float] | None = None,
     after: tuple[int, float, float] | None = None,
+    saves_more: bool = False,
 ) -> Tensor: ...

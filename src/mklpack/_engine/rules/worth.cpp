@@ -2,6 +2,7 @@
 //
 // It goes by sizes, never by timing, so that a model gives the same numbers on every run. For ONNX Runtime it ignores
 // the processor too: a converted file runs on others.
+#include <algorithm>
 #include <atomic>
 
 #include "_engine/engine.h"
@@ -40,10 +41,18 @@ const char* dense_in_pytorch(const WorthQuestion& q) {
 
 // ---- Convolutions ----
 
-const char* convolution_in_onnx_runtime(const WorthQuestion&) { return nullptr; }
-
-const char* convolution_in_pytorch(const WorthQuestion& q) {
-    return q.training ? "it needs a backward pass" : nullptr;
+// With one tap, a convolution is a plain product. A host runs a long one near the peak, and copies nothing for it.
+const char* convolution_in_either(const WorthQuestion& q) {
+    if (q.training) return "it needs a backward pass";
+    if (q.precision != MP_FULL || q.saves_more) return nullptr;
+    const double values = double(std::max<ptrdiff_t>(q.sequences, 1)) * double(q.rows) * double(q.inputs);
+    if (q.taps == 1 && q.stride == 1 && q.groups == 1 && q.inputs > 96) {
+        const bool few_outputs = q.outputs <= 16 && (q.rows == 0 || values >= 1 << 14);
+        if (few_outputs || q.rows >= 400) return "it has one tap, and is then as quick without mklpack";
+    }
+    // We take each sequence by itself, which tells on a few frames and few weights.
+    const bool light = weights_of(q) * double(q.taps) <= double(q.groups) * double(q.groups) * 4096;
+    return light && q.rows <= 4 && q.sequences > 1 && values > 1 << 13 ? "its many sequences are too short" : nullptr;
 }
 
 // ---- Norms, activations and pooling ----
@@ -60,7 +69,7 @@ const char* mp_reason_to_leave(const WorthQuestion* question) {
     switch (q.kind) {
         case MP_RECURRENT: return nullptr;
         case MP_DENSE: return pytorch ? dense_in_pytorch(q) : dense_in_onnx_runtime(q);
-        case MP_CONVOLUTION: return pytorch ? convolution_in_pytorch(q) : convolution_in_onnx_runtime(q);
+        case MP_CONVOLUTION: return convolution_in_either(q);
         default: return light_operator(q);
     }
 }

@@ -55,6 +55,12 @@ int toom_cook_precision(const Geometry& g, int precision) {
     return whole_numbers && g.group_channels * g.step_frames >= least_narrow_toom_cook_inputs ? MP_INT16 : MP_FULL;
 }
 
+// MKL's narrow products are slow but on Intel, and on the short sums of Toom-Cook.
+int backend_of_packs(int backend, int precision, Choice if_long) {
+    const bool suits_mkl = precision == MP_FULL || (mp_host_products_are_tuned() && if_long != Choice::toom_cook);
+    return suits_mkl ? backend : MP_NATIVE;
+}
+
 int pack(const ConvolutionWeights& weights, int precision, ConvolutionPacks& packs, const Threads* threads) {
     const Geometry g(weights.description, weights.itemsize);
     const char* values = static_cast<const char*>(weights.values);
@@ -70,10 +76,11 @@ int pack(const ConvolutionWeights& weights, int precision, ConvolutionPacks& pac
 
     ScopedTeam team(threads, mp_threads_for(packing_work * double(count)), false);
     if (precision == MP_INT8 && g.group_channels * g.taps > most_int8_inputs) precision = MP_INT16;
-    packs.windows.emplace(g, mp_backend(weights.backend, g.item, precision), values, true);
+    const int which = backend_of_packs(weights.backend, precision, if_long);
+    packs.windows.emplace(g, mp_backend(which, g.item, precision), values, true);
     const int status = packs.windows->pack(team);
     if (status || if_long != Choice::toom_cook) return status;
-    const Backend backend = mp_backend(weights.backend, g.item, toom_cook_precision(g, precision));
+    const Backend backend = mp_backend(which, g.item, toom_cook_precision(g, precision));
     return packs.toom_cook.emplace(g, backend, values, *packs.windows).pack(team);
 }
 
@@ -85,7 +92,9 @@ int run_packed(const Job& job, const ConvolutionPacks& packs, Team& team) {
     }
 }
 
-int run_live(const Job& job, const Backend& backend, const char* values, Team& team) {
+// MKL packs too slowly to do so for one call.
+int run_live(const Job& job, const char* values, Team& team) {
+    const Backend backend = mp_backend(MP_NATIVE, job.item, MP_FULL);
     switch (choose(job, job.steps, MP_FULL, true)) {
         case Choice::direct: return run_direct(job, values, team);
         case Choice::windows: return Windows(job, backend, values, job.steps > most_unpacked_steps).run_live(job, team);
@@ -143,5 +152,5 @@ int mp_convolution_forward(const ConvolutionWeights* weights, const ConvolutionC
     const Block scales = weights->gains ? scales_of(*weights, job, team) : nullptr;
     if (weights->gains && !scales) return MP_NO_MEMORY;
     job.scales = scales.get();
-    return run_live(job, backend, static_cast<const char*>(weights->values), team);
+    return run_live(job, static_cast<const char*>(weights->values), team);
 }
