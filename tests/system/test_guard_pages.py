@@ -6,12 +6,12 @@ inside the core are left to `make sanitize`.
 
 import ctypes
 import errno
-import mmap
 import os
 import sys
 
 import numpy as np
 import pytest
+from guard_pages import Guarded, libc
 from hostile import values
 from reference import CELLS, Problem, assert_all_close, named
 from support import assert_close
@@ -19,36 +19,10 @@ from support import assert_close
 import mklpack as mp
 from mklpack._bindings.numpy import engine as core
 
-libc = ctypes.CDLL(None, use_errno=True)
-libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-libc.write.argtypes = ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t
-
 # Around the ends of vectors of 2 to 16 lanes, and of panels.
 SIZES = 1, 3, 7, 16, 17, 33
 TOLERANCE = 1e-5  # MKL's last bits depend on alignment
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "float64"])
-
-
-class Guarded:
-    """Makes arrays whose end, or whose start, lies against an unreadable page."""
-
-    def __init__(self, side):
-        self.side = side
-
-    def empty(self, shape, dtype):
-        page, size = mmap.PAGESIZE, int(np.prod(shape)) * np.dtype(dtype).itemsize
-        inside = -(-size // page) * page
-        block = np.frombuffer(mmap.mmap(-1, inside + 2 * page), np.uint8)
-        block[:] = 255  # NaN, so that reading what was never written shows too
-        for start in 0, page + inside:
-            assert libc.mprotect(block.ctypes.data + start, page, 0) == 0
-        start = page + (inside - size if self.side == "end" else 0)
-        return block[start : start + size].view(dtype).reshape(shape)
-
-    def __call__(self, array, dtype=None):
-        result = self.empty(array.shape, dtype or array.dtype)
-        result[...] = array
-        return result
 
 
 @pytest.fixture(params=["end", "start"])

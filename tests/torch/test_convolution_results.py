@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from guard_pages import Guarded
 from torch.nn import functional
 
 from mklpack._bindings.numpy import engine as core
@@ -67,6 +68,7 @@ LONG = {
     **{f"{taps} taps": Layer(97, 17, taps, 131, edges=(2, 1, "zeros")) for taps in (2, 3, 4, 5, 6, 7, 9, 11)},
     "dilated": Layer(97, 70, 7, 211, dilation=3, edges=(9, 9, "reflect")),
     "strided": Layer(25, 33, 8, 403, stride=4, edges=(4, 0, "replicate")),
+    "in parts": Layer(197, 16, 5, 80),
     "grouped": Layer(25, 13, 3, 550, groups=2, edges=(1, 1, "circular")),
     "transposed": Layer(97, 19, 10, 77, stride=5, output_padding=3, edges=(7, 7, "zeros")),
     "transposed and dilated": Layer(33, 17, 3, 90, dilation=2, output_padding=1),
@@ -81,6 +83,8 @@ OTHERS = {
     "a filter": Layer(1, 1, 112, 2000, edges=(56, 56, "zeros")),
     "depthwise": Layer(1, 1, 5, 37, dilation=2, groups=35, edges=(8, 0, "zeros")),
     "depthwise and strided": Layer(1, 2, 4, 99, stride=6, dilation=4, groups=5),
+    "depthwise by twos": Layer(1, 1, 3, 66, stride=2, groups=6),
+    "depthwise, one frame": Layer(1, 1, 4, 4, groups=21),
     "few channels": Layer(16, 33, 1, 700),
     "one unit": Layer(90, 1, 7, 300, edges=(3, 3, "reflect")),
     "transposed, one frame": Layer(65, 33, 4, 1, stride=2, output_padding=0),
@@ -158,6 +162,23 @@ def test_random_layers_with_activations_and_any_strides(engine, on_threads):
         right = functional.leaky_relu(right, 0.25) if after else right
         ours = on_threads(choose([1, 1, 3]), layer.ours, precision, x, weight, bias, before, after)
         torch.testing.assert_close(ours.double(), right, rtol=0, atol=1e-5, msg=str(layer))
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("precision", ["live", "int16"])
+def test_arrays_that_touch_an_unreadable_page(engine, side, precision, monkeypatch):
+    def new_empty(_, *shape):
+        return torch.from_numpy(Guarded(side).empty(shape, "float32"))
+
+    for name, layer in LAYERS.items():
+        x, *weights = (torch.from_numpy(Guarded(side)(each.numpy())) for each in layer.make())
+        right = layer.right(x, *weights)
+        for signal in x, torch.from_numpy(Guarded(side)(x.mT.numpy())).mT:
+            with monkeypatch.context() as patch:
+                patch.setattr(torch.Tensor, "new_empty", new_empty)
+                ours = layer.ours(precision, signal, *weights)
+            assert not ours.untyped_storage().resizable(), "the result was not guarded"
+            assert error(ours, right) < TOLERANCES[precision], name
 
 
 def test_weight_norm(engine):

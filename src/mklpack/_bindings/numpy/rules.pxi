@@ -33,3 +33,7 @@ def reason_to_leave(host, kind, *, precision="float32", bint live=False, bint tr
 
 def set_host_products_are_tuned(bint tuned):
     c.mp_set_host_products_are_tuned(tuned)
+
+
+def host_products_are_tuned():
+    return c.mp_host_products_are_tuned()

@@ -1,0 +1,32 @@
+"""Arrays that touch an unreadable page."""
+
+import ctypes
+import mmap
+
+import numpy as np
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+libc.write.argtypes = ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t
+
+
+class Guarded:
+    """Makes arrays whose end, or whose start, lies against an unreadable page."""
+
+    def __init__(self, side):
+        self.side = side
+
+    def empty(self, shape, dtype):
+        page, size = mmap.PAGESIZE, int(np.prod(shape)) * np.dtype(dtype).itemsize
+        inside = -(-size // page) * page
+        block = np.frombuffer(mmap.mmap(-1, inside + 2 * page), np.uint8)
+        block[:] = 255  # NaN, so that reading what was never written shows too
+        for start in 0, page + inside:
+            assert libc.mprotect(block.ctypes.data + start, page, 0) == 0
+        start = page + (inside - size if self.side == "end" else 0)
+        return block[start : start + size].view(dtype).reshape(shape)
+
+    def __call__(self, array, dtype=None):
+        result = self.empty(array.shape, dtype or array.dtype)
+        result[...] = array
+        return result
