@@ -9,6 +9,7 @@ from support import assert_close
 
 from mklpack.onnx import accelerate
 from mklpack.onnx._protos import nested
+from mklpack.onnx._session_maker import SessionMaker
 
 RECENT = pytest.mark.skipif(
     tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32),
@@ -29,11 +30,20 @@ def plain(model, threads=1):
     return onnxruntime.InferenceSession(source, options_with(threads))
 
 
+def _load_and_remember(maker, source, options, load=SessionMaker._load):
+    load(maker, source, options)
+    maker._session.loaded_model = source
+
+
+SessionMaker._load = _load_and_remember  # a session itself names the user's model, as a plain one does
+
+
 def graph_of(session):
-    """The model that a session was made from."""
-    if session._model_bytes:
-        return onnx.load_from_string(session._model_bytes)
-    return onnx.load(session._model_path, load_external_data=False)
+    """The model that a session runs, without its large weights."""
+    source = vars(session).get("loaded_model") or session._model_bytes or session._model_path
+    if isinstance(source, bytes):
+        return onnx.load_from_string(source)
+    return onnx.load(source, load_external_data=False)
 
 
 def operators(session):

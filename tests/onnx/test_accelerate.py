@@ -1,6 +1,5 @@
 """`accelerate` on whole models: where nodes hide, the caller's options, lifetimes, and files from others."""
 
-import gc
 import json
 import os
 import tempfile
@@ -30,7 +29,7 @@ from onnx_sessions import (
 )
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
-from mklpack.onnx import _accelerate, accelerate
+from mklpack.onnx import accelerate
 
 FEEDS = {"X": floats(T, N, FEATURES)}
 WEIGHTS = random_weights("LSTM")
@@ -213,24 +212,15 @@ def test_float16_models():
     check(model, feeds, "Recurrent", tol=1e-3)
 
 
-@pytest.mark.parametrize("in_memory", [True, False])
-def test_external_data_and_set_providers(in_memory, tmp_path, temporary, monkeypatch):
-    if not in_memory:
-        monkeypatch.setattr(_accelerate, "_MOST_BYTES_IN_MEMORY", 1000)
+def test_external_data(tmp_path):
     onnx.save(wide_lstm(), tmp_path / "model.onnx", save_as_external_data=True, location="model.data")
     session = check(tmp_path / "model.onnx", FEEDS, "Recurrent")
     (tmp_path / "model.data").unlink()
-    session.set_providers(["CPUExecutionProvider"])
     assert_same_outputs(session, plain(wide_lstm()), FEEDS)
-    assert bool(list(temporary.iterdir())) != in_memory
-    del session
-    gc.collect()
-    assert not list(temporary.iterdir())
 
 
 @RECENT
-def test_external_data_in_a_folder_that_the_options_name(tmp_path, monkeypatch):
-    monkeypatch.setattr(_accelerate, "_MOST_BYTES_IN_MEMORY", 1000)
+def test_external_data_in_a_folder_that_the_options_name(tmp_path):
     onnx.save(wide_lstm(), path := tmp_path / "model.onnx", save_as_external_data=True, location="model.data")
     options = options_with()
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(tmp_path))
@@ -245,30 +235,6 @@ def test_onnx_runtimes_own_format(tmp_path):
     assert operators(accelerate(lstm(), saving)) == ["Recurrent"]
     onnxruntime.InferenceSession(lstm().SerializeToString(), saving)
     check(path, FEEDS, "Recurrent")
-
-
-def test_a_saved_graph_and_custom_operators(tmp_path):
-    """Our own library stands for the caller's, and the graph that we save for a model that needs it."""
-    options, path = options_with(), tmp_path / "saved.onnx"
-    accelerate(lstm(), options_with(optimized_model_filepath=str(path)))
-    assert [node.domain for node in onnx.load(path).graph.node] == ["ai.mklpack"]
-    options.register_custom_ops_library(_accelerate.library())
-    assert operators(accelerate(lstm(), options)) == ["Recurrent"]
-    with pytest.warns(UserWarning, match="swapped no node"):
-        assert_same_outputs(accelerate(path, options), plain(lstm()), FEEDS)
-
-
-@RECENT
-def test_options_that_choose_providers():
-    options = options_with()
-    options.add_provider("CPUExecutionProvider", {})
-    with pytest.warns(UserWarning, match="chooses execution providers"):
-        assert_same_outputs(accelerate(lstm(), options), plain(lstm()), FEEDS, 0)
-
-
-def test_without_a_place_for_temporary_files(temporary):
-    temporary.rmdir()
-    check_left(lstm(), FEEDS, "No such file")
 
 
 def test_options_are_followed_and_left_unchanged(tmp_path):
@@ -308,12 +274,10 @@ def test_weights_given_in_the_options(external):
         onnx.external_data_helper.set_external_data(model.graph.initializer[1], "absent")
         model.graph.initializer[1].ClearField("raw_data")
         options.add_external_initializers(["R"], [value])
-        with pytest.warns(UserWarning, match="swapped no node"):
-            session = accelerate(model, options)
     else:
         options.add_initializer("R", value)
-        session = accelerate(model, options)
-        assert operators(session) == ["Recurrent"]
+    session = accelerate(model, options)
+    assert operators(session) == ["Recurrent"]
     model.graph.initializer[1].CopyFrom(numpy_helper.from_array(other, "R"))
     assert_same_outputs(session, plain(model), FEEDS)
 
@@ -344,44 +308,6 @@ def test_weights_are_freed_and_no_threads_are_started():
         del session
         sizes.append(resident())
     assert min(sizes[-4:]) - max(sizes[:4]) < 16e6
-
-
-def test_a_saved_graph_with_any_attribute_or_weight_changed_never_crashes():
-    """`optimized_model_filepath` saves our nodes, so the operators may meet a graph that we did not write."""
-    stored = WEIGHTS | {"F": floats(130, H, 40), "M": floats(130, 130)}
-    nodes = [
-        CELL,
-        make_node("Transpose", ["Y_h"], ["turned"], perm=[0, 2, 1]),
-        make_node("Conv", ["turned", "F"], ["filtered"], pads=[20, 20]),
-        make_node("Transpose", ["filtered"], ["rows"], perm=[0, 2, 1]),
-        make_node("MatMul", ["rows", "M"], ["product"]),
-        make_node("Tanh", ["product"], ["Z"]),
-    ]
-    saved = graph_of(check(model_of(nodes, stored, FEEDS), FEEDS, "Convolution"))
-    saved.graph.ClearField("value_info")
-    options = options_with(graph_optimization_level=onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL)
-    options.register_custom_ops_library(_accelerate.library())
-    outcomes = set()
-
-    def attempt():
-        try:
-            onnxruntime.InferenceSession(saved.SerializeToString(), options).run(None, FEEDS)
-            outcomes.add("ran")
-        except Exception as error:
-            outcomes.add("refused" if "ONNXRuntimeError" in str(error) else repr(error))
-
-    odd = {"i": [-1, 0, 1, 3, 2**40], "f": [np.nan, -1], "s": [b"gru", b"x" * 99]}
-    for node in [node for node in saved.graph.node if node.domain == "ai.mklpack"]:
-        for attribute in node.attribute:
-            field = {attribute.INT: "i", attribute.FLOAT: "f", attribute.STRING: "s"}[attribute.type]
-            for value in [*odd[field], getattr(attribute, field)]:
-                setattr(attribute, field, value)
-                attempt()
-        for position, name in enumerate(node.input):
-            for other in ["", *stored, name]:
-                node.input[position] = other
-                attempt()
-    assert outcomes == {"ran", "refused"}
 
 
 class Tagger(torch.nn.Module):

@@ -21,7 +21,7 @@ import onnxruntime
 from mklpack._base.arrays import Array
 from mklpack.bench.worker import time_calls, wait_until_idle
 from mklpack.onnx import accelerate
-from mklpack.onnx._accelerate import optimized
+from mklpack.onnx._optimizer import optimize
 from mklpack.onnx._outcome import Outcome
 from mklpack.onnx._protos import nested, subgraphs
 from mklpack.onnx._rewrite import rewrite
@@ -95,7 +95,7 @@ def survey(path: Path, feed: Feed, backend: str, precision: str) -> tuple[Outcom
     """The nodes that we take, and their share of the time that ONNX Runtime's profiler sees on one thread."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        model = optimized(str(path), None, folder)
+        model = ir.to_proto(optimize(str(path), options_for(1)).model())
         nodes = list(nested(model.graph.node))
         for number, node in enumerate(nodes):
             node.name = f"node{number}"

@@ -1,10 +1,23 @@
-"""Speed up an ONNX model inside ONNX Runtime, or take its recurrent layers out."""
+"""Speed up an ONNX model inside ONNX Runtime, write it as a file to ship, or take its layers out."""
+
+from typing import TYPE_CHECKING, Any
 
 from .._base.extras import require
+from ._library import library_path
 
-require("onnx", extra="onnx")
+__all__ = ["accelerate", "accelerating", "convert", "library_path", "load_layers", "load_states"]
 
-from ._accelerate import accelerate  # noqa: E402
-from ._layers import load_layers, load_states  # noqa: E402
+# Running a converted file takes `library_path` alone, so that works without the packages that the rest need.
+try:
+    from ._layers import load_layers, load_states  # isort: skip
+    from ._accelerate import accelerate, accelerating
+    from ._convert import convert
+except ModuleNotFoundError as error:
+    _missing_package = str(error.name)
 
-__all__ = ["accelerate", "load_layers", "load_states"]
+    if not TYPE_CHECKING:
+
+        def __getattr__(name: str) -> Any:
+            if name in __all__:
+                require(_missing_package, extra="onnx")
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,195 +1,166 @@
-"""Makes a session in which our operators stand in for some of a model's nodes.
+"""`accelerate` and `accelerating`: ONNX Runtime's own sessions, with our operators in place of some nodes.
 
-ONNX Runtime optimises the model first. That folds the weights into constants, inlines functions and makes
-its own fusions, so what is rewritten is the graph that it would have run.
+An InferenceSession keeps its arguments, and makes the object that runs the model in one method, which
+`set_providers` calls again. An accelerated session has that method replaced, and is otherwise as any other.
 """
 
 from __future__ import annotations
 
-import os
-import shutil
-import tempfile
-import uuid
+import contextlib
+import functools
+import sys
+import threading
 import warnings
 import weakref
-from importlib.util import find_spec
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
-import onnx
-import onnx_ir as ir
+from onnxruntime import SessionOptions
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
-from .._base import backends, checks, system
-from .._base.extras import require
-from ._protos import nested, subgraphs
-from ._rewrite import rewrite
+from .._base import backends
+from ._arguments import Model, Precision, checked_precision, source_of
+from ._outcome import Outcome
+from ._overlapping import Overlapping
+from ._session_maker import BadPlan, Request, SessionMaker
 
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession, SessionOptions
-
-_CPU = ["CPUExecutionProvider"]
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-_MOST_THREADS = 256  # TEAM_MOST_THREADS
-# A session keeps its model, to load it again in set_providers. Larger weights wait on disk.
-_MOST_BYTES_IN_MEMORY = 2**27
+_OWN_PACKAGES = "mklpack.onnx.", "onnxruntime.", "contextlib"
 
 
 def accelerate(
-    path_or_model: str | os.PathLike[str] | onnx.ModelProto | bytes,
+    path_or_model: Model | None = None,
     sess_options: SessionOptions | None = None,
+    providers: Sequence[str | tuple[str, dict[Any, Any]]] | None = None,
+    provider_options: Sequence[dict[Any, Any]] | None = None,
     *,
-    precision: str | None = None,
+    precision: Precision | None = None,
+    **kwargs: Any,
 ) -> InferenceSession:
     """Return an `onnxruntime.InferenceSession` in which mklpack runs the nodes that it is faster at.
 
-    Those are RNN, LSTM and GRU, and some MatMul, Gemm and one-axis Conv, with constant weights. `precision`
-    is "int16", "bfloat16" or "int8" for those nodes, or None for float32. The session has the model's own
-    inputs and outputs, and neither argument is changed. If no node can be swapped, a warning says why.
+    No argument is changed. If no node can be swapped, the session is a plain one, and a warning says why.
+
+    Parameters
+    ----------
+    path_or_model
+        A path, an `onnx.ModelProto` or its bytes. It may also be given as `path_or_bytes`.
+    sess_options, providers, provider_options, **kwargs
+        As for `InferenceSession`. Nodes that another provider than the CPU's would run are left to it.
+    precision
+        "int16", "bfloat16" or "int8" for our nodes, a plan from `tune`, or None for float32.
     """
-    runtime = require("onnxruntime", extra="onnx")
-    source = _source(path_or_model)
-    if not isinstance(sess_options, runtime.SessionOptions | None):
-        raise TypeError(
-            f"sess_options must be an onnxruntime.SessionOptions, got {type(sess_options).__name__}"
-        )
-    if precision is not None:
-        precision = checks.choice("precision", precision, ("float32", *backends.PRECISIONS))
-    settings = Settings(backends.get_backend(), precision or "float32", _threads(sess_options))
-
-    try:
-        return _swapped_session(source, sess_options, settings)
-    except Exception as error:  # ONNX Runtime's exceptions have no base class of their own
-        reason = str(error)
-    session = runtime.InferenceSession(source, sess_options)  # if the model is at fault, this says so
-    warnings.warn(f"accelerate swapped no node, so ONNX Runtime runs the whole model: {reason}", stacklevel=2)
+    if path_or_model is None and "path_or_bytes" in kwargs:
+        path_or_model = kwargs.pop("path_or_bytes")
+    source = source_of(path_or_model)
+    if not isinstance(sess_options, SessionOptions | None):
+        kind = type(sess_options).__name__
+        raise TypeError(f"sess_options must be an onnxruntime.SessionOptions, got {kind}")
+    session = InferenceSession.__new__(InferenceSession)
+    with _Accelerator(session, checked_precision(precision), says_why_none=True), not_accelerating():
+        session.__init__(source, sess_options, providers, provider_options, **kwargs)
     return session
 
 
-def _source(path_or_model: Any) -> str | bytes:
-    if isinstance(path_or_model, onnx.ModelProto):
-        return bytes(path_or_model.SerializeToString())
-    if isinstance(path_or_model, bytes):
-        return path_or_model
-    if isinstance(path_or_model, (str, os.PathLike)):
-        return os.fsdecode(path_or_model)
-    raise TypeError(f"path_or_model must be a path or an onnx.ModelProto, got {type(path_or_model).__name__}")
+@contextlib.contextmanager
+def accelerating(precision: Precision | None = None) -> Iterator[None]:
+    """Accelerate each `InferenceSession` that this thread makes in a `with` block, in any library.
+
+    The sessions stay accelerated after the block. Blocks may nest: the innermost one counts.
+
+    Parameters
+    ----------
+    precision
+        As for `accelerate`.
+    """
+    with _entering(_Block(checked_precision(precision), threading.get_ident())), _replacing_the_constructor:
+        yield
 
 
-def _threads(options: SessionOptions | None) -> int:
-    """Return the size of a session's pool, which an operator cannot ask for. The default is one a core."""
-    chosen = options.intra_op_num_threads if options else 0
-    return min(chosen if chosen > 0 else system.count_cores(), _MOST_THREADS)
+def not_accelerating() -> contextlib.AbstractContextManager[None]:
+    """For a block whose sessions are plain ones, even inside `accelerating`."""
+    return _entering(None)
 
 
-def _swapped_session(
-    source: str | bytes, given: SessionOptions | None, settings: Settings
-) -> InferenceSession:
-    import onnxruntime
+def outcome_of(session: InferenceSession) -> Outcome | None:
+    """Return what became of a session's nodes, or None if its model was not rewritten."""
+    accelerator = vars(session).get("_create_inference_session")
+    return accelerator.outcome if isinstance(accelerator, _Accelerator) else None
 
-    if hasattr(given, "has_providers") and given.has_providers():  # type: ignore[union-attr]
-        raise ValueError("sess_options chooses execution providers")
-    folder = Path(tempfile.mkdtemp(prefix="mklpack-"))
-    remove = weakref.finalize(keeper := _Keeper(given), _remove, folder, os.getpid())
+
+class _Accelerator:
+    """Stands for one session's `_create_inference_session`. Its constructor is called in a `with` block."""
+
+    def __init__(self, session: InferenceSession, precision: Precision, *, says_why_none: bool) -> None:
+        self.outcome: Outcome | None = None
+        self._session = weakref.ref(session)  # a cycle would put off freeing its weights
+        self._precision, self._backend, self._says_why_none = precision, backends.get_backend(), says_why_none
+        session._create_inference_session = self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, BadPlan):
+            raise error.args[0] from None
+
+    def __call__(self, providers: Any, provider_options: Any, disabled_optimizers: Any = None) -> None:
+        request = Request(self._precision, self._backend, providers, provider_options, disabled_optimizers)
+        result = SessionMaker(self._session(), request).make()
+        self.outcome = result.outcome
+        if result.warning and (self._says_why_none or not result.is_expected):
+            warnings.warn(result.warning, stacklevel=_callers_level())
+
+
+def _callers_level() -> int:
+    """Return the `stacklevel` of the code that asked for a session."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OWN_PACKAGES):
+        level, frame = level + 1, frame.f_back
+    return level
+
+
+class _Block(NamedTuple):
+    precision: Precision
+    thread: int  # a thread that is started in a block may inherit its context
+
+
+_innermost_block: ContextVar[_Block | None] = ContextVar("accelerating", default=None)
+
+
+@contextlib.contextmanager
+def _entering(block: _Block | None) -> Iterator[None]:
+    token = _innermost_block.set(block)
     try:
-        model = _rewritten(optimized(source, given, folder), folder, settings)
-        in_memory = sum(file.stat().st_size for file in folder.iterdir()) <= _MOST_BYTES_IN_MEMORY
-        options = _copy(given)
-        options.register_custom_ops_library(library())
-        if in_memory:
-            onnx.load_external_data_for_model(model, str(folder))
-            remove()
-        else:
-            (folder / "swapped.onnx").write_bytes(model.SerializeToString())
-            options.add_session_config_entry(_DATA_FOLDER, str(folder))
-        swapped = model.SerializeToString() if in_memory else folder / "swapped.onnx"
-        session = onnxruntime.InferenceSession(swapped, options, _CPU)
-    except BaseException:
-        remove()
-        raise
-    session._mklpack_keeper = keeper
-    return session
+        yield
+    finally:
+        _innermost_block.reset(token)
 
 
-class Settings(NamedTuple):
-    backend: str
-    precision: str
-    threads: int
+def _accelerating_constructor(plain: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(plain)
+    def constructor(session: InferenceSession, /, *args: Any, **kwargs: Any) -> None:
+        block = _innermost_block.get()
+        if block is None or block.thread != threading.get_ident():
+            return plain(session, *args, **kwargs)
+        # A library may make several sessions, and its user cannot help those that have nothing for us.
+        with _Accelerator(session, block.precision, says_why_none=False), not_accelerating():
+            return plain(session, *args, **kwargs)
+
+    return constructor
 
 
-def _rewritten(optimized: onnx.ModelProto, folder: Path, settings: Settings) -> onnx.ModelProto:
-    model = ir.from_proto(optimized)
-    ir.external_data.set_base_dir(model.graph, folder)
-    outcome = rewrite(model, settings.precision)
-    if not outcome.taken:
-        raise ValueError("; ".join([outcome.why_none(), *outcome.faults]))
-    keys: dict[Any, str] = {}
-    for node in outcome.nodes:
-        weights = tuple(value for value in node.inputs if value and value.const_value is not None)
-        key = keys.setdefault((weights, str(node.attributes)), uuid.uuid4().hex)
-        node.attributes.add(ir.AttrString("weights", key))
-        node.attributes.add(ir.AttrInt64("backend", backends.CODES[settings.backend]))
-        node.attributes.add(ir.AttrInt64("threads", settings.threads))
-    return ir.to_proto(model)
+class _Constructor:
+    """The class's own method is replaced, so it does not matter how a library imported or extended it."""
+
+    def replace(self) -> None:
+        self._plain = InferenceSession.__init__
+        self._ours = InferenceSession.__init__ = _accelerating_constructor(self._plain)
+
+    def restore(self) -> None:
+        if InferenceSession.__init__ is self._ours:  # else other code has since put its own around ours
+            InferenceSession.__init__ = self._plain
 
 
-class _Keeper:
-    """Lives as long as a session. The caller's options own tensors that their copy only points to."""
-
-    def __init__(self, options: SessionOptions | None) -> None:
-        self.options = options
-
-
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # not in a forked child
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def library() -> str:
-    """Return the path of the operators' shared library."""
-    spec = find_spec("mklpack._engine.onnx_operators")
-    assert spec and spec.origin
-    return spec.origin
-
-
-def optimized(source: str | bytes, given: SessionOptions | None, folder: Path) -> onnx.ModelProto:
-    """Return the model as ONNX Runtime runs it. Its large tensors stay in `folder`, as external data."""
-    import onnxruntime
-
-    options = _copy(given)
-    # The levels above this one choose layouts for the processor. The final session still applies them.
-    extended = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.graph_optimization_level = min(options.graph_optimization_level, extended, key=int)
-    options.optimized_model_filepath = str(folder / "optimized.onnx")
-    options.enable_profiling = False
-    options.log_severity_level = 4  # the final session logs it all again
-    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-    options.add_session_config_entry("session.save_model_format", "ONNX")
-    options.add_session_config_entry("session.disable_prepacking", "1")
-    onnxruntime.InferenceSession(source, options, _CPU)
-    model = onnx.load(folder / "optimized.onnx", load_external_data=False)
-    for graph in [graph for node in nested(model.graph.node) for graph in subgraphs(node)]:
-        _drop_repeated_initializers(graph)
-    return model
-
-
-def _drop_repeated_initializers(graph: onnx.GraphProto) -> None:
-    """ONNX Runtime 1.23 and some others save those of a subgraph twice, and then refuse their own file."""
-    last = {tensor.name: index for index, tensor in enumerate(graph.initializer)}
-    for index in sorted(set(range(len(graph.initializer))).difference(last.values()), reverse=True):
-        del graph.initializer[index]
-
-
-def _copy(options: SessionOptions | None) -> SessionOptions:
-    """Options cannot be copied, nor their entries listed. But a session hands out copies of its own."""
-    import onnxruntime
-    from onnxruntime.capi.onnxruntime_pybind11_state import InferenceSession as Uninitialized
-
-    if options is None:
-        return onnxruntime.SessionOptions()
-    empty = onnx.helper.make_model(
-        onnx.GraphProto(name="empty"), ir_version=7, opset_imports=[onnx.helper.make_opsetid("", 13)]
-    )
-    session = Uninitialized(options, empty.SerializeToString(), False, False)
-    if options.enable_profiling:
-        Path(session.end_profiling()).unlink(missing_ok=True)
-    return session.session_options
+_constructor = _Constructor()
+_replacing_the_constructor = Overlapping(_constructor.replace, _constructor.restore)

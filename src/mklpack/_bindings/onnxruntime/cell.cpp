@@ -1,6 +1,5 @@
 // One step of an LSTM or a GRU, in place of the two products and the dozen small nodes of an unrolled cell.
 #include "_bindings/onnxruntime/layer.h"
-#include "_bindings/onnxruntime/shared_weights.h"
 #include "_bindings/onnxruntime/transpose.h"
 
 namespace operators {
@@ -11,28 +10,27 @@ enum { X, H, C, WEIGHTS, BIASES = WEIGHTS + 2 };
 
 class CellKernel : public Kernel {
 public:
-    explicit CellKernel(const Attributes& attributes)
-        : options_(attributes),
-          transposed_{attributes.flag("input_transposed"), attributes.flag("hidden_transposed")},
-          weights_(attributes) {
-        for (Size gate = 0; gate < options_.kind.gates; ++gate)
-            places_.push_back(attributes.integer(("gate_" + std::to_string(gate)).c_str(), 0, options_.kind.gates - 1));
+    explicit CellKernel(const Node& node)
+        : options_(node),
+          transposed_{node.flag("input_transposed"), node.flag("hidden_transposed")} {
+        places_ = read_places(node, "gate", options_.kind.gates);
         options_.design.bias = true;
         options_.design.gate.kind = ACT_SIGMOID;
         options_.design.candidate.kind = options_.design.output.kind = ACT_TANH;
+        layer_ = node.shared<Layer>([&] { return pack(node); });
     }
 
     void compute(const Call& call) const override {
-        const Layer& layer = weights_.get([&] { return pack(call); });
-        if (layer.directions != 1) throw Error{ort::invalid_argument, "its weights are those of another node"};
-        const Tensor operands[] = {call.input(X), call.input(H), call.input(C)};
+        const Layer& layer = *layer_;
+        Tensor operands[] = {call.input(X), call.input(H), call.input(C)};
         Size count = 1;
         Rows rows[3] = {};
         // A single row is broadcast, as it was by the nodes' sums and products.
         for (Size i = X; i <= layer.states; ++i) {
-            const Tensor& operand = operands[i];
+            Tensor& operand = operands[i];
             if (!operand.present) continue;
             const Size width = i == X ? layer.inputs : layer.hidden;
+            if (operand.dims.size() == 1) operand.dims.insert(operand.dims.begin(), 1);
             operand.need_axes(2, ort::fail);
             const Size given = operand.dims[0];
             operand.need_shape({given, width});
@@ -53,12 +51,12 @@ public:
     }
 
 private:
-    std::unique_ptr<Layer> pack(const Call& call) const {
+    std::unique_ptr<Layer> pack(const Node& node) const {
         LayerOptions options = options_;
         const Size rows = options.rows(), hidden = options.design.hidden;
         Parameters parameters;
         for (const size_t side : {0, 1}) {
-            const Tensor weights = call.input(WEIGHTS + side);
+            const Tensor weights = node.weights(WEIGHTS + side);
             const bool by_row = transposed_[side];
             weights.need_axes(2);
             const Size k = side ? hidden : options.design.inputs = weights.dims[by_row];
@@ -69,17 +67,17 @@ private:
             parameters.add(by_row ? weights.floats() : turned.data(), places_, hidden * k);
         }
         for (const size_t side : {0, 1}) {
-            const Tensor bias = call.input(BIASES + side);
+            const Tensor bias = node.weights(BIASES + side);
             if (bias.size() != rows) bias.need_shape({rows});
             parameters.add(bias.floats(), places_, hidden);
         }
-        return std::make_unique<Layer>(options, parameters, call.threads());
+        return std::make_unique<Layer>(options, parameters, node.threads());
     }
 
     LayerOptions options_;
     const bool transposed_[2];
     std::vector<Size> places_;
-    const SharedWeights<Layer> weights_;
+    std::shared_ptr<const Layer> layer_;
 };
 
 }  // namespace cell_node
@@ -88,8 +86,8 @@ const Operator cell{"Cell",
                     {{"X", ort::float32, ort::required},
                      {"H", ort::float32, ort::required},
                      {"C", ort::float32, ort::optional},
-                     {"W", ort::float32, ort::required},
-                     {"R", ort::float32, ort::required},
+                     {"W", ort::any_type, ort::required},
+                     {"R", ort::any_type, ort::required},
                      {"W_bias", ort::float32, ort::optional},
                      {"R_bias", ort::float32, ort::optional}},
                     2,

@@ -1,197 +1,164 @@
-// Conv along one axis, as a product: each output position of each sequence is a row, which holds its window of X.
+// Conv and ConvTranspose along one axis, with the nodes around them:
 //
-// X is (N, channels, length) and Y is (N, units, outputs). A task takes a run of rows through all three stages while
-// they are in cache: gather the windows, multiply, and turn the results into Y's layout.
-#include "_bindings/onnxruntime/packed_matrix.h"
-#include "_bindings/onnxruntime/shared_weights.h"
-#include "_bindings/onnxruntime/transpose.h"
+//     Y = activation(scale * (convolution(pad(input_activation(X))) + B + Z))
+//
+// X is (N, channels, length), and W is as ONNX has it. Z usually has the convolution's shape, but may broadcast.
+#include "_bindings/onnxruntime/host.h"
+#include "_bindings/onnxruntime/node.h"
 
 namespace operators {
 namespace convolution_node {
 
-enum { X, W, B };
+enum { X, W, B, Z };
 enum Padding { EXPLICIT, SAME_UPPER, SAME_LOWER };
 
-constexpr Size most_task_rows = 96, least_task_rows = 12, most_lanes = 16, longest_step = 1 << 24;
+// A file stores these numbers as pad_mode.
+static_assert(MP_PAD_ZEROS == 0 && MP_PAD_REFLECT == 1 && MP_PAD_REPLICATE == 2);
 
-// The matrix has a row for each tap and channel, in that order.
-struct Filters {
-    Filters(Backend backend, const float* by_tap, Size units, Size channels, Size taps, const Threads* threads)
-        : channels(channels), taps(taps), matrix(backend, by_tap, taps * channels, units, threads) {}
+constexpr Size longest_step = 1 << 24;
 
-    const Size channels, taps;
-    const PackedMatrix matrix;
+struct Filters : ConvolutionWeights {
+    explicit Filters(const Node& node) : ConvolutionWeights{} {
+        const Tensor w = node.weights(W);
+        w.need_axes(3);
+        const Size groups = node.integer("groups", 1, longest_step), all = w.dims[0], grouped = times(w.dims[1], groups);
+        if (w.size() == 0 || all % groups)
+            throw Error{ort::invalid_argument, "W does not suit " + std::to_string(groups) + " groups: " + text(w.dims)};
+        const bool transposed = node.flag("transposed");
+        description = {transposed ? all : grouped,
+                       transposed ? grouped : all,
+                       w.dims[2],
+                       node.integer("stride", 1, longest_step),
+                       node.integer("dilation", 1, longest_step),
+                       groups,
+                       transposed};
+        backend = int(current_host().backend);
+        itemsize = item;
+        values = w.data;
+        const int precision = int(node.integer("precision", 0, MP_PRECISIONS - 1));
+        need_memory(mp_convolution_pack(this, precision, node.threads()) == MP_OK);
+    }
+
+    Filters(const Filters&) = delete;
+    ~Filters() { mp_convolution_free(this); }
 };
 
-// One call.
-struct Job {
-    const Filters& filters;
-    const float *x, *bias;
-    float* y;
-    Activation activation;
-    Size length, outputs, stride, dilation, padding;
-    Size rows, task_rows = 0;
-    const Threads* product_threads = nullptr;
-    float* scratch = nullptr;
-    std::atomic<bool> out_of_memory{false};
+Signal signal_of(const float* data, const Dims& dims) {
+    return {bytes(data), dims[1] * dims[2] * item, dims[2] * item, item};
+}
 
-    // Taps that are neighbours in X, and so are gathered together.
-    Size run() const { return dilation == 1 ? filters.taps : 1; }
-    Size window_stride() const { return stride_for(filters.matrix.k * item) / item; }
-    Size result_stride() const { return stride_for(filters.matrix.units * item) / item; }
-    Size window_values() const { return times(task_rows, window_stride()); }
-    Size result_values() const { return times(task_rows, result_stride()); }
-    Size staged_values() const {
-        const Size positions = times(std::min(task_rows, outputs) - 1, stride) + run();
-        return round_up(times(positions, filters.channels), line_bytes / item);
+// The shape that two broadcast to.
+Dims broadcast(Dims a, Dims b) {
+    if (a.size() < b.size()) a.swap(b);
+    Dims both = a;
+    for (size_t axis = 0, offset = a.size() - b.size(); axis < b.size(); ++axis) {
+        int64_t& size = both[offset + axis];
+        if (size == 1) size = b[axis];
+        if (b[axis] != size && b[axis] != 1)
+            throw Error{ort::fail, "cannot add arrays of shapes " + text(a) + " and " + text(b)};
     }
-    Size thread_values() const { return window_values() + result_values() + staged_values(); }
+    return both;
+}
 
-    // Calls part(sequence, its first output, count, rows so far) for each sequence that has some of these rows.
-    template <class Part>
-    void each_sequence(Size first, Size count, Part part) const {
-        Size sequence = first / outputs, output = first % outputs;
-        for (Size done = 0; done < count; ++sequence, output = 0) {
-            const Size some = std::min(count - done, outputs - output);
-            part(sequence, output, some, done);
-            done += some;
-        }
+// Where value `index` of an array of shape `whole` lies in one that broadcasts to it.
+Size place_in(const Dims& part, const Dims& whole, Size index) {
+    Size place = 0, stride = 1;
+    for (size_t i = 1; i <= part.size(); ++i) {
+        const Size size = part[part.size() - i], whole_size = whole[whole.size() - i];
+        place += size == 1 ? 0 : index % whole_size * stride;
+        index /= whole_size, stride *= size;
     }
-
-    // Writes the channels of `count` positions, which are zero outside the sequence.
-    void read_positions(Size sequence, Size first, Size count, float* to, Size to_stride) const {
-        const Size channels = filters.channels;
-        const Size begin = std::clamp(-first, Size(0), count), end = std::clamp(length - first, begin, count);
-        for (Size i = 0; i < begin; ++i) std::fill_n(to + i * to_stride, channels, 0.f);
-        for (Size i = end; i < count; ++i) std::fill_n(to + i * to_stride, channels, 0.f);
-        if (begin == end) return;
-        const float* from = x + sequence * channels * length + first + begin;
-        transpose(filters.matrix.kernels, from, length, channels, end - begin, to + begin * to_stride, to_stride);
-    }
-
-    void gather(Size sequence, Size output, Size count, float* windows, float* staged) const {
-        const Size channels = filters.channels, apart = window_stride();
-        for (Size tap = 0; tap < filters.taps; tap += run(), windows += run() * channels) {
-            const Size first = output * stride - padding + tap * dilation;
-            if (count == 1) {
-                read_positions(sequence, first, run(), windows, channels);
-            } else if (run() == 1 && stride == 1) {
-                read_positions(sequence, first, count, windows, apart);
-            } else {
-                read_positions(sequence, first, (count - 1) * stride + run(), staged, channels);
-                for (Size i = 0; i < count; ++i)
-                    std::copy_n(staged + i * stride * channels, run() * channels, windows + i * apart);
-            }
-        }
-    }
-
-    void task(Size index, int thread) {
-        const PackedMatrix& matrix = filters.matrix;
-        const Size first = index * task_rows, count = std::min(task_rows, rows - first), units = matrix.units;
-        float* windows = scratch + thread * thread_values();
-        float *results = windows + window_values(), *staged = results + result_values();
-
-        each_sequence(first, count, [&](Size sequence, Size output, Size some, Size done) {
-            gather(sequence, output, some, windows + done * window_stride(), staged);
-        });
-        // With one output for each sequence, the two layouts are the same.
-        const Rows products = outputs == 1 ? rows_of(y + first * units, units) : rows_of(results, result_stride());
-        const Rows gathered = rows_of(windows, window_stride());
-        if (!matrix.multiply(count, gathered, products, false, bias, activation, false, product_threads))
-            out_of_memory = true;
-        if (outputs == 1) return;
-        each_sequence(first, count, [&](Size sequence, Size output, Size some, Size done) {
-            transpose(matrix.kernels, results + done * result_stride(), result_stride(), some, units,
-                      y + sequence * units * outputs + output, outputs);
-        });
-    }
-};
-
-void run(Job& job, const Threads* threads) {
-    const PackedMatrix& matrix = job.filters.matrix;
-    const double work = double(job.rows) * double(matrix.k) * double(matrix.units);
-    const int worthwhile = threads_for_product(threads, work);
-    const Size sharers = std::min<Size>(std::clamp(worthwhile, 1, threads->count), divide_up(job.rows, least_task_rows));
-    job.task_rows = divide_up(job.rows, divide_up(job.rows, most_task_rows * sharers) * sharers);
-    // Whole squares are the quickest to transpose.
-    if (job.task_rows > 2 * most_lanes) job.task_rows = round_up(job.task_rows, most_lanes);
-    const Size tasks = divide_up(job.rows, job.task_rows);
-    need_memory(tasks < TEAM_MOST_TASKS);
-
-    // Rows too few to share out leave the threads to the product, which shares out its columns.
-    const Threads alone{1, nullptr, nullptr};
-    job.product_threads = tasks == 1 ? threads : &alone;
-    const Block scratch = new_block(sharers, times(job.thread_values(), item));
-    need_memory(scratch != nullptr);
-    job.scratch = reinterpret_cast<float*>(scratch.get());
-
-    ScopedTeam team(threads, int(sharers), false, work);
-    run_tasks(team, tasks, [&](Size index, int thread) { job.task(index, thread); });
-    need_memory(!job.out_of_memory);
+    return place;
 }
 
 class ConvolutionKernel : public Kernel {
 public:
-    explicit ConvolutionKernel(const Attributes& attributes)
-        : backend_(attributes.backend("precision")),
-          activation_(attributes.activation("activation")),
-          stride_(attributes.integer("stride", 1, longest_step)),
-          dilation_(attributes.integer("dilation", 1, longest_step)),
-          before_(attributes.integer("pad_before", 0, longest_step)),
-          after_(attributes.integer("pad_after", 0, longest_step)),
-          padding_(attributes.integer("padding", EXPLICIT, SAME_LOWER)),
-          weights_(attributes) {}
+    explicit ConvolutionKernel(const Node& node)
+        : filters_(node.shared<Filters>([&] { return std::make_unique<Filters>(node); })),
+          backend_(node.backend("precision")),
+          before_(node.integer("pad_before", 0, longest_step)),
+          after_(node.integer("pad_after", 0, longest_step)),
+          output_padding_(node.integer("output_padding", 0, is_transposed() ? longest_step : 0)),
+          padding_(node.integer("padding", EXPLICIT, is_transposed() ? EXPLICIT : SAME_LOWER)) {
+        options_.padding = int(node.integer("pad_mode", MP_PAD_ZEROS, is_transposed() ? MP_PAD_ZEROS : MP_PAD_REPLICATE));
+        options_.scale = node.real("scale");
+        options_.input_activation = node.activation("input_activation");
+        options_.activation = node.activation("activation");
+    }
 
     void compute(const Call& call) const override {
-        const Filters& filters = weights_.get([&] { return pack(call); });
-        const Tensor x = call.input(X), bias = call.input(B);
+        const ConvolutionDescription& layer = filters_->description;
+        const Tensor x = call.input(X), bias = call.input(B), z = call.input(Z);
         x.need_axes(3, ort::fail);
-        x.need_shape({x.dims[0], filters.channels, x.dims[2]}, ort::fail);
-        bias.need_shape({filters.matrix.units}, ort::fail);
+        x.need_shape({x.dims[0], layer.channels, x.dims[2]}, ort::fail);
+        bias.need_shape({layer.units}, ort::fail);
 
-        const Size count = x.dims[0], length = times(x.dims[2], 1), reach = times(filters.taps - 1, dilation_) + 1;
-        Size before = before_, after = after_;
-        if (padding_ != EXPLICIT) {
-            const Size total = std::max<Size>(0, (divide_up(length, stride_) - 1) * stride_ + reach - length);
-            before = (total + (padding_ == SAME_LOWER)) / 2;
-            after = total - before;
-        }
-        if (length + before + after < reach) {
-            throw Error{ort::invalid_argument,
-                        "X is shorter than the kernel's " + std::to_string(reach) + " steps: " + text(x.dims)};
-        }
-
-        const Size outputs = (length + before + after - reach) / stride_ + 1;
-        float* y = call.output(0, {count, filters.matrix.units, outputs});
-        if (!y || count == 0) return;
-        Job job{filters, x.floats(), bias.floats(), y, activation_, length, outputs, stride_, dilation_, before,
-                times(count, outputs)};
-        run(job, call.threads());
+        ConvolutionCall sums = sized_for(x);
+        sums.x = signal_of(x.floats(), x.dims);
+        sums.bias = bias.data;
+        const Dims dims{sums.count, layer.units, sums.outputs};
+        if (z.present && z.dims != dims) return add_by_broadcasting(call, sums, dims, z);
+        sums.y = signal_of(call.output(0, dims), dims);
+        sums.addend = signal_of(z.floats(), dims);
+        if (sums.y.data) need_memory(mp_convolution_forward(filters_.get(), &sums, call.threads()) == MP_OK);
     }
 
 private:
-    std::unique_ptr<Filters> pack(const Call& call) const {
-        const Tensor w = call.input(W);
-        w.need_axes(3);
-        const Size units = w.dims[0], channels = w.dims[1], taps = w.dims[2], k = times(channels, taps);
-        std::vector<float> by_tap(size_t(w.size()));
-        for (Size start = 0; start < w.size(); start += k)
-            transpose(*backend_.kernels, w.floats() + start, taps, channels, taps, by_tap.data() + start, channels);
-        return std::make_unique<Filters>(backend_, by_tap.data(), units, channels, taps, call.threads());
+    bool is_transposed() const { return filters_->description.transposed; }
+
+    ConvolutionCall sized_for(const Tensor& x) const {
+        const ConvolutionDescription& layer = filters_->description;
+        const Size length = x.dims[2], reach = times(layer.taps - 1, layer.dilation) + 1;
+        times(length, layer.stride);
+        Size before = before_, after = after_ - output_padding_;
+        if (padding_ != EXPLICIT) {
+            const Size total = std::max<Size>(0, (divide_up(length, layer.stride) - 1) * layer.stride + reach - length);
+            before = (total + (padding_ == SAME_LOWER)) / 2;
+            after = total - before;
+        }
+        ConvolutionCall sums = options_;
+        sums.count = x.dims[0], sums.length = length, sums.before = before;
+        sums.outputs = mp_convolution_outputs(&layer, length, before, after);
+        if (sums.outputs < 1)
+            throw Error{ort::invalid_argument, "X is too short to give an output: " + text(x.dims)};
+        const bool needs_frames = is_transposed() || sums.padding != MP_PAD_ZEROS;
+        if (needs_frames && length <= (sums.padding == MP_PAD_REFLECT ? std::max(before, after) : 0))
+            throw Error{ort::fail, "X is too short for its padding: " + text(x.dims)};
+        return sums;
     }
 
+    void add_by_broadcasting(const Call& call, ConvolutionCall sums, const Dims& dims, const Tensor& z) const {
+        const Dims whole = broadcast(dims, z.dims);
+        float* y = call.output(0, whole);
+        Size count = 1;
+        for (const Size size : whole) count = times(count, size);
+        if (!y || count == 0) return;
+
+        const Block plain = new_block(times(times(dims[0], dims[1]), dims[2]), item);
+        need_memory(plain != nullptr);
+        const float* values = reinterpret_cast<const float*>(plain.get());
+        sums.y = signal_of(values, dims);
+        sums.scale = 1, sums.activation = {ACT_IDENTITY, 0, 0};
+        need_memory(mp_convolution_forward(filters_.get(), &sums, call.threads()) == MP_OK);
+        for (Size i = 0; i < count; ++i)
+            y[i] = (values[place_in(dims, whole, i)] + z.floats()[place_in(z.dims, whole, i)]) * float(options_.scale);
+        backend_.kernels->activations->forward(&options_.activation, backend_.math, y, y, count);
+    }
+
+    const std::shared_ptr<const Filters> filters_;
     const Backend backend_;
-    const Activation activation_;
-    const Size stride_, dilation_, before_, after_, padding_;
-    const SharedWeights<Filters> weights_;
+    const Size before_, after_, output_padding_, padding_;
+    ConvolutionCall options_{};
 };
 
 }  // namespace convolution_node
 
-const Operator convolution{
-    "Convolution",
-    {{"X", ort::float32, ort::required}, {"W", ort::float32, ort::required}, {"B", ort::float32, ort::optional}},
-    1,
-    make<convolution_node::ConvolutionKernel>};
+const Operator convolution{"Convolution",
+                           {{"X", ort::float32, ort::required},
+                            {"W", ort::any_type, ort::required},
+                            {"B", ort::float32, ort::optional},
+                            {"Z", ort::float32, ort::optional}},
+                           1,
+                           make<convolution_node::ConvolutionKernel>};
 
 }  // namespace operators

@@ -13,14 +13,21 @@ const Kind& kind_named(const std::string& name) {
 
 }  // namespace
 
-LayerOptions::LayerOptions(const Attributes& attributes)
-    : kind(kind_named(attributes.string("kind"))),
-      backend(attributes.backend("precision")),
-      input_format(attributes.backend("input_precision").format) {
+LayerOptions::LayerOptions(const Node& node)
+    : kind(kind_named(node.string("kind"))),
+      backend(node.backend("precision")),
+      input_format(node.backend("input_precision").format) {
     if (input_format == backend.format) input_format = backend.of_states;  // the input is not raw, or would be wider
     design.kind = kind.name;
     design.layers = 1;
-    design.hidden = attributes.integer("hidden_size", 1, 1 << 24);
+    design.hidden = node.integer("hidden_size", 1, 1 << 24);
+}
+
+std::vector<Size> read_places(const Node& node, const std::string& name, Size count) {
+    std::vector<Size> places;
+    for (Size gate = 0; gate < count; ++gate)
+        places.push_back(node.integer((name + "_" + std::to_string(gate)).c_str(), 0, count - 1));
+    return places;
 }
 
 std::vector<float>& Parameters::add(const float* from, const std::vector<Size>& places, Size gate_values) {

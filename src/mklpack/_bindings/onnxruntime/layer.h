@@ -12,7 +12,7 @@ struct Kind {
 
 // What the attributes of both recurrent operators say. The design's other options are zero.
 struct LayerOptions {
-    explicit LayerOptions(const Attributes& attributes);
+    explicit LayerOptions(const Node& node);
 
     Size rows() const { return kind.gates * design.hidden; }
 
@@ -21,6 +21,9 @@ struct LayerOptions {
     const Format* input_format;
     RecurrentDescription design{};
 };
+
+// Where each of our `count` gates lies in a node's weights, from its attributes `name`_0, `name`_1 and so on.
+std::vector<Size> read_places(const Node& node, const std::string& name, Size count);
 
 // A layer's parameters in the engine's order, each with its gates in ours.
 class Parameters {

@@ -2,20 +2,23 @@
 #include <exception>
 
 #include "_bindings/onnxruntime/node.h"
+#include "_bindings/onnxruntime/registry.h"
 
 namespace operators {
 namespace {
 
 constexpr char domain_name[] = "ai.mklpack";
+constexpr const Operator* all_operators[] = {&recurrent, &cell, &dense, &convolution, &guard};
 
 struct Registered {
     ort::CustomOp table;
     const Operator* definition;
 };
 
-struct Node {
+// What ONNX Runtime keeps for one node.
+struct Instance {
     const Operator& definition;
-    int threads;
+    std::shared_ptr<Session> session;
     std::unique_ptr<Kernel> kernel;
 };
 
@@ -43,40 +46,42 @@ ort::CustomOp table() {
     t.GetInputType = [](Op op, size_t i) { return definition(op).inputs[i].type; };
     t.GetInputCharacteristic = [](Op op, size_t i) { return definition(op).inputs[i].presence; };
     t.GetInputMemoryType = [](Op, size_t) { return ort::default_memory; };
+    t.GetVariadicInputMinArity = [](Op) { return 1; };
+    t.GetVariadicInputHomogeneity = [](Op) { return 0; };
     t.GetOutputTypeCount = [](Op op) { return definition(op).outputs; };
     t.GetOutputType = [](Op, size_t) { return ort::float32; };
     t.GetOutputCharacteristic = [](Op op, size_t) {
         return definition(op).outputs > 1 ? ort::optional : ort::required;
     };
-    t.CreateKernelV2 = [](Op op, const OrtApi*, const OrtKernelInfo* info, void** node) {
+    t.CreateKernelV2 = [](Op op, const OrtApi*, const OrtKernelInfo* info, void** made) {
         return reporting([&] {
-            const Attributes attributes(info);
-            *node = new Node{definition(op), int(attributes.integer("threads", 1, TEAM_MOST_THREADS)),
-                             definition(op).make(attributes)};
+            const std::shared_ptr<Session> session = Session::of(info);
+            *made = new Instance{definition(op), session, definition(op).make(Node(definition(op), info, *session))};
         });
     };
     t.KernelComputeV2 = [](void* made, OrtKernelContext* context) {
-        const Node& node = *static_cast<Node*>(made);
-        return reporting([&] { node.kernel->compute(Call(context, node.definition.inputs, node.threads)); });
+        const Instance& instance = *static_cast<Instance*>(made);
+        return reporting([&] {
+            const Call call(context, instance.definition.inputs, instance.session->threads(context));
+            instance.kernel->compute(call);
+            call.finish();
+        });
     };
-    t.KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
+    t.KernelDestroy = [](void* made) { delete static_cast<Instance*>(made); };
     return t;
 }
 
-bool read_entries(const void* entries) {
+void read_entries(const void* entries) {
 #define MKLPACK_READ(place, name, Result, parameters) api.name = static_cast<const decltype(api.name)*>(entries)[place];
     MKLPACK_ORT_ENTRIES(MKLPACK_READ)
-    return true;
 }
 
 // Sessions keep pointers to the domain and its tables, so they last as long as the process.
 OrtCustomOpDomain* make_domain() {
-    static const Registered all[] = {
-        {table(), &recurrent}, {table(), &cell}, {table(), &dense}, {table(), &convolution}};
     OrtCustomOpDomain* domain;
     check(api.CreateCustomOpDomain(domain_name, &domain));
-    for (const Registered& each : all)
-        check(api.CustomOpDomain_Add(domain, reinterpret_cast<const OrtCustomOp*>(&each)));
+    for (const Operator* each : all_operators)
+        check(api.CustomOpDomain_Add(domain, reinterpret_cast<const OrtCustomOp*>(new Registered{table(), each})));
     return domain;
 }
 
@@ -89,9 +94,13 @@ extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(O
         const auto create_status = *reinterpret_cast<const decltype(api.CreateStatus)*>(base->GetApi(1));
         return create_status(ort::fail, "mklpack's operators need a newer ONNX Runtime");
     }
-    [[maybe_unused]] static const bool read = read_entries(entries);
+    static OrtCustomOpDomain* domain = nullptr;
     return reporting([&] {
-        static OrtCustomOpDomain* const domain = make_domain();
+        const std::lock_guard<std::mutex> lock(library_mutex());
+        if (!domain) {
+            read_entries(entries);
+            domain = make_domain();
+        }
         check(api.AddCustomOpDomain(options, domain));
     });
 }

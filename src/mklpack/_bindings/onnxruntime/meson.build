@@ -1,7 +1,15 @@
 # ONNX Runtime loads this library, and Python never imports it. It is built as a module so that Python can find it.
 py.extension_module(
   'onnx_operators',
-  'cell.cpp', 'convolution.cpp', 'dense.cpp', 'layer.cpp', 'library.cpp', 'node.cpp', 'recurrent.cpp',
+  'call.cpp', 'checksum.cpp', 'host.cpp', 'library.cpp', 'node.cpp', 'registry.cpp', 'session.cpp',
+  'stored_weights.cpp', 'tensor.cpp',
+  # The operators:
+  'cell.cpp',
+  'convolution.cpp',
+  'dense.cpp',
+  'guard.cpp',
+  'layer.cpp',
+  'recurrent.cpp',
   include_directories: source_root,
   cpp_args: ['-DMKLPACK_ISA=onnx_side', '-DMKLPACK_VECTOR_BYTES=16'],
   link_with: engine,

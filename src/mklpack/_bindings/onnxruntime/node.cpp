@@ -1,38 +1,81 @@
 #include "_bindings/onnxruntime/node.h"
 
+#include <sstream>
+#include <tuple>
+
+#include "_bindings/onnxruntime/checksum.h"
+#include "_bindings/onnxruntime/host.h"
+#include "_bindings/onnxruntime/registry.h"
+#include "_bindings/onnxruntime/stored_weights.h"
+
 namespace operators {
+namespace {
 
-ort::Api api;
+constexpr Size format_version = 1;  // as in onnx/_sealing.py
 
-void check(OrtStatus* status) {
-    if (!status) return;
-    const std::unique_ptr<OrtStatus, void (*)(OrtStatus*)> owner(status, api.ReleaseStatus);
-    throw Error{api.GetErrorCode(status), api.GetErrorMessage(status)};
+// Files store these codes.
+static_assert(MP_FULL == 0 && MP_BFLOAT16 == 1 && MP_INT8 == 2 && MP_INT16 == 3);
+static_assert(ACT_IDENTITY == 0 && ACT_RELU == 1 && ACT_TANH == 2 && ACT_SQRT == 3 && ACT_ABS == 4 &&
+              ACT_SIGMOID == 5 && ACT_SILU == 6 && ACT_SOFTPLUS == 7 && ACT_LEAKY_RELU == 8 && ACT_ELU == 9 &&
+              ACT_HARD_SIGMOID == 10 && ACT_GELU == 11 && ACT_GELU_TANH == 12);
+
+// The type of a pack, its node's fingerprint, its backend and its instruction set.
+using PackKey = std::tuple<const void*, uint64_t, int64_t, const InstructionSet*>;
+// Never destroyed: a daemon thread may be making a session at exit.
+auto& live_packs = *new Registry<PackKey, const void>;
+
+template <class Value>
+void append(std::string& record, Value value) {
+    record.append(bytes(&value), sizeof value);
 }
 
-std::string text(const Dims& dims) {
-    std::string list;
-    for (const int64_t length : dims) list += (list.empty() ? "" : ", ") + std::to_string(length);
-    return "(" + list + ")";
+}  // namespace
+
+Node::Node(const Operator& definition, const OrtKernelInfo* info, Session& session)
+    : definition_(definition), info_(info) {
+    Size version;
+    try {
+        version = integer("version", 1, PTRDIFF_MAX);
+        if (version <= format_version) {
+            std::istringstream indices(string("weights"));
+            for (size_t index; indices >> index;) weight_inputs_.push_back(index);
+            fingerprint_ = fingerprint(session);
+            if (!current_host().trusted && fingerprint_ != uint64_t(integer("checksum", PTRDIFF_MIN, PTRDIFF_MAX)))
+                throw Error{ort::invalid_argument, "its checksum does not match"};
+        }
+    } catch (const Error& error) {
+        throw Error{ort::invalid_argument, "this converted model is damaged, or was changed after mklpack wrote it. "
+                                           "In a " + (definition.name + (" node: " + error.message))};
+    }
+    if (version > format_version) {
+        throw Error{ort::invalid_argument,
+                    "this model was converted by a newer mklpack: its format is version " + std::to_string(version) +
+                        ", and this library reads up to version " + std::to_string(format_version)};
+    }
 }
 
-Size Tensor::size() const {
-    Size count = 1;
-    for (const int64_t length : dims) count = times(count, length);
-    return count;
+// The checksum of the operator's name, the attributes that "fields" lists with their types, and the weights.
+uint64_t Node::fingerprint(Session& session) const {
+    const std::string fields = string("fields");
+    std::string record = definition_.name + ('\0' + fields) + '\0';
+    std::istringstream names(fields);
+    for (std::string type, name; names >> type >> name;) {
+        if (type == "int") append(record, int64_t(integer(name.c_str(), PTRDIFF_MIN, PTRDIFF_MAX)));
+        else if (type == "float") append(record, real(name.c_str()));
+        else record += string(name.c_str()) + '\0';
+    }
+    for (const size_t index : weight_inputs_) {
+        Tensor tensor = constant(index);
+        if (current_host().trusted && StoredWeights::are_in(tensor))  // they are lent, and this copies nothing
+            tensor = StoredWeights(tensor).widen(widened_.emplace_back());
+        append(record, int64_t(tensor.type));
+        for (const int64_t length : tensor.dims) append(record, length);
+        append(record, session.checksum_of(tensor.data, tensor.size_in_bytes()));
+    }
+    return mklpack_checksum(record.data(), record.size());
 }
 
-void Tensor::need_axes(size_t count, ort::Code code) const {
-    if (present && dims.size() != count)
-        throw Error{code, name + (" must have " + std::to_string(count)) + " axes, got shape " + text(dims)};
-}
-
-void Tensor::need_shape(std::initializer_list<int64_t> shape, ort::Code code) const {
-    if (present && !std::equal(dims.begin(), dims.end(), shape.begin(), shape.end()))
-        throw Error{code, name + (" must have shape " + text(shape)) + ", got " + text(dims)};
-}
-
-Size Attributes::integer(const char* name, Size least, Size most) const {
+Size Node::integer(const char* name, Size least, Size most) const {
     int64_t value;
     check(api.KernelInfoGetAttribute_int64(info_, name, &value));
     if (value < least || value > most) {
@@ -42,80 +85,71 @@ Size Attributes::integer(const char* name, Size least, Size most) const {
     return value;
 }
 
-float Attributes::real(const char* name) const {
+float Node::real(const char* name) const {
     float value;
     check(api.KernelInfoGetAttribute_float(info_, name, &value));
     return value;
 }
 
-std::string Attributes::string(const char* name) const {
-    char value[64];
-    size_t size = sizeof value;
-    check(api.KernelInfoGetAttribute_string(info_, name, value, &size));
+std::string Node::string(const char* name) const {
+    size_t size = 0;
+    check(api.KernelInfoGetAttribute_string(info_, name, nullptr, &size));
+    std::string value(size, '\0');
+    check(api.KernelInfoGetAttribute_string(info_, name, value.data(), &size));
+    value.pop_back();  // the size counts a final zero
     return value;
 }
 
-Activation Attributes::activation(const std::string& name) const {
+Activation Node::activation(const std::string& name) const {
     return Activation{int(integer(name.c_str(), 0, ACT_COUNT - 1)), real((name + "_alpha").c_str()),
                       real((name + "_beta").c_str())};
 }
 
-Backend Attributes::backend(const char* precision) const {
-    const int which = int(integer("backend", MP_NATIVE, mp_has_mkl() ? MP_MKL : MP_NATIVE));
-    return mp_backend(which, item, int(integer(precision, 0, MP_PRECISIONS - 1)));
+Backend Node::backend(const char* precision) const {
+    return mp_backend(int(current_host().backend), item, int(integer(precision, 0, MP_PRECISIONS - 1)));
 }
 
-namespace {
-
-void lend(void* context, int count, void (*work)(void*, size_t), void* argument) {
-    // It reports only an exception from `work`, and the engine throws none.
-    api.KernelContext_ParallelFor(static_cast<OrtKernelContext*>(context), work, size_t(count), 0, argument);
-}
-
-}  // namespace
-
-Call::Call(OrtKernelContext* context, const std::vector<Input>& inputs, int threads)
-    : context_(context), inputs_(inputs), lender_{lend, context, true}, threads_{threads, &lender_, nullptr} {}
-
-Tensor Call::input(size_t index) const {
-    const Input& declared = inputs_[index];
-    Tensor tensor;
-    tensor.name = declared.name;
+Tensor Node::constant(size_t index) const {
     size_t count;
+    check(api.KernelInfo_GetInputCount(info_, &count));
+    int is_constant = false;
     const OrtValue* value = nullptr;
-    check(api.KernelContext_GetInputCount(context_, &count));
-    if (index < count) check(api.KernelContext_GetInput(context_, index, &value));
-    if (!value) {
-        if (declared.presence == ort::required)
-            throw Error{ort::invalid_argument, tensor.name + std::string(" is missing")};
-        return tensor;
-    }
+    if (index < count) check(api.KernelInfoGetConstantInput_tensor(info_, index, &is_constant, &value));
+    if (!is_constant)
+        throw Error{ort::invalid_argument, "input " + std::to_string(index) + " is not a constant of the node's graph"};
+    return read_tensor(value, definition_.inputs[std::min(index, definition_.inputs.size() - 1)]);
+}
 
-    OrtTensorTypeAndShapeInfo* info;
-    check(api.GetTensorTypeAndShape(value, &info));
-    const std::unique_ptr<OrtTensorTypeAndShapeInfo, void (*)(OrtTensorTypeAndShapeInfo*)> owner(
-        info, api.ReleaseTensorTypeAndShapeInfo);
-    check(api.GetTensorElementType(info, &tensor.type));
-    if (declared.type != ort::any_type && tensor.type != declared.type)
-        throw Error{ort::invalid_argument, tensor.name + std::string(" has the wrong type")};
-    check(api.GetDimensionsCount(info, &count));
-    tensor.dims.resize(count);
-    check(api.GetDimensions(info, tensor.dims.data(), count));
-    void* data;
-    check(api.GetTensorMutableData(const_cast<OrtValue*>(value), &data));
-    tensor.data = data;
-    tensor.present = true;
+Tensor Node::weights_of_any_type(size_t index) const {
+    if (std::count(weight_inputs_.begin(), weight_inputs_.end(), index) == 0)
+        return read_tensor(nullptr, definition_.inputs[index]);
+    Tensor tensor = constant(index);
+    if (StoredWeights::are_in(tensor))
+        tensor = StoredWeights(tensor).widen(widened_.emplace_back());
+    bytes_read_ += tensor.size_in_bytes();
     return tensor;
 }
 
-float* Call::output(size_t index, const Dims& dims) const {
-    size_t count;
-    OrtValue* value = nullptr;
-    void* data = nullptr;
-    check(api.KernelContext_GetOutputCount(context_, &count));
-    if (index < count) check(api.KernelContext_GetOutput(context_, index, dims.data(), dims.size(), &value));
-    if (value) check(api.GetTensorMutableData(value, &data));
-    return static_cast<float*>(data);
+Tensor Node::weights(size_t index) const {
+    Tensor tensor = weights_of_any_type(index);
+    if (tensor.present && tensor.type != ort::float32)
+        throw Error{ort::invalid_argument, tensor.name + std::string(" must be float32")};
+    return tensor;
+}
+
+const Threads* Node::threads() const {
+    static constexpr Threads this_one{1, nullptr, nullptr};
+    return &this_one;
+}
+
+std::shared_ptr<const void> Node::find_or_pack(const void* type,
+                                               const std::function<std::shared_ptr<const void>()>& pack) const {
+    const PackKey key{type, fingerprint_, current_host().backend, mp_instruction_set()};
+    const std::shared_ptr<const void> packed = live_packs.find_or_make(key, pack);
+    widened_.clear();
+    // Large copies were made on the way, which nothing will ask for again.
+    if (bytes_read_ >= 1 << 20) mp_block_empty_cache();
+    return packed;
 }
 
 }  // namespace operators

@@ -11,6 +11,7 @@ struct OrtCustomOp;
 struct OrtCustomOpDomain;
 struct OrtKernelContext;
 struct OrtKernelInfo;
+struct OrtLogger;
 struct OrtSessionOptions;
 struct OrtShapeInferContext;
 struct OrtStatus;
@@ -31,9 +32,11 @@ constexpr Code fail = Code(1), invalid_argument = Code(2), runtime_exception = C
 
 using Type = ONNXTensorElementDataType;
 constexpr Type any_type = Type(0), float32 = Type(1), uint8 = Type(2), int8 = Type(3), int32 = Type(6);
+// The size of a value of each type, as far as bfloat16. Strings have none.
+constexpr int type_bytes[] = {0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8, 8, 16, 2};
 
 using Presence = OrtCustomOpInputOutputCharacteristic;
-constexpr Presence required = Presence(0), optional = Presence(1);
+constexpr Presence required = Presence(0), optional = Presence(1), variadic = Presence(2);
 
 constexpr OrtMemType default_memory = OrtMemType(0);
 
@@ -59,6 +62,10 @@ constexpr OrtMemType default_memory = OrtMemType(0);
     ENTRY(91, KernelContext_GetOutput, OrtStatus*, (OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**)) \
     ENTRY(93, ReleaseStatus, void, (OrtStatus*))                                                                    \
     ENTRY(99, ReleaseTensorTypeAndShapeInfo, void, (OrtTensorTypeAndShapeInfo*))                                    \
+    ENTRY(230, KernelInfo_GetInputCount, OrtStatus*, (const OrtKernelInfo*, size_t*))                               \
+    ENTRY(245, KernelInfo_GetLogger, OrtStatus*, (const OrtKernelInfo*, const OrtLogger**))                         \
+    ENTRY(249, KernelInfoGetConstantInput_tensor, OrtStatus*,                                                       \
+          (const OrtKernelInfo*, size_t, int*, const OrtValue**))                                                   \
     ENTRY(274, KernelContext_ParallelFor, OrtStatus*,                                                               \
           (const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*))
 

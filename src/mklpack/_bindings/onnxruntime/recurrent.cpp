@@ -1,6 +1,5 @@
 // RNN, LSTM and GRU, and ONNX Runtime's DynamicQuantizeLSTM. The inputs and outputs are theirs.
 #include "_bindings/onnxruntime/layer.h"
-#include "_bindings/onnxruntime/shared_weights.h"
 
 namespace operators {
 namespace recurrent_node {
@@ -9,10 +8,6 @@ namespace recurrent_node {
 enum { X, W, R, B, LENGTHS, INITIAL_H, INITIAL_C, P, W_SCALE, R_SCALE = W_SCALE + 2 };
 
 using Floats = std::vector<float>;
-
-// The places of our gates in ONNX's order, which has z r n for our r z n, and i o f g for our i f g o.
-const std::vector<Size> rnn_places = {0}, gru_places = {1, 0, 2}, lstm_places = {0, 2, 3, 1};
-const std::vector<Size> peephole_places = {0, 2, 1};
 
 // The (directions, columns, rows) integers of DynamicQuantizeLSTM, as the (directions, rows, columns) values of LSTM.
 Floats dequantize(const Tensor& weight, const Tensor& scale, const Tensor& zero) {
@@ -41,11 +36,11 @@ Floats dequantize(const Tensor& weight, const Tensor& scale, const Tensor& zero)
 }
 
 // W or R as (directions, rows, columns) floats, which `spare` holds if the node's are quantised.
-const float* read_weights(const Call& call, size_t index, size_t scale_index, const Dims& shape, Floats& spare) {
-    const Tensor weight = call.input(index), scale = call.input(scale_index);
+const float* read_weights(const Node& node, size_t index, size_t scale_index, const Dims& shape, Floats& spare) {
+    const Tensor weight = node.weights_of_any_type(index), scale = node.weights(scale_index);
     if (scale.present) {
         weight.need_shape({shape[0], shape[2], shape[1]});
-        spare = dequantize(weight, scale, call.input(scale_index + 1));
+        spare = dequantize(weight, scale, node.weights_of_any_type(scale_index + 1));
         return spare.data();
     }
     if (weight.type != ort::float32) throw Error{ort::invalid_argument, weight.name + std::string(" must be float32")};
@@ -54,22 +49,22 @@ const float* read_weights(const Call& call, size_t index, size_t scale_index, co
 }
 
 // With `coupled`, the forget gate is one minus the input gate.
-std::unique_ptr<Layer> pack(LayerOptions options, bool coupled, const Call& call) {
+std::unique_ptr<Layer> pack(LayerOptions options, bool coupled, const Node& node) {
     RecurrentDescription& design = options.design;
     const Size directions = 1 + design.bidirectional, hidden = design.hidden, rows = options.rows();
-    const Tensor w = call.input(W), b = call.input(B), p = call.input(P);
+    const Tensor w = node.weights_of_any_type(W), b = node.weights(B), p = node.weights(P);
     w.need_axes(3);
     b.need_shape({directions, 2 * rows});
     p.need_shape({directions, 3 * hidden});
-    design.inputs = w.dims[call.input(W_SCALE).present ? 1 : 2];
+    design.inputs = w.dims[node.weights(W_SCALE).present ? 1 : 2];
     if (design.inputs == 0) throw Error{ort::invalid_argument, "W is empty"};
     design.bias = b.present;
     design.peepholes = p.present && options.kind.gates == 4;
 
     Floats spare[2];
-    const float* input_weights = read_weights(call, W, W_SCALE, {directions, rows, design.inputs}, spare[0]);
-    const float* hidden_weights = read_weights(call, R, R_SCALE, {directions, rows, hidden}, spare[1]);
-    const auto& gates = options.kind.gates == 4 ? lstm_places : options.kind.gates == 3 ? gru_places : rnn_places;
+    const float* input_weights = read_weights(node, W, W_SCALE, {directions, rows, design.inputs}, spare[0]);
+    const float* hidden_weights = read_weights(node, R, R_SCALE, {directions, rows, hidden}, spare[1]);
+    const std::vector<Size> gates = read_places(node, "gate", options.kind.gates);
     Parameters parameters;
     const auto add = [&](const float* all, Size index, const std::vector<Size>& places, Size each) {
         float* added = parameters.add(all + index * Size(places.size()) * each, places, each).data();
@@ -80,57 +75,54 @@ std::unique_ptr<Layer> pack(LayerOptions options, bool coupled, const Call& call
         add(input_weights, d, gates, hidden * design.inputs);
         add(hidden_weights, d, gates, hidden * hidden);
         for (Size side = 0; design.bias && side < 2; ++side) add(b.floats(), 2 * d + side, gates, hidden);
-        if (design.peepholes) add(p.floats(), d, peephole_places, hidden);
+        if (design.peepholes) add(p.floats(), d, read_places(node, "peephole", 3), hidden);
     }
-    return std::make_unique<Layer>(options, parameters, call.threads());
+    return std::make_unique<Layer>(options, parameters, node.threads());
 }
 
 // Empty if the node has none.
-std::vector<Size> read_lengths(const Tensor& tensor, Size count, Size steps) {
+std::vector<Size> read_lengths(const Tensor& tensor, Size count) {
     if (!tensor.present) return {};
     tensor.need_shape({count});
     const int32_t* given = static_cast<const int32_t*>(tensor.data);
-    std::vector<Size> lengths(given, given + count);
-    for (const Size length : lengths) {
-        if (length < 0 || length > steps) {
-            throw Error{ort::invalid_argument,
-                        "sequence_lens must be from 0 to " + std::to_string(steps) + ", got " + std::to_string(length)};
-        }
-    }
-    return lengths;
+    return {given, given + count};
 }
 
 class RecurrentKernel : public Kernel {
 public:
-    explicit RecurrentKernel(const Attributes& attributes)
-        : options_(attributes),
-          coupled_(attributes.flag("input_forget") && options_.kind.gates == 4),
-          step_axis_(attributes.integer("y_step_axis", 0, 2)),
-          sequence_axis_(attributes.integer("y_sequence_axis", 0, 2)),
-          weights_(attributes) {
+    explicit RecurrentKernel(const Node& node)
+        : options_(node),
+          coupled_(node.flag("input_forget") && options_.kind.gates == 4),
+          step_axis_(node.integer("y_step_axis", 0, 2)),
+          sequence_axis_(node.integer("y_sequence_axis", 0, 2)) {
         if (step_axis_ == sequence_axis_) throw Error{ort::invalid_argument, "the axes of Y must differ"};
         RecurrentDescription& design = options_.design;
-        design.bidirectional = attributes.flag("bidirectional");
-        design.reverse = attributes.flag("reverse") && !design.bidirectional;
-        design.reset_first = attributes.flag("reset_first") && options_.kind.gates == 3;
-        design.clip = std::max(0.f, attributes.real("clip"));
-        design.gate = attributes.activation("gate");
-        design.candidate = attributes.activation("candidate");
-        design.output = attributes.activation("output");
+        design.bidirectional = node.flag("bidirectional");
+        design.reverse = node.flag("reverse") && !design.bidirectional;
+        design.reset_first = node.flag("reset_first") && options_.kind.gates == 3;
+        design.clip = std::max(0.f, node.real("clip"));
+        design.gate = node.activation("gate");
+        design.candidate = node.activation("candidate");
+        design.output = node.activation("output");
+        layer_ = node.shared<Layer>([&] { return pack(options_, coupled_, node); });
     }
 
     void compute(const Call& call) const override {
-        const Layer& layer = weights_.get([&] { return pack(options_, coupled_, call); });
+        const Layer& layer = *layer_;
         const Tensor x = call.input(X);
         x.need_axes(3);
         const Size steps = x.dims[0], count = x.dims[1], directions = layer.directions, hidden = layer.hidden;
         x.need_shape({steps, count, layer.inputs});
-        const std::vector<Size> lengths = read_lengths(call.input(LENGTHS), count, steps);
+        const std::vector<Size> lengths = read_lengths(call.input(LENGTHS), count);
 
         RecurrentCall forward{};
         forward.batch.count = count;
         forward.batch.steps = steps;
         forward.batch.lengths = lengths.empty() ? nullptr : lengths.data();
+        if (const Size bad = mp_first_bad_length(&forward.batch); bad >= 0) {
+            throw Error{ort::invalid_argument, "sequence_lens must be from 0 to " + std::to_string(steps) + ", got " +
+                                                   std::to_string(lengths[size_t(bad)])};
+        }
         const Size row = hidden * item, sweep = times(count, row);
         forward.x = Series{bytes(x.data), times(count, layer.inputs * item), layer.inputs * item, 0};
         forward.y = make_y(call, layer, steps, count);
@@ -168,7 +160,7 @@ private:
     LayerOptions options_;
     const bool coupled_;
     const Size step_axis_, sequence_axis_;
-    const SharedWeights<Layer> weights_;
+    std::shared_ptr<const Layer> layer_;
 };
 
 }  // namespace recurrent_node

@@ -16,7 +16,7 @@ from .swap import Left, Precision, Swap
 _AUTO_PADS = {"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": 2}
 _PAD_MODES = {"constant": 0, "reflect": 1, "edge": 2}
 _LONGEST_STEP = 2**24  # as in _bindings/onnxruntime/convolution.cpp
-_FUSES = False  # the operator takes no addend, padding or activation of its input yet
+_FUSES = True
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "FusedConv")
 
 

@@ -1,0 +1,38 @@
+// Weights that a graph does not hold as float32: rounded ones in a converted file, or ones that the host lends.
+//
+// Such a tensor is one axis of uint8: a header, then a float32 scale for each unit if the values are whole numbers,
+// then the values. onnx/_stored_weights.py writes it.
+#pragma once
+
+#include "_bindings/onnxruntime/tensor.h"
+
+namespace operators {
+
+class StoredWeights {
+public:
+    static bool are_in(const Tensor& tensor) {
+        return tensor.type == ort::uint8 && tensor.dims.size() == 1 && tensor.dims[0] >= Size(sizeof(Header));
+    }
+    // Throws unless the header agrees with the tensor's size.
+    explicit StoredWeights(const Tensor& tensor);
+
+    bool are_lent() const { return header_.encoding == LENT; }
+    // As a float32 tensor. Unless they are lent, its memory is put in `memory`.
+    Tensor widen(Block& memory) const;
+
+private:
+    enum Encoding { LENT, BFLOAT16, INT8, INT16 };
+    struct Header {
+        int64_t encoding, axes, dims[4];
+        int64_t units, run;  // value i has scale i / run % units. For lent weights, `units` is their index.
+    };
+
+    template <class Whole>
+    void scale_into(float* out) const;
+
+    Header header_;
+    Tensor widened_;
+    const char *scales_, *values_;
+};
+
+}  // namespace operators

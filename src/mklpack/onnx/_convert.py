@@ -1,0 +1,117 @@
+"""`convert`: writes a model with our nodes as a file that ONNX Runtime runs with our library alone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnxruntime import SessionOptions
+
+from ..storage._replacing import replacing
+from . import _options, _sealing, _tensors
+from ._arguments import Model, Precision, checked_precision, original_for, source_of
+from ._library import checksum
+from ._optimizer import Optimized, optimize
+from ._rewrite import rewrite
+from ._session_maker import fault_warning, is_converted
+
+_ALIGNMENT = 2**16  # of a tensor in a data file, so that any system can map it
+
+
+def convert(
+    path_or_model: Model, target: str | os.PathLike[str], *, precision: Precision | None = None
+) -> None:
+    """Write a model with mklpack's nodes, as a file to ship.
+
+    ONNX Runtime runs that file, on any processor and from any language, once `library_path()` is registered
+    in the session's options. It opens in every later release. If no node can be swapped, a warning says why.
+
+    Parameters
+    ----------
+    path_or_model
+        A path, an `onnx.ModelProto` or its bytes.
+    target
+        The file to write. It is replaced only once the new one is whole. Over 2 GB, the weights go in a
+        second file beside it, whose name is its own with a checksum and ".data" added.
+    precision
+        As for `accelerate`. The weights of our nodes are stored in it.
+    """
+    source, chosen = source_of(path_or_model), checked_precision(precision)
+    if not isinstance(target, (str, os.PathLike)):
+        raise TypeError(f"target must be a path, got {type(target).__name__}")
+    with contextlib.closing(_optimized(source)) as optimized:
+        model = optimized.model()
+        outcome = rewrite(model, chosen, original=original_for(source, chosen))
+        _sealing.seal_for_shipping(model, planned=not isinstance(chosen, str))
+        _standardize(model)
+        _write(model, Path(os.fsdecode(target)).resolve())
+    if outcome.faults:
+        warnings.warn(fault_warning(outcome.faults), stacklevel=2)
+    elif not outcome.taken:
+        warnings.warn(f"convert swapped no node: {outcome.why_none()}", stacklevel=2)
+
+
+def _optimized(source: _options.Source) -> Optimized:
+    options = SessionOptions()
+    options.intra_op_num_threads = 1  # so that no folded constant depends on the machine's cores
+    try:
+        with _options.options_in_force():
+            return optimize(source, options)
+    except Exception as error:
+        if is_converted(error):
+            raise ValueError("this model has been converted already: convert its original") from None
+        raise
+
+
+def _standardize(model: ir.Model) -> None:
+    """Take out what comes of this ONNX Runtime and not of the model: its other domains, and an order."""
+    used = {node.domain for node in model.graph.all_nodes()}.union(
+        function.domain for function in model.functions.values()
+    )
+    imports = sorted(model.opset_imports.items())
+    model.opset_imports.clear()
+    model.opset_imports.update(item for item in imports if item[0] in used or not item[0])
+    for graph in model.graphs():
+        for name in sorted(graph.initializers):
+            graph.initializers[name] = graph.initializers.pop(name)
+    for node in model.graph.all_nodes():
+        for name in sorted(node.attributes):
+            node.attributes[name] = node.attributes.pop(name)
+
+
+def _write(model: ir.Model, target: Path) -> None:
+    """Replace `target`. A data file is named by its contents, so the old model keeps its own until then."""
+    data_file = None
+    with replacing(target) as file:
+        if _tensors.total_bytes(model) > _tensors.MOST_MESSAGE_BYTES:
+            data_file = _write_data(model, target)
+        message = ir.to_proto(model).SerializeToString()
+        file.write(message)
+    earlier = re.compile(re.escape(target.name) + r"\.[0-9a-f]{16}\.data")
+    for path in target.parent.iterdir():
+        if earlier.fullmatch(path.name) and path != data_file:
+            path.unlink(missing_ok=True)
+
+
+def _write_data(model: ir.Model, target: Path) -> Path:
+    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    sums = [
+        checksum(_tensors.bytes_of(each)) for each in tensors if each and each.dtype != ir.DataType.STRING
+    ]
+    path = target.with_name(f"{target.name}.{checksum(np.array(sums, np.int64)) % 2**64:016x}.data")
+    with replacing(path) as file:
+
+        def place(data: NDArray[np.uint8]) -> tuple[str, int]:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            offset = file.tell()
+            file.write(data.data)
+            return path.name, offset
+
+        _tensors.make_external(model.graphs(), place)
+    return path

@@ -1,0 +1,196 @@
+"""Readies the nodes of a rewritten graph for their library: their weights, a version and a checksum.
+
+_bindings/onnxruntime/node.cpp checks what is written here. Converted files hold it, so every release must
+read what earlier ones wrote. Raise FORMAT_VERSION with any change that an earlier library would misread.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from .._bindings.numpy.engine import PRECISIONS
+from . import _stored_weights
+from ._library import checksum
+from ._stored_weights import Rounding
+from ._tensors import bytes_of
+
+DOMAIN = "ai.mklpack"
+FORMAT_VERSION = 1
+
+# The inputs that each operator packs when its session is made. Others are read at each run.
+_PACKED_INPUTS = {
+    "Dense": (1,),
+    "Convolution": (1,),
+    "Recurrent": (1, 2, 3, 7, 8, 9, 10, 11),
+    "Cell": (3, 4, 5, 6),
+    "CellLoop": (3, 4, 5, 6),
+}
+_PRECISION_NAMES = {code: name for name, code in PRECISIONS.items() if name != "float32"}
+_LEAST_BYTES = 1024  # of a tensor that is worth lending or rounding
+
+
+class _Use(NamedTuple):
+    node: ir.Node
+    position: int
+
+
+def lend_weights(model: ir.Model) -> list[NDArray[np.float32]]:
+    """Seal a model for one session. Return the weights that are taken out of it, for `_library.hosting`."""
+    lent: list[NDArray[np.float32]] = []
+
+    def lend(weights: NDArray[np.float32], uses: list[_Use]) -> NDArray[np.uint8]:
+        lent.append(np.require(weights, requirements=["C_CONTIGUOUS", "ALIGNED"]))
+        return _stored_weights.lent(weights.shape, len(lent) - 1)
+
+    _place_weights(model, lend)
+    for node in _our_nodes(model):
+        _describe(node)
+    return lent
+
+
+def seal(model: ir.Model) -> None:
+    """Seal a model that holds its weights as they are."""
+    _place_weights(model, lambda weights, uses: None)
+    _add_checksums(model)
+
+
+def seal_for_shipping(model: ir.Model, *, planned: bool) -> None:
+    """Seal a model with each weight in its node's precision, and a checksum over all its other constants.
+
+    With `planned`, the precisions are those of a plan, whose error the file must not add to.
+    """
+
+    def narrow(weights: NDArray[np.float32], uses: list[_Use]) -> NDArray[np.uint8] | None:
+        rounding, *others = {_rounding(use, weights.ndim, planned) for use in uses}
+        return _stored_weights.rounded(weights, rounding) if rounding and not others else None
+
+    _place_weights(model, narrow)
+    if any(_our_nodes(model)):
+        for number, graph in enumerate(list(model.graphs())):
+            _add_guard(graph, f"mklpack_guard_{number}")
+    _add_checksums(model)
+
+
+def _our_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    return (node for node in model.graph.all_nodes() if node.domain == DOMAIN)
+
+
+def _packed_inputs(node: ir.Node) -> dict[int, ir.Value]:
+    present = {position: value for position, value in enumerate(node.inputs) if value is not None}
+    wanted = present if node.op_type == "Guard" else _PACKED_INPUTS.get(node.op_type, ())
+    return {position: present[position] for position in wanted if position in present}
+
+
+def _place_weights(
+    model: ir.Model, store: Callable[[NDArray[np.float32], list[_Use]], NDArray[np.uint8] | None]
+) -> None:
+    """Put each weight in the graph of each node that packs it: a new kernel is shown no other constants.
+
+    Where nothing else reads it, `store` may give it another form. It keeps its name, under which a session's
+    options may replace it.
+    """
+    _list_no_constants_as_inputs(model)
+    all_uses: defaultdict[ir.Value, list[_Use]] = defaultdict(list)
+    for node in _our_nodes(model):
+        for position, value in _packed_inputs(node).items():
+            all_uses[value].append(_Use(node, position))
+
+    for value, uses in all_uses.items():
+        tensor, owner = value.const_value, value.graph
+        assert tensor is not None and owner is not None and value.name
+        if len(uses) == len(value.uses()) and not value.is_graph_output():
+            del owner.initializers[value.name]
+            large = tensor.nbytes >= _LEAST_BYTES and len(tensor.shape) <= _stored_weights.MOST_AXES
+            stored = store(tensor.numpy(), uses) if large and tensor.dtype == ir.DataType.FLOAT else None
+            tensor = tensor if stored is None else ir.Tensor(stored, name=value.name)
+        for node, position in uses:
+            assert node.graph is not None
+            if value.name not in node.graph.initializers:
+                node.graph.register_initializer(ir.Value(name=value.name, const_value=tensor))
+            node.replace_input_with(position, node.graph.initializers[value.name])
+
+
+def _list_no_constants_as_inputs(model: ir.Model) -> None:
+    """Before version 4 of ONNX's format, every initializer was listed as an input, and none could be fed."""
+    if model.ir_version < 4:
+        model.ir_version = 4
+        for graph in model.graphs():
+            for value in [value for value in graph.inputs if value.is_initializer()]:
+                graph.inputs.remove(value)
+
+
+def _rounding(use: _Use, axes: int, planned: bool) -> Rounding | None:
+    """How a node rounds one of its inputs, or None if it does not."""
+    given = {name: attribute.value for name, attribute in use.node.attributes.items()}
+    precision = _PRECISION_NAMES.get(given.get("precision", -1))
+    input_precision = _PRECISION_NAMES.get(given.get("input_precision", -1))
+    match use.node.op_type, use.position:
+        case "Dense", 1:
+            unit_axes = 1 if given["transposed"] else -1
+        case "Convolution", 1:
+            unit_axes = 1 - axes if given.get("transposed") else 1
+            if precision and planned:
+                precision = "int16"  # it computes in that on long inputs, whatever it is asked for
+        case "Recurrent", 1:
+            precision, unit_axes = input_precision, 2
+        case "Recurrent", 2:
+            unit_axes = 2
+        case "Cell" | "CellLoop", 3:
+            precision, unit_axes = input_precision, 1 if given["input_transposed"] else -1
+        case "Cell" | "CellLoop", 4:
+            unit_axes = 1 if given["hidden_transposed"] else -1
+        case _:
+            return None
+    return Rounding(precision, unit_axes) if precision else None
+
+
+def _add_guard(graph: ir.Graph, name: str) -> None:
+    """Add a node that has the constants of a graph which no other checksum covers."""
+
+    def is_bare(value: ir.Value) -> bool:
+        packed = any(node.domain == DOMAIN and i in _packed_inputs(node) for node, i in value.uses())
+        # The library knows the sizes of ONNX's first types, but for strings.
+        dtype = value.const_value.dtype if value.const_value is not None else ir.DataType.STRING
+        sized = dtype <= ir.DataType.BFLOAT16 and dtype != ir.DataType.STRING
+        return sized and not packed and not value.is_graph_input()
+
+    if constants := list(filter(is_bare, graph.initializers.values())):
+        graph.append(ir.Node(DOMAIN, "Guard", constants, outputs=[ir.Value(name=name)], name=name))
+
+
+def _describe(node: ir.Node) -> bytes:
+    """Add the attributes that all our nodes have. Return the record of the others that a checksum covers."""
+    fields, values = [], []
+    for name, attribute in sorted(node.attributes.items()):
+        if attribute.type == ir.AttributeType.INT:
+            kind, value = "int", struct.pack("<q", attribute.value)
+        elif attribute.type == ir.AttributeType.FLOAT:
+            kind, value = "float", np.float32(attribute.value).tobytes()
+        else:
+            kind, value = "string", attribute.as_string().encode() + b"\0"
+        fields.append(f"{kind} {name}")
+        values.append(value)
+    node.attributes.add(ir.AttrInt64("version", FORMAT_VERSION))
+    node.attributes.add(ir.AttrString("fields", " ".join(fields)))
+    node.attributes.add(ir.AttrString("weights", " ".join(map(str, _packed_inputs(node)))))
+    return f"{node.op_type}\0{' '.join(fields)}\0".encode() + b"".join(values)
+
+
+def _add_checksums(model: ir.Model) -> None:
+    records: dict[ir.Value, bytes] = {}
+    for node in _our_nodes(model):
+        values = _packed_inputs(node).values()
+        records.update({value: _record_of(value.const_value) for value in values if value not in records})
+        record = _describe(node) + b"".join(records[value] for value in values)
+        node.attributes.add(ir.AttrInt64("checksum", checksum(record)))
+
+
+def _record_of(tensor: Any) -> bytes:
+    return np.array([tensor.dtype, *tensor.shape, checksum(bytes_of(tensor))], "<i8").tobytes()

@@ -1,0 +1,269 @@
+"""Makes the object inside an accelerated InferenceSession: optimise, rewrite, seal, load.
+
+A model that ONNX Runtime runs is never refused. Whenever a step fails, a plain session is made first: if the
+model or the arguments are at fault, that raises ONNX Runtime's own error. Otherwise the fault is ours, and
+costs as few nodes as possible.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import dataclasses
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnxruntime import SessionOptions
+
+from . import _options, _providers, _sealing, _tensors
+from ._arguments import Precision, check_plan, original_for
+from ._library import hosting, library_path
+from ._optimizer import EXTERNAL_FILE, optimize
+from ._options import Source
+from ._outcome import Outcome
+from ._rewrite import rewrite
+from ._system import libraries_that_export
+
+_NONE_SWAPPED = "accelerate swapped no node, so ONNX Runtime runs the whole model"
+_OUR_FAULT = "This is mklpack's own fault, not the model's"
+_MOST_FAULTS = 8  # each takes a few sessions to find
+
+
+class Request(NamedTuple):
+    precision: Precision
+    backend: str
+    providers: Any
+    provider_options: Any
+    disabled_optimizers: Any
+
+
+class Result(NamedTuple):
+    outcome: Outcome | None = None
+    warning: str = ""
+    is_expected: bool = False  # the warning only says that the model has nothing for us
+
+
+class BadPlan(Exception):
+    """Carries a ValueError past a session's constructor, which would take it for a provider's failure."""
+
+
+def is_converted(error: Exception) -> bool:
+    """Whether ONNX Runtime, without our library, refused a model for having our nodes."""
+    return _sealing.DOMAIN in str(error)
+
+
+def fault_warning(faults: Collection[str]) -> str:
+    return f"mklpack left some nodes to ONNX Runtime. {_OUR_FAULT}: {'; '.join(faults)}" if faults else ""
+
+
+class SessionMaker:
+    def __init__(self, session: Any, request: Request) -> None:
+        self._session, self._request = session, request
+        self._source: Source = session._model_path or session._model_bytes
+        self._given: SessionOptions | None = session._sess_options
+        self._reads_config = session._read_config_from_model and _options.reads_config_from_model()
+        self._libraries: Collection[str] = ()  # of the user's custom operators
+        self._others_nodes: set[str] = set()
+        self._lends = True
+        self._cleanup = contextlib.ExitStack()
+
+    def make(self) -> Result:
+        """Give the session its inside, as `InferenceSession._create_inference_session` does."""
+        if self._reads_config:
+            self._given = _options.options_from_model(self._source)
+        with _options.options_in_force(), self._cleanup:
+            result = self._make()
+            self._session._sess_options = _options.copy_of(self._given)
+        return result
+
+    def _make(self) -> Result:
+        try:
+            self._prepare()
+        except Exception as error:  # ONNX Runtime's exceptions have no base class of their own
+            if is_converted(error):
+                return self._load_converted()
+            self._load_plain()
+            if not self._prepare_with_custom_operators():
+                return Result(warning=f"{_NONE_SWAPPED}: {error}")
+        try:
+            if not isinstance(self._request.precision, str):
+                check_plan(self._request.precision, self._original or self._optimized.model())
+        except ValueError as error:
+            raise BadPlan(error) from None
+        try:
+            outcome = self._load_rewritten()
+        except Exception as error:
+            self._load_plain()
+            return self._recover(error)
+        if not outcome.taken:
+            self._load_plain()
+        return self._result(outcome)
+
+    def _result(self, outcome: Outcome, refused: Collection[str] = ()) -> Result:
+        outcome = dataclasses.replace(outcome, nodes=[])  # a session keeps it, and must not keep the graph
+        if faults := [*outcome.faults, *refused]:
+            return Result(outcome, fault_warning(faults))
+        return Result(outcome, "" if outcome.taken else f"{_NONE_SWAPPED}: {outcome.why_none()}", True)
+
+    # ---- Before the rewrite ----
+
+    def _prepare(self) -> None:
+        request = self._request
+        if not request.providers and self._given is not None and self._given.has_providers():
+            request = self._request = request._replace(providers=_options.providers_in(self._given))
+        shared = _providers.has_others(request.providers)
+        disabled = request.disabled_optimizers or ()
+        self._optimized = optimize(self._source, self._new_options(), disabled, for_any_provider=shared)
+        self._cleanup.callback(self._optimized.close)
+        self._original = original_for(self._source, request.precision)
+        if shared:
+            model, options = self._named_model(), self._new_options()
+            names = {str(node.name) for node in model.graph.all_nodes()}
+            message = _serialize(model, options)
+            ours = _providers.nodes_of_the_cpu(message, options, request.providers, request.provider_options)
+            self._others_nodes = names - ours
+
+    def _prepare_with_custom_operators(self) -> bool:
+        """Options do not say whose operators they have. If the process has loaded one library, it is that."""
+        try:
+            self._libraries = libraries_that_export("RegisterCustomOps") - {os.path.realpath(library_path())}
+            if len(self._libraries) == 1:
+                self._prepare()
+        except Exception:
+            return False
+        return len(self._libraries) == 1
+
+    def _named_model(self) -> ir.Model:
+        """Return the optimised model. Providers tell their nodes by name, so then each needs its own."""
+        model = self._optimized.model()
+        if _providers.has_others(self._request.providers):
+            taken: set[str] = set()
+            for node in model.graph.all_nodes():
+                node.name = node.name or node.outputs[0].name or node.op_type
+                while node.name in taken:
+                    node.name += "_"
+                taken.add(node.name)
+        return model
+
+    def _new_options(self) -> SessionOptions:
+        options = _options.copy_of(self._given)
+        for library in self._libraries:
+            options.register_custom_ops_library(library)
+        return options
+
+    # ---- Loading ----
+
+    def _rewrite(self, leave: Collection[str]) -> tuple[ir.Model, Outcome]:
+        model, left = self._named_model(), self._others_nodes.union(leave)
+        return model, rewrite(model, self._request.precision, original=self._original, leave=left)
+
+    def _load_rewritten(self, leave: Collection[str] = ()) -> Outcome:
+        """Load the model with all but these of our nodes, unless it then has none."""
+        model, outcome = self._rewrite(leave)
+        if not outcome.taken:
+            return outcome
+        options, lent = self._new_options(), None
+        if self._lends and not options.optimized_model_filepath:
+            lent = _sealing.lend_weights(model)
+        else:
+            _sealing.seal(model)
+        if _tensors.total_bytes(model) > _tensors.MOST_MESSAGE_BYTES and options.optimized_model_filepath:
+            data_file = (
+                _options.entry(options, EXTERNAL_FILE)
+                or f"{Path(options.optimized_model_filepath).name}.data"
+            )
+            options.add_session_config_entry(EXTERNAL_FILE, data_file)
+        message = _serialize(model, options)
+        self._load_ours(message, options, lent)
+        return outcome
+
+    def _load_converted(self) -> Result:
+        self._load_ours(self._source, self._new_options(), None)
+        if self._request.precision == "float32":
+            return Result()
+        return Result(warning="precision has no effect: this model has the one that it was converted with")
+
+    def _load_ours(
+        self, source: Source, options: SessionOptions, lent: list[NDArray[np.float32]] | None
+    ) -> None:
+        options.register_custom_ops_library(library_path())
+        with hosting(self._request.backend, _options.pool_size(options), lent):
+            self._load(source, options)
+
+    def _load_plain(self) -> None:
+        self._load(self._source, self._given)
+
+    def _load(self, source: Source, options: SessionOptions | None) -> None:
+        """Call ONNX Runtime's own method. Libraries read where a session's model is, so restore that."""
+        session, request = self._session, self._request
+        before = session._model_path, session._model_bytes, session._read_config_from_model
+        session._model_path, session._model_bytes = (
+            (source, None) if isinstance(source, str) else (None, source)
+        )
+        session._sess_options, session._read_config_from_model = options, False
+        try:
+            create = type(session)._create_inference_session
+            create(session, request.providers, request.provider_options, request.disabled_optimizers)
+        finally:
+            session._model_path, session._model_bytes, session._read_config_from_model = before
+            session._sess_options = self._given
+
+    # ---- After a failure ----
+
+    def _recover(self, error: Exception) -> Result:
+        """The session is a plain one. Find our nodes that ONNX Runtime refuses, and load all the others."""
+        self._lends = False  # options may replace a weight, which must then be in the graph as it was
+        refused: dict[str, str] = {}
+        try:
+            for _ in range(_MOST_FAULTS):
+                if not (refusal := self._refusal(refused)):
+                    break
+                refused[self._first_refused(refused)] = refusal
+            outcome = self._load_rewritten(refused)
+        except Exception:
+            self._load_plain()
+            return Result(warning=f"{_NONE_SWAPPED}. {_OUR_FAULT}: {error}")
+        if not outcome.taken:
+            self._load_plain()
+        return self._result(outcome, [f"node {name!r}: {why}" for name, why in refused.items()])
+
+    def _refusal(self, leave: Collection[str]) -> str:
+        """Return why the model does not load with all but these of our nodes, or nothing if it does."""
+        try:
+            self._load_rewritten(leave)
+        except Exception as error:
+            return repr(error)
+        return ""
+
+    def _first_refused(self, leave: Collection[str]) -> str:
+        names = [str(node.name) for node in self._rewrite(leave)[1].nodes]
+        counts = range(1, len(names) + 1)
+        return names[
+            bisect.bisect_left(counts, True, key=lambda n: bool(self._refusal([*leave, *names[n:]])))
+        ]
+
+
+def _serialize(model: ir.Model, options: SessionOptions) -> bytes:
+    """Return a model's message. Its large tensors go in `options`, and last as long as `model`.
+
+    ONNX Runtime copies them from there as it makes a session. It takes only those of the main graph so.
+    """
+    files: dict[str, NDArray[np.uint8]] = {}
+
+    def place(data: NDArray[np.uint8]) -> tuple[str, int]:
+        files[name := f"mklpack-{len(files)}"] = data
+        return name, 0
+
+    _tensors.make_external([model.graph], place)
+    model.meta["files"] = files
+    if files:
+        sizes = [data.size for data in files.values()]
+        options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
+    options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "0")
+    options.add_session_config_entry("session.load_model_format", "ONNX")
+    return bytes(ir.to_proto(model).SerializeToString())
