@@ -150,6 +150,8 @@ def test_a_chain_is_pickled_and_saved(tmp_path):
 def test_dense_with_lora(engine):
     source = trained(layers.Dense(5, lora_rank=2))
     assert_close(from_keras(source)(X), run(source), 1e-5)
+    with pytest.raises(ValueError, match="LoRA factors"):
+        from_keras(source).forward(X)
 
 
 def test_float64_stays_float64():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -15,24 +15,6 @@ from .options import Options
 
 Narrow = TypeVar("Narrow", bound="Quantizable[Any]")
 NarrowStack = TypeVar("NarrowStack", bound="QuantizableStack[Any]")
-
-MOST_INT8_INPUTS = 2**17  # so that a sum fits 32 bits; see _engine/kernels/gemm/rounding.h
-# Raw features can differ in size by more than one scale for a row can cover.
-_DEFAULT_INPUT_PRECISION = {"int16": "float32", "bfloat16": "bfloat16", "int8": "int16"}
-
-
-def default_input_precision(precision: str) -> str:
-    """That of a recurrent stack's first input product, when the rest are in `precision`."""
-    return _DEFAULT_INPUT_PRECISION[precision]
-
-
-def check_shapes(
-    precision: str, shapes: Iterable[tuple[str, Sequence[int]]], argument: str = "precision"
-) -> None:
-    """Refuses parameters, given by name and shape, that `precision` cannot multiply by."""
-    for name, shape in shapes:
-        if precision == "int8" and len(shape) == 2 and shape[1] > MOST_INT8_INPUTS:
-            raise ValueError(f"{argument} int8 allows {MOST_INT8_INPUTS} inputs; {name} has {shape[1]}")
 
 
 class Quantizable(Layer[Packing]):

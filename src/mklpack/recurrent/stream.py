@@ -46,7 +46,8 @@ class Stream(StreamBase):
 
     def __init__(self, layer: Recurrent, batch: int = 1, state: Any = None) -> None:
         self._open(layer, check_streamable(layer, batch))
-        self._checked_reset(None, state)
+        if state is not None or layer.initial_states:
+            self._checked_reset(None, state)
 
     def _new_state(self, state: Any, count: int) -> tuple[Array, Array | None]:
         # One sequence's state may come without its N axis, as an unbatched call returns it.

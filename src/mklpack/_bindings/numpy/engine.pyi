@@ -18,7 +18,6 @@ LOGARITHM: int
 FROM_OUTPUT: int
 PRECISIONS: dict[str, int]
 ACTIVATIONS: dict[str, int]
-ONNX_GATE_PLACES: dict[str, list[int]]
 PARAMETERS: tuple[str, ...]
 
 def instruction_sets() -> list[str]: ...

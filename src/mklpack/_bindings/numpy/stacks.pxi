@@ -4,15 +4,6 @@
 PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "weight_peephole", "gain_ih", "gain_hh",
               "gain_cell", "bias_cell")
 
-cdef extern from "_bindings/onnx_gate_order.h":
-    const Size[1] onnx_rnn_gates
-    const Size[3] onnx_gru_gates, onnx_peephole_gates
-    const Size[4] onnx_lstm_gates
-
-ONNX_GATE_PLACES = {
-    "rnn": onnx_rnn_gates, "gru": onnx_gru_gates, "lstm": onnx_lstm_gates, "peephole": onnx_peephole_gates,
-}
-
 # A few microseconds of multiply-adds, to which releasing the GIL would add noticeably.
 cdef double HOLD_GIL_WORK = 2e5
 
