@@ -1,0 +1,120 @@
+// One step of either state-space scan, straight on the caller's state. States lie along the lanes.
+#pragma once
+
+#include "_engine/kernels/scan/formulas.h"
+
+namespace MKLPACK_ISA::scans {
+
+template <class T>
+struct Step {
+    using V = Vec<T>;
+    static constexpr Size most_channels = 64, most_states = 256;  // that are taken at once
+
+    // One row of values for each channel of a run.
+    struct Run {
+        alignas(64) T x[most_channels], drive[most_channels], dt[most_channels], decay[most_channels], y[most_channels];
+    };
+
+    static void read(T* to, Size room, Patch from, Size count) { gather(Sheet<T>{to, room, room}, 1, from, 1, count); }
+
+    static void kernel(const ScanDescription& d, const ScanCall& call, const ScanPart& part) {
+        const Size n = part.sequence, group = part.first / (d.heads / d.groups);
+        const Size end = (part.first + part.count) * d.head_size;
+        for (Size first = part.first * d.head_size; first < end; first += most_channels) {
+            const Size count = lesser(most_channels, end - first), width = round_up(count, lanes<T>);
+            Run run;
+            read_run(d, call, n, first, count, run);
+            for (Size s = 0; s < d.states; s += most_states) {
+                const Size states = lesser(most_states, d.states - s);
+                alignas(64) T b[most_states], c[most_states];
+                const auto of_group = [&](const ScanArray& array) {
+                    Patch patch = group_of(array, n, 0, group);
+                    patch.data += s * patch.column;
+                    return patch;
+                };
+                read(b, round_up(states, lanes<T>), of_group(call.b), states);
+                read(c, round_up(states, lanes<T>), of_group(call.c), states);
+                const Size offset = (n * d.heads * d.head_size + first) * d.states + s;
+                const States span{call.initial ? static_cast<const T*>(call.initial) + offset : nullptr,
+                                  call.final ? static_cast<T*>(call.final) + offset : nullptr,
+                                  d.rate_per_state ? static_cast<const T*>(call.rates) + first * d.states + s : nullptr,
+                                  b, c, states};
+                if (d.rate_per_state) update<true>(d, span, count, run);
+                else update<false>(d, span, count, run);
+            }
+            if (call.gate.data) {
+                read(run.x, width, patch_of(call.gate, n, 0, first), count);
+                for (Size v = 0; v < width; v += lanes<T>) store(run.y + v, load(run.y + v) * silu(load(run.x + v)));
+            }
+            scatter(patch_of(call.y, n, 0, first), Sheet<T>{run.y, width, width}, 1, count);
+        }
+    }
+
+private:
+    // Some of the states of a run's first channel. Those of the next lie d.states further on.
+    struct States {
+        const T* before;
+        T* after;
+        const T *rates, *b, *c;
+        Size count;
+    };
+
+    // Fills the run, with the skip term in y.
+    static void read_run(const ScanDescription& d, const ScanCall& call, Size n, Size first, Size count, Run& run) {
+        const Size width = round_up(count, lanes<T>);
+        const Size head = first / d.head_size, heads = (first + count - 1) / d.head_size + 1 - head;
+        const Size head_width = round_up(heads, lanes<T>);
+        alignas(64) T sizes[most_channels], bias[most_channels], decays[most_channels];
+        read(sizes, head_width, patch_of(call.step_size, n, 0, head), heads);
+        read(bias, head_width, dense_patch<T>(call.step_bias, head, 0), heads);
+        read(decays, head_width, dense_patch<T>(d.rate_per_state ? nullptr : call.rates, head, 0), heads);
+        for (Size v = 0; v < head_width; v += lanes<T>) {
+            const V given = load(sizes + v) + load(bias + v);
+            const V size = clamp(d.softplus ? softplus(given) : given, d.least_step, d.most_step);
+            store((d.rate_per_state ? run.dt : sizes) + v, size);
+            if (!d.rate_per_state) store(decays + v, exp(size * rate_from(d, load(decays + v))));
+        }
+        if (!d.rate_per_state) {
+            store(run.dt + width - lanes<T>, V{});
+            for (Size i = 0, at = 0, used = first % d.head_size; i < count; ++i) {
+                run.dt[i] = sizes[at], run.decay[i] = decays[at];
+                if (++used == d.head_size) ++at, used = 0;
+            }
+        }
+        read(run.x, width, patch_of(call.x, n, 0, first), count);
+        store(run.y + width - lanes<T>, V{});
+        gather_skips(d, call, first, count, run.y);
+        for (Size v = 0; v < width; v += lanes<T>) {
+            store(run.drive + v, load(run.x + v) * load(run.dt + v));
+            store(run.y + v, load(run.x + v) * load(run.y + v));
+        }
+    }
+
+    template <bool rate_per_state>
+    static void update(const ScanDescription& d, const States span, Size count, Run& run) {
+        const Size stride = d.states;
+        const bool log_rates = d.log_rates;
+        for (Size first = 0; first < count; first += lanes<T>) {
+            V sums[lanes<T>] = {};
+            for (Size i = first; i < lesser(count, first + lanes<T>); ++i) {
+                const V drive = splat(run.drive[i]), factor = splat(rate_per_state ? run.dt[i] : run.decay[i]);
+                V sum{};
+                for_vectors<T>(span.count, [&](Size s, auto used) MKLPACK_LAMBDA {
+                    V decay = factor;
+                    if constexpr (rate_per_state) {
+                        const V given = load(span.rates + i * stride + s, used);
+                        decay = exp(factor * (log_rates ? -exp(given) : given));
+                    }
+                    const V before = span.before ? load(span.before + i * stride + s, used) : V{};
+                    const V h = fma(decay, before, drive * load(span.b + s));
+                    if (span.after) store(span.after + i * stride + s, h, used);
+                    sum = fma(h, load(span.c + s), sum);
+                });
+                sums[i - first] = sum;
+            }
+            add_to(run.y + first, sums_of_lanes<T>(sums));
+        }
+    }
+};
+
+}  // namespace MKLPACK_ISA::scans
