@@ -11,10 +11,10 @@ from torch import nn
 
 from .._base import checks, plans
 from ..convert._torch import is_quantised
-from . import _recurrent
+from . import _recurrent, _watch
 from ._kinds import kind_of
 from ._layers import Recurrent
-from ._shadows import make_ordinary
+from ._shadows import Attributes, make_ordinary
 from ._swap import NOT_IN_TORCHSCRIPT, installed_swap, name_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -67,6 +67,7 @@ def accelerate(
             if reason is None:
                 swap = swap or kind(module)
                 swap.frozen, swap.precision, swap.path, swap.warned = frozen, narrow, names[0], warned
+                swap.raw_input = None
                 swap.packs.drop()
                 swap.install()
                 served |= kind.is_layer
@@ -77,6 +78,10 @@ def accelerate(
                 reason = None
         if reason:
             left.setdefault(reason, []).append(name_of(module, names[0]))
+
+    narrowed = any(getattr(installed_swap(module), "precision", None) for module in paths)
+    for module in paths:
+        (_watch.arm if narrowed else _disarm)(module)
 
     if not served and not left:
         scripted = isinstance(model, torch.jit.ScriptModule)
@@ -92,6 +97,7 @@ def restore(model: _Model) -> _Model:
     _check_model(model)
     for module in model.modules():
         _remove_swap(module)
+        _disarm(module)
     return model
 
 
@@ -120,6 +126,12 @@ def _remove_swap(module: nn.Module) -> None:
         swap.removed = True
         swap.packs.drop()
         swap.remove()
+        make_ordinary(module)
+
+
+def _disarm(module: nn.Module) -> None:
+    _watch.disarm(module)
+    if type(vars(module)) is Attributes and not installed_swap(module):
         make_ordinary(module)
 
 

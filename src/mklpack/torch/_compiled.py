@@ -15,8 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._base.dataflow import Features
 from .._bindings.torch.door import Unfit
+from . import _private, _watch
 from ._gradients import gradients_of
+from ._graph_dataflow import features_of
 
 _numbers = itertools.count()
 _swaps: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -61,7 +64,15 @@ def call(
     """
     given = [each is not None for each in inputs]
     tensors = [each for each in inputs if each is not None]
-    return _frozen(swap.handle, tensors, given, list(shape), parts, reference, options)  # type: ignore[no-any-return]
+    results: list[Tensor] = _frozen(swap.handle, tensors, given, list(shape), parts, reference, options, 0)
+    _private.amend_node(results[0], _fill_in_features)
+    return results
+
+
+def _fill_in_features(first_result: torch.fx.Node) -> None:
+    """Give the operator its last argument, which only the graph before it can tell."""
+    call: Any = first_result.args[0]
+    call.update_arg(len(call.args) - 1, int(features_of(call.args[1][0])))
 
 
 def _spread(tensors: Sequence[Tensor], given: Sequence[bool]) -> list[Tensor | None]:
@@ -82,8 +93,13 @@ def _frozen(
     parts: int,
     reference: str,
     options: str,
+    features: int,
 ) -> list[Tensor]:
     swap = _swaps[handle.item()]  # type: ignore[index]
+    if swap.raw_input is None or _watch.WIRE in vars(
+        swap.module()
+    ):  # no call outside a graph has been watched
+        _watch.decide(swap, Features(features), tensors[0])
     with torch.no_grad():
         try:
             result = swap.in_graph(*_spread(tensors, given))
@@ -101,14 +117,14 @@ def _shapes(
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    _, tensors, given, _, _, reference, options = inputs
+    _, tensors, given, _, _, reference, options, _ = inputs
     ctx.reference = partial(_by_reference, reference, options, given)
     ctx.save_for_backward(*tensors)
 
 
 def _differentiate(ctx: Any, upstream: Sequence[Tensor | None]) -> tuple[Any, ...]:
     found = gradients_of(ctx.reference, ctx.saved_tensors, upstream, ctx.needs_input_grad[1])
-    return None, found, *[None] * 5
+    return None, found, *[None] * 6
 
 
 _frozen.register_autograd(_differentiate, setup_context=_keep)

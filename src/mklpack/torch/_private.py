@@ -95,8 +95,7 @@ def claim_on(module: nn.Module, arguments: Any) -> str | None:
 def _interceptor() -> str | None:
     # The mode of a default device only sees factories.
     if _function_modes() and not all(
-        isinstance(mode, (DeviceContext, OwnMode))
-        for mode in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        isinstance(mode, (DeviceContext, OwnMode, Onlooker)) for mode in _modes()
     ):
         return "it runs under a TorchFunctionMode" + _OUTSIDE
     return "it runs under autocast" + _OUTSIDE if torch.is_autocast_enabled("cpu") else None
@@ -166,3 +165,58 @@ def compiler_takes_rnns() -> bool:
 def uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function that torch.compile must not look into."""
     return function(*arguments)
+
+
+# ---- For watching a call
+
+# The attribute that a module's `__call__` prefers to its usual way, and that no copy or pickle keeps.
+CALL_INSTEAD = "_compiled_call_impl"
+
+unseen = torch._C.DisableTorchFunction  # for a block whose operations no function mode sees
+# It answers true within a compiled model, in the frames that the compiler has had to leave as they are.
+compiler_at_hand = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+class Onlooker(torch.overrides.TorchFunctionMode):
+    """A function mode that changes nothing. It lies under the others, so it may come and go at any time."""
+
+    def is_on(self) -> bool:
+        return self in _modes()
+
+    def join(self) -> None:
+        modes = _modes()
+        modes.insert(sum(isinstance(mode, DeviceContext) for mode in modes), self)  # which must be lowest
+        _set_modes(modes)
+
+    def leave(self) -> None:
+        _set_modes([mode for mode in _modes() if mode is not self])
+
+
+def _modes() -> list[Any]:
+    return [torch._C._get_function_stack_at(place) for place in range(_function_modes())]
+
+
+def _set_modes(modes: list[Any]) -> None:
+    while _function_modes():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def is_being_captured(arguments: Any) -> bool:
+    """Whether a tracer has a hand in this call."""
+    return any(isinstance(each, torch.fx.Proxy) for each in arguments) or bool(observer())
+
+
+def amend_node(tensor: torch.Tensor, amend: Callable[[torch.fx.Node], None]) -> None:
+    """Under torch.compile: call `amend`, as the graph is made, with the node that gives `tensor`."""
+    torch._dynamo.comptime.comptime(_amend_node)
+
+
+def given_for(placeholder: torch.fx.Node) -> Any:
+    """Under torch.compile: the real value of one of a graph's inputs."""
+    return getattr(placeholder.meta.get("grapharg"), "example", None)
+
+
+def _amend_node(context: Any) -> None:
+    context.get_local("amend").as_python_constant()(context.get_local("tensor").as_proxy().node)

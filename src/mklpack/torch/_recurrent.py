@@ -16,6 +16,7 @@ from . import _autograd, _compiled, _private, _sequences
 from ._call import BATCH_FIRST, CELL, TIME_FIRST, Call, Results
 from ._design import OPTIONS, describe, design_from, runner_for
 from ._gradients import differentiable
+from ._graph_dataflow import between_graphs
 from ._swap import Pack, Swap
 
 # Read at every call, since a module's attributes may be set at any time.
@@ -113,7 +114,7 @@ class RecurrentSwap(_StackSwap):
             return self.call(input, hx)
         if _private.compiler_takes_rnns():
             return self.plain(input, hx)
-        return _private.uncompiled(self.call, input, hx)
+        return _private.uncompiled(between_graphs, self.call, input, hx)
 
     def compute(self, module: Any, input: Any, hx: Any) -> Any:
         if isinstance(input, PackedSequence):

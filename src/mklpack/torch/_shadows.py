@@ -48,14 +48,20 @@ class Attributes(dict[str, Any]):
         return dict, (), None, None, iter(self.items())
 
 
+class HiddenCall:
+    """What stands around a module's whole call for a time. It is hidden as a shadow is."""
+
+
 def _is_shadow(name: str, value: Any) -> bool:
     """Under any other name, a `forward` of ours is one that the user has put aside."""
     owner = value.__self__ if type(value) is MethodType else value
     owner = value.args[0] if type(value) is partial and value.args else owner
+    if name == _private.CALL_INSTEAD:
+        return isinstance(owner, HiddenCall)
     return isinstance(owner, Shadow) and name in (ATTRIBUTE, owner.entry, *_METHODS)
 
 
-def _attributes_of(module: nn.Module) -> Attributes:
+def attributes_of(module: nn.Module) -> Attributes:
     if type(vars(module)) is not Attributes:
         object.__setattr__(module, "__dict__", Attributes(vars(module)))
     return vars(module)  # type: ignore[return-value]
@@ -75,7 +81,7 @@ class Shadow:
     def __init__(self, module: nn.Module) -> None:
         # Weak, or the weights of a model that is let go would wait for the garbage collector.
         self.module: Callable[[], Any] = weakref.ref(module, self._outlive)
-        self._attributes = _attributes_of(module)
+        self._attributes = attributes_of(module)
         self._class = type(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -109,7 +115,7 @@ class Shadow:
     def install(self) -> None:
         """Put the shadows in place. Any other method that is already there wraps ours."""
         module = self.module()
-        self._attributes, self._class = _attributes_of(module), type(module)
+        self._attributes, self._class = attributes_of(module), type(module)
         self._attributes[ATTRIBUTE] = self
         # torch.compile takes like modules for one only if their `forward` is a method.
         shadows: dict[str, Any] = {self.entry: MethodType(_rebindable(type(self).forward), self)}

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._bindings.numpy import engine
 from .._bindings.torch.door import PackCache, Unfit, is_usual_call, obstacle
-from . import _compiled, _private
+from . import _compiled, _private, _watch
 from ._shadows import ATTRIBUTE, Shadow
 
 FULL = "float32"  # the engine's name for full precision, which is float64 in such a module
@@ -56,7 +56,7 @@ class Swap(Shadow):
         super().__init__(module)
         self.frozen = False
         self.precision: str | None = None
-        self.raw_input: bool | None = None  # whether its input is raw features; None if nobody knows
+        self.raw_input: bool | None = None  # whether its input is raw features; _watch.py finds out
         self.path = ""  # in the model that was accelerated
         self.removed = False  # for whoever still holds its `forward`
         self.ran_in: str | None = None
@@ -110,6 +110,8 @@ class Swap(Shadow):
         module = self.module()
         reason = None
         if not is_usual_call(module, self._methods, _private.PROBES):
+            if self.is_layer and (watch := _watch.current()):
+                return watch.run_swap(self, arguments)
             reason = self.obstacle(module, arguments)
         if reason is None:
             self.ran_in, self.reason = FULL, None
@@ -176,7 +178,7 @@ class Swap(Shadow):
                 f"runs {name_of(self.module(), self.path)} in full precision, not {self.precision}", reason
             )
             return FULL, reason
-        raw = bool(self.raw_input) if raw is None else raw
+        raw = self.raw_input is not False if raw is None else raw
         return engine.choose_precision(kind, self.precision, inputs, outputs, raw=raw)
 
     def _make_pack(self, sources: list[Tensor], key: tuple[Any, ...]) -> Pack:
@@ -190,6 +192,8 @@ class Swap(Shadow):
         self.changed_method()
         if self.has_products and self.handle is None:
             self.handle = _compiled.handle_for(self)
+        if self.precision and self.raw_input is None:
+            _watch.arm(self.module())
 
     def weights_were_set(self) -> None:
         self.packs.drop()

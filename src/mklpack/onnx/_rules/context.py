@@ -165,4 +165,4 @@ class Context:
 
     @functools.cached_property
     def _raw(self) -> set[ir.Value]:
-        return raw_values(self._model)
+        return raw_values(self._model, self.shape)
