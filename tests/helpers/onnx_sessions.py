@@ -33,6 +33,7 @@ def plain(model, threads=1):
 def _load_and_remember(maker, source, options, load=SessionMaker._load):
     load(maker, source, options)
     maker._session.loaded_model = source
+    maker._session.loads = getattr(maker._session, "loads", 0) + 1
 
 
 SessionMaker._load = _load_and_remember  # a session itself names the user's model, as a plain one does
@@ -78,6 +79,7 @@ def check(model, feeds, ours, threads=1, precision=None, tol=1e-4):
     """Returns a session that has our operator `ours`, and gives ONNX Runtime's outputs."""
     session = accelerate(model, options_with(threads), precision=precision)
     assert ours in operators(session)
+    assert session.loads == 1, "the first try failed"
     assert_same_outputs(session, plain(model), feeds, tol)
     return session
 

@@ -32,6 +32,8 @@ _PACKED_INPUTS = {
     "Cell": (3, 4, 5, 6),
     "CellLoop": (3, 4, 5, 6),
 }
+# Those of them that an operator takes in any form of _stored_weights.py.
+_MATRICES = {"Dense": (1,), "Convolution": (1,), "Recurrent": (1, 2), "Cell": (3, 4), "CellLoop": (3, 4)}
 _PRECISION_NAMES = {code: name for name, code in PRECISIONS.items() if name != "float32"}
 _LEAST_BYTES = 1024  # of a tensor that is worth lending or rounding
 
@@ -107,14 +109,18 @@ def _place_weights(
         assert tensor is not None and owner is not None and value.name
         if len(uses) == len(value.uses()) and not value.is_graph_output():
             del owner.initializers[value.name]
-            large = tensor.nbytes >= _LEAST_BYTES and len(tensor.shape) <= _stored_weights.MOST_AXES
-            stored = store(tensor.numpy(), uses) if large and tensor.dtype == ir.DataType.FLOAT else None
+            stored = store(tensor.numpy(), uses) if _is_large_matrix(tensor, uses) else None
             tensor = tensor if stored is None else ir.Tensor(stored, name=value.name)
         for node, position in uses:
             assert node.graph is not None
             if value.name not in node.graph.initializers:
                 node.graph.register_initializer(ir.Value(name=value.name, const_value=tensor))
             node.replace_input_with(position, node.graph.initializers[value.name])
+
+
+def _is_large_matrix(tensor: ir.TensorProtocol, uses: list[_Use]) -> bool:
+    is_matrix = all(position in _MATRICES.get(node.op_type, ()) for node, position in uses)
+    return is_matrix and tensor.dtype == ir.DataType.FLOAT and tensor.nbytes >= _LEAST_BYTES
 
 
 def _list_no_constants_as_inputs(model: ir.Model) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _ENCODINGS = {"lent": 0, "bfloat16": 1, "int8": 2, "int16": 3}
-MOST_AXES = 4
+_MOST_AXES = 4
 _LEAST_UNIT_WEIGHTS = 8  # with fewer, a unit's scale costs what rounding saves
 
 
@@ -22,7 +22,7 @@ class Rounding(NamedTuple):
 
 
 def _stored(encoding: str, shape: Sequence[int], units: int, run: int, *parts: Any) -> NDArray[np.uint8]:
-    padded_shape = [*shape, *[0] * (MOST_AXES - len(shape))]
+    padded_shape = [*shape, *[0] * (_MOST_AXES - len(shape))]
     header = struct.pack("<8q", _ENCODINGS[encoding], len(shape), *padded_shape, units, run)
     return np.frombuffer(b"".join([header, *map(np.ascontiguousarray, parts)]), np.uint8)
 
