@@ -1,13 +1,16 @@
-"""Times `mklpack.onnx.accelerate` against plain ONNX Runtime, on exported models and Silero VAD.
+"""Times `mklpack.onnx.accelerate` against plain ONNX Runtime, on exported models and on published files.
 
-It needs PyTorch, and the packages in examples/requirements-data.txt.
+It needs PyTorch, and the packages in examples/requirements-data.txt. Piper and Kokoro, 390 MB together, are
+downloaded from Hugging Face by `huggingface_hub`.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import logging
 import statistics
+import subprocess
 import sys
 import tempfile
 import warnings
@@ -24,12 +27,13 @@ from torch import Tensor, nn
 
 from mklpack.bench.onnx_file import PLAIN, Feed, compare, options_for, sessions_for
 from mklpack.bench.report import duration
-from mklpack.bench.runtimes import torch_models
+from mklpack.bench.runtimes import published_models, torch_models
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from datafiles import data_file
 
 THEIR_INT8 = "their int8"
+SENTENCE = "ðə nˈɔːɹθ wˈɪnd ænd ðə sˈʌn wɜː dɪspjˈuːɾɪŋ wˈɪtʃ wʌz stɹˈɔŋɡɚ."  # noqa: RUF001  these are phonemes
 
 
 class Fed(nn.Module):
@@ -85,10 +89,10 @@ class Reader(nn.Module):
 
 
 def exported(
-    cls: type[nn.Module], batch: int, hidden: int, names: list[str], folder: Path
+    cls: type[nn.Module], batch: int, size: int, names: list[str], folder: Path
 ) -> tuple[Path, Feed]:
     torch.manual_seed(0)
-    model, path = cls(batch, hidden), folder / "model.onnx"
+    model, path = cls(batch, size), folder / "model.onnx"
     inputs = tuple(getattr(model, name) for name in names)
     free = {name: {0: "batch"} for name in names}
     torch.onnx.export(
@@ -103,7 +107,52 @@ def silero(streams: int, _: Path) -> tuple[Path, Feed]:
     return data_file("silero-vad", "silero_vad/data/silero_vad.onnx"), feed
 
 
-GROUPS: dict[str, dict[str, Callable[[Path], tuple[Path, Feed]]]] = {
+def piper(times: int, _: Path) -> tuple[Path, Feed]:
+    """A sentence so many times over, with the noise off."""
+    from huggingface_hub import hf_hub_download
+
+    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    path, config = (Path(hf_hub_download("rhasspy/piper-voices", each)) for each in (name, f"{name}.json"))
+    ids = json.loads(config.read_bytes())["phoneme_id_map"]
+    tokens = [ids[each][0] for each in "_".join(f"^{SENTENCE * times}$")]
+    scales = np.array([0, 1, 0], np.float32)
+    return path, {"input": np.array([tokens]), "input_lengths": np.array([len(tokens)]), "scales": scales}
+
+
+def kokoro(times: int, _: Path) -> tuple[Path, Feed]:
+    """Made-up phonemes in a made-up voice: about a second of sound, so many times over."""
+    from huggingface_hub import hf_hub_download
+
+    random = np.random.default_rng(0)
+    tokens, style = [0, *random.integers(43, 70, 14 * times), 0], random.normal(0, 0.1, (1, 256))
+    feed = {
+        "input_ids": np.array([tokens]),
+        "style": style.astype(np.float32),
+        "speed": np.ones(1, np.float32),
+    }
+    return Path(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")), feed
+
+
+Cases = dict[str, Callable[[Path], tuple[Path, Feed]]]
+
+
+def convolutional(times: int) -> Cases:
+    """Published models with 1-D convolutions, on inputs of so many times their usual length."""
+    return {
+        "EnCodec": partial(exported, published_models.EnCodec, 1, 225 * times, ["sound"]),
+        "Demucs": partial(exported, published_models.Demucs, 1, 187 * times, ["sound"]),
+        "Kokoro's text": partial(
+            exported, published_models.KokoroText, 1, 100 * times, ["phonemes", "lengths"]
+        ),
+        "PyanNet": partial(exported, published_models.PyanNet, 1, 589 * times, ["sound"]),
+        "Piper": partial(piper, times),
+        "Kokoro": partial(kokoro, times),
+    }
+
+
+GROUPS: dict[str, Cases] = {
+    "convolutional": convolutional(1),
+    "long": convolutional(10),
     "recurrent": {
         "speaker, N=1": partial(exported, torch_models.Speaker, 1, 256, ["spectra"]),
         "speaker, N=16": partial(exported, torch_models.Speaker, 16, 256, ["spectra"]),
@@ -117,13 +166,27 @@ GROUPS: dict[str, dict[str, Callable[[Path], tuple[Path, Feed]]]] = {
         "transformer, N=1": partial(exported, Transformer, 1, 256, ["tokens"]),
         "transformer, N=8": partial(exported, Transformer, 8, 256, ["tokens"]),
         "line reader, N=1": partial(exported, Reader, 1, 48, ["image"]),
+        "EasyOCR": partial(exported, published_models.EasyOCR, 1, 127, ["lines"]),
+        "Open-Unmix": partial(exported, published_models.OpenUnmix, 1, 260, ["mixture"]),
     },
 }
 
 
+def print_peaks(title: str, path: Path, feed: Feed, precisions: list[str], folder: Path) -> None:
+    """Each session runs in a process of its own."""
+    np.savez(folder / "feed.npz", **feed)
+    command = [sys.executable, Path(__file__).with_name("onnx_peak.py"), path, folder / "feed.npz"]
+    plain, *ours = (int(subprocess.check_output([*command, name])) for name in (PLAIN, *precisions))
+    figures = (f"{name} {peak / plain:4.2f}x" for name, peak in zip(precisions, ours, strict=True))
+    print(f"{title:17} {PLAIN} {plain / 1e6:6.0f} MB", *figures, sep="  ", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument(
+        "--groups", nargs="+", choices=GROUPS, default=[name for name in GROUPS if name != "long"]
+    )
+    parser.add_argument("--memory", action="store_true", help="give the peak memory of a run, not its time")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--precisions", nargs="+", default=["float32", "int16", "int8"])
     parser.add_argument("--time", type=float, default=0.3, help="seconds for each figure")
@@ -137,6 +200,9 @@ def main() -> None:
         for title, make in GROUPS[group].items():
             with tempfile.TemporaryDirectory() as folder:
                 path, feed = make(Path(folder))
+                if args.memory:
+                    print_peaks(title, path, feed, args.precisions, Path(folder))
+                    continue
                 quantized = (
                     Path(folder, "int8.onnx") if group == "recurrent" and "int8" in args.precisions else None
                 )

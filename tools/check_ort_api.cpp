@@ -38,6 +38,7 @@ static_assert(ort::fail == ORT_FAIL && ort::invalid_argument == ORT_INVALID_ARGU
 static_assert(ort::runtime_exception == ORT_RUNTIME_EXCEPTION);
 static_assert(ort::any_type == ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);
 static_assert(ort::float32 == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT && ort::int32 == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32);
+static_assert(ort::int64 == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64 && ort::boolean == ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL);
 static_assert(ort::uint8 == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 && ort::int8 == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8);
 static_assert(ort::required == INPUT_OUTPUT_REQUIRED && ort::optional == INPUT_OUTPUT_OPTIONAL);
 static_assert(ort::default_memory == OrtMemTypeDefault);

@@ -20,7 +20,6 @@ from onnx_sessions import (
     plain,
 )
 
-from mklpack._bindings.numpy import engine as rules
 from mklpack.onnx import accelerate
 
 K, M = 131, 150
@@ -37,13 +36,9 @@ ACTIVATIONS = [
 
 
 @pytest.fixture(autouse=True)
-def take_small_products(monkeypatch, request):
-    """As if each saved another node."""
+def all_but_the_rule_take_small_products(request):
     if request.node.originalname != "test_the_rule":
-        rule = rules.reason_to_leave
-        monkeypatch.setattr(
-            rules, "reason_to_leave", lambda *kind, **sizes: rule(*kind, **sizes | {"saves_more": True})
-        )
+        request.getfixturevalue("small_products_are_taken")
 
 
 def convolution(units=70, channels=67, taps=3, bias=True, after=(), **attributes):
@@ -166,12 +161,12 @@ def test_precisions_spare_raw_features(best_engine, precision, tol):
         return np.abs(session.run(None, feeds)[0] - plain(model).run(None, feeds)[0]).max()
 
     raw = model_of([make_node("MatMul", ["A", "B"], ["Y"])], MATRIX, {"A": floats()})
-    tamed = convolution(pads=[1, 1])
-    tamed.graph.node[0].input[0] = "T"
-    tamed.graph.node.insert(0, make_node("Tanh", ["X"], ["T"]))
-    raw_error = error(raw, {"A": floats(9, K)}, "Dense")
-    tamed_error = error(tamed, {"X": floats(3, 67, 50)}, "Convolution")
-    assert tamed_error > (1e-5 if precision == "bfloat16" else 10 * raw_error)
+    bounded = [make_node("Tanh", ["A"], ["T"]), make_node("MatMul", ["T", "B"], ["Y"])]
+    feeds = {"A": floats(9, K)}
+    raw_error, bounded_error = (
+        error(model, feeds, "Dense") for model in (raw, model_of(bounded, MATRIX, feeds))
+    )
+    assert bounded_error > (1e-5 if precision == "bfloat16" else 10 * raw_error)
 
 
 @RECENT
@@ -199,7 +194,6 @@ def test_a_wrong_input_raises_their_kind_of_error():
         (make_node("MatMul", ["W", "X"], ["Y"]), floats(M, K), floats(K, 2), "not constant"),
         (make_node("Gemm", ["X", "W"], ["Y"], transA=1), floats(K, M), floats(K, 2), "transposed"),
         (make_node("Conv", ["X", "W"], ["Y"]), floats(64, 64, 3, 3), floats(1, 64, 4, 4), "one axis"),
-        (make_node("Conv", ["X", "W"], ["Y"], group=2), floats(64, 64, 3), floats(1, 128, 4), "groups"),
     ],
 )
 def test_other_products_stay(node, stored, x, why):

@@ -16,9 +16,11 @@ from ._invariants import hoist_invariants
 from ._origins import SEPARATORS, name_of, trace
 from ._outcome import Outcome, Record
 from ._rules.cell import swap_cell
+from ._rules.cell_loop import swap_cell_loop
 from ._rules.context import Context
 from ._rules.convolution import swap_convolution
 from ._rules.dense import swap_dense
+from ._rules.formula import FORMULA_NODES, swap_formula
 from ._rules.recurrent import swap_recurrent
 from ._rules.swap import Left, Swap
 from ._values import inputs_of, is_standard, remove_unused
@@ -28,12 +30,14 @@ DOMAIN = "ai.mklpack"
 Rule = Callable[[ir.Node, Context], Swap | None]
 
 # Each round has its rules by operator, and goes through what the earlier ones have left.
+_LOOPS: dict[str, Rule] = {"Loop": swap_cell_loop}
 _CELLS: dict[str, Rule] = dict.fromkeys(["Add", "Mul"], swap_cell)
 _PRODUCTS: dict[str, Rule] = {
     **dict.fromkeys(["RNN", "LSTM", "GRU", "DynamicQuantizeLSTM"], swap_recurrent),
     **dict.fromkeys(["MatMul", "Gemm", "FusedMatMul", "FusedGemm"], swap_dense),
     **dict.fromkeys(["Conv", "ConvTranspose", "FusedConv"], swap_convolution),
 }
+_FORMULAS: dict[str, Rule] = dict.fromkeys(FORMULA_NODES, swap_formula)
 
 
 def rewrite(
@@ -65,7 +69,7 @@ def rewrite(
     context.claimed.update(node for node in nodes if node.name in leave)
 
     reasons: dict[ir.Node, str] = {}
-    for rules, order in (_CELLS, nodes), (_PRODUCTS, nodes):
+    for rules, order in (_LOOPS, nodes), (_CELLS, nodes), (_PRODUCTS, nodes), (_FORMULAS, nodes[::-1]):
         for node in order:
             rule = rules.get(node.op_type) if node.domain in ("", "com.microsoft") else None
             if rule and context.is_free(node):

@@ -21,6 +21,10 @@ LayerOptions::LayerOptions(const Node& node)
     design.kind = kind.name;
     design.layers = 1;
     design.hidden = node.integer("hidden_size", 1, 1 << 24);
+    design.reset_first = node.flag("reset_first") && kind.gates == 3;
+    design.gate = node.activation("gate");
+    design.candidate = node.activation("candidate");
+    design.output = node.activation("output");
 }
 
 std::vector<Size> read_places(const Node& node, const std::string& name, Size count) {

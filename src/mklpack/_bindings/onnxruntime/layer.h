@@ -10,7 +10,7 @@ struct Kind {
     Size gates, states;
 };
 
-// What the attributes of both recurrent operators say. The design's other options are zero.
+// What the attributes of all the recurrent operators say. The design's other options are zero.
 struct LayerOptions {
     explicit LayerOptions(const Node& node);
 

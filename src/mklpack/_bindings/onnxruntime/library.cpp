@@ -8,7 +8,7 @@ namespace operators {
 namespace {
 
 constexpr char domain_name[] = "ai.mklpack";
-constexpr const Operator* all_operators[] = {&recurrent, &cell, &dense, &convolution, &guard};
+constexpr const Operator* all_operators[] = {&recurrent, &cell, &cell_loop, &dense, &convolution, &formula, &guard};
 
 struct Registered {
     ort::CustomOp table;

@@ -5,8 +5,10 @@ py.extension_module(
   'stored_weights.cpp', 'tensor.cpp',
   # The operators:
   'cell.cpp',
+  'cell_loop.cpp',
   'convolution.cpp',
   'dense.cpp',
+  'formula.cpp',
   'guard.cpp',
   'layer.cpp',
   'recurrent.cpp',

@@ -31,7 +31,7 @@ std::unique_ptr<Kernel> make(const Node& node) {
     return std::make_unique<Made>(node);
 }
 
-extern const Operator recurrent, cell, dense, convolution, guard;
+extern const Operator recurrent, cell, cell_loop, dense, convolution, formula, guard;
 
 // A node's attributes and weights. It lasts only while its kernel is being made.
 class Node {

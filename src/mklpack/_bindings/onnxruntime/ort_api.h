@@ -32,6 +32,7 @@ constexpr Code fail = Code(1), invalid_argument = Code(2), runtime_exception = C
 
 using Type = ONNXTensorElementDataType;
 constexpr Type any_type = Type(0), float32 = Type(1), uint8 = Type(2), int8 = Type(3), int32 = Type(6);
+constexpr Type int64 = Type(7), boolean = Type(9);
 // The size of a value of each type, as far as bfloat16. Strings have none.
 constexpr int type_bytes[] = {0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8, 8, 16, 2};
 

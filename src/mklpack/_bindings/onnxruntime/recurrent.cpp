@@ -99,11 +99,7 @@ public:
         RecurrentDescription& design = options_.design;
         design.bidirectional = node.flag("bidirectional");
         design.reverse = node.flag("reverse") && !design.bidirectional;
-        design.reset_first = node.flag("reset_first") && options_.kind.gates == 3;
         design.clip = std::max(0.f, node.real("clip"));
-        design.gate = node.activation("gate");
-        design.candidate = node.activation("candidate");
-        design.output = node.activation("output");
         layer_ = node.shared<Layer>([&] { return pack(options_, coupled_, node); });
     }
 

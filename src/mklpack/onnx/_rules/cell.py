@@ -17,11 +17,7 @@ def swap_cell(node: ir.Node, context: Context) -> Swap | None:
     """Return our Cell, if `node` makes the new h of one."""
     new_h = node.outputs[0]
     cell = find_cell(new_h, ["lstm", "gru"], lambda value: not context.is_raw(value), context)
-    if (
-        cell is None
-        or cell.reset_first
-        or cell_activation_attributes(cell.activations) != cell_activation_attributes({})
-    ):
+    if cell is None:
         return None
     outputs = [new_h, cell.new_c] if cell.new_c else [new_h]
     made, own = {value for each in cell.nodes for value in each.outputs}, set(cell.nodes)

@@ -16,7 +16,6 @@ from .swap import Left, Precision, Swap
 _AUTO_PADS = {"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": 2}
 _PAD_MODES = {"constant": 0, "reflect": 1, "edge": 2}
 _LONGEST_STEP = 2**24  # as in _bindings/onnxruntime/convolution.cpp
-_FUSES = True
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "FusedConv")
 
 
@@ -27,8 +26,6 @@ def swap_convolution(node: ir.Node, context: Context) -> Swap:
     if len(dims) != 3:
         raise Left("it is not along one axis")
     attributes = _geometry(node, taps=dims[2])
-    if not _FUSES and (attributes["transposed"] or attributes["groups"] > 1):
-        raise Left("it has groups, or is transposed")
     precision = _precision(node, dims, attributes, context)
 
     shared = []
@@ -49,7 +46,7 @@ def swap_convolution(node: ir.Node, context: Context) -> Swap:
     ):
         attributes, result = cropped, cut.outputs[0]
         absorbed.append(cut)
-    if _FUSES and not addend and not activation and (add := context.only_reader(result, "Add")):
+    if not addend and not activation and (add := context.only_reader(result, "Add")):
         other = inputs_of(add)[add.inputs[0] is result]
         if _may_match(context.shape(other), context.shape(result)):
             addend, result = other, add.outputs[0]
@@ -60,7 +57,7 @@ def swap_convolution(node: ir.Node, context: Context) -> Swap:
 
     attributes |= activation_attributes("input_activation", input_activation)
     attributes |= activation_attributes("activation", activation)
-    inputs = [operand, filters, input_of(node, 2), addend][: 3 + _FUSES]
+    inputs = [operand, filters, input_of(node, 2), addend]
     return Swap("Convolution", inputs, [result], attributes, precision, absorbed, shared)
 
 
@@ -114,7 +111,7 @@ def _precision(node: ir.Node, dims: tuple[int, ...], geometry: dict[str, Any], c
 
 def _feeder(value: ir.Value, context: Context) -> ir.Node | None:
     """Return the node that makes `value`, if it could go once each of its readers does its work."""
-    node = value.producer() if _FUSES else None
+    node = value.producer()
     if node is None or node in context.claimed or value.is_graph_output():
         return None
     readers = value.consumers()

@@ -1,0 +1,102 @@
+"""Which convolutions we take, and what goes into them, against ONNX Runtime running each operator."""
+
+import itertools
+
+import numpy as np
+import pytest
+from onnx_sessions import check_left, floats
+from onnx_texts import agreeing, parsed
+
+C = 12
+STORED = {
+    "W": floats(C, C, 4, scale=0.2),
+    "V": floats(C, C, 3, scale=0.2),
+    "B": floats(C),
+    "pads": np.int64([0, 0, 2, 0, 0, 1]),
+    "no_pads": np.zeros(6, np.int64),
+    "cuts": np.int64([0, 0, -1, 0, 0, 0]),
+    "channel_pads": np.int64([0, -1, 0, 0, 1, 0]),
+    "one": np.float32(1),
+    "start": np.int64([1]),
+    "stop": np.int64([-2]),
+    "far": np.int64([7]),
+    "time": np.int64([2]),
+}
+FEEDS = [{"x": floats(n, C, length), "style": floats(n, C, 1)} for n, length in [(1, 5), (2, 150)]]
+
+
+def model_of(nodes, outputs="float[] y", opset=17, **stored):
+    inputs = f"float[?, {C}, ?] x, float[?, {C}, 1] style"
+    return parsed(f"({inputs}) => ({outputs}) {{ {nodes} }}", opset, **STORED | stored)
+
+
+@pytest.mark.parametrize("operator", ["Conv", "ConvTranspose"])
+def test_groups_strides_and_dilations(best_engine, operator):
+    for groups, (stride, dilation) in itertools.product([1, 3, C], [(1, 1), (2, 1), (3, 2)]):
+        more = f", output_padding = [{stride - 1}]" if operator == "ConvTranspose" else ""
+        options = f"group = {groups}, strides = [{stride}], dilations = [{dilation}], pads = [2, 1]{more}"
+        model = model_of(f"y = {operator}<{options}>(x, G, B)", G=floats(C, C // groups, 4, scale=0.2))
+        assert agreeing(model, *FEEDS) == ["Convolution"]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "count"),
+    [
+        ("a = LeakyRelu<alpha = 0.1>(x)  c = Conv<pads = [1, 1]>(a, V, B)  y = Add(c, x)", 1),
+        ("c = Conv<pads = [1, 1]>(x, V)  s = Add(x, c)  y = Elu<alpha = 0.7>(s)", 1),
+        ('a = Elu(x)  p = Pad<mode = "reflect">(a, pads)  c = Conv(p, W)  y = Abs(c)', 1),
+        ('p = Pad<mode = "edge">(x, pads)  y = Conv<strides = [2]>(p, W)', 1),
+        ("a = Softplus(x)  p = Pad(a, pads)  y = Conv(p, W)", 1),
+        ('a = Tanh(x)  p = Pad<mode = "reflect">(a, no_pads)  y = Conv<pads = [3, 0]>(p, W)', 1),
+        ("c = ConvTranspose<strides = [2]>(x, W, B)  s = Slice(c, start, stop, time)  y = Relu(s)", 1),
+        ("g = com.microsoft.Gelu(x)  c = Conv(g, V)  s = Sigmoid(c)  y = Mul(c, s)", 1),
+        ("a = Relu(x)  b = Conv<pads = [1, 1]>(a, V)  c = Conv<pads = [2, 1]>(a, W)  y = Add(b, c)", 2),
+    ],
+)
+def test_the_nodes_around_a_convolution_go_into_it(best_engine, nodes, count):
+    assert agreeing(model_of(nodes), *FEEDS) == ["Convolution"] * count
+
+
+@pytest.mark.parametrize(
+    ("nodes", "outputs", "stays"),
+    [
+        ("a = Relu(x)  c = Conv<pads = [1, 1]>(a, V)  y = Mul(c, a)", "", "Relu"),
+        ("a = Relu(x)  y = Conv(a, V)", ", float[] a", "Relu"),
+        ("c = Conv<pads = [1, 1]>(x, V)  y = Add(c, x)", ", float[] c", "Add"),
+        ("c = Conv<pads = [1, 1]>(x, V)  y = Add(c, c)", "", "Add"),
+        ("c = Conv(x, V)  y = Add(c, style)", "", "Add"),
+        ("c = Conv<pads = [1, 1]>(x, V)  a = Relu(c)  y = Add(a, x)", "", "Add"),
+        ("p = Pad(x, pads, one)  y = Conv(p, W)", "", "Pad"),
+        ("p = Pad(x, cuts)  y = Conv(p, W)", "", "Pad"),
+        ("p = Pad(x, channel_pads)  y = Conv(p, W)", "", "Pad"),
+        ('p = Pad<mode = "reflect">(x, pads)  y = Conv<pads = [1, 0]>(p, W)', "", "Pad"),
+        ('p = Pad<mode = "edge">(x, pads)  y = ConvTranspose(p, W)', "", "Pad"),
+        ("c = ConvTranspose(x, W)  y = Slice(c, start, far, time)", "", "Slice"),
+        ("c = ConvTranspose(x, W)  y = Slice(c, far, stop, time)", "", "Slice"),
+        ("c = ConvTranspose(x, W)  y = Slice(c, start, stop, start)", "", "Slice"),
+        ("c = Conv(x, V)  y = Slice(c, start, stop, time)", "", "Slice"),
+    ],
+)
+def test_those_that_it_cannot_do_stay(nodes, outputs, stays):
+    assert {"Convolution", stays} <= set(agreeing(model_of(nodes, "float[] y" + outputs), *FEEDS))
+
+
+def test_an_addend_that_turns_out_to_broadcast():
+    text = (
+        "(float[?, ?, ?] x, float[?, ?, ?] z) => (float[] y) { c = Conv(x, V)  s = Add(c, z)  y = Tanh(s) }"
+    )
+    shapes = [(2, 9, (2, C, 7)), (2, 9, (1, C, 1)), (2, 9, (2, 1, 7)), (1, 3, (3, C, 4))]
+    feeds = [{"x": floats(count, C, length), "z": floats(*z)} for count, length, z in shapes]
+    assert agreeing(parsed(text, **STORED), *feeds) == ["Convolution"]
+
+
+def test_older_operator_sets_have_attributes_for_inputs():
+    nodes = """
+        p = Pad<mode = "reflect", pads = [0, 0, 2, 0, 0, 1]>(x)  c = Conv(p, W)  t = ConvTranspose(c, W)
+        y = Slice<starts = [1], ends = [-2], axes = [2]>(t)"""
+    assert agreeing(model_of(nodes, opset=9), *FEEDS) == ["Convolution"] * 2
+
+
+@pytest.mark.parametrize("options", ["output_shape = [9]", 'auto_pad = "SAME_UPPER"'])
+def test_a_transposed_one_with_no_pads_of_its_own_stays(options):
+    check_left(model_of(f"y = ConvTranspose<strides = [2], {options}>(x, V)"), FEEDS[0], "its pads follow")
