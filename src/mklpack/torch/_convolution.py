@@ -17,15 +17,17 @@ from .._bindings.torch.door import (
     PackedConvolution,
     Unfit,
     convolve,
+    count_of,
     dtype_of,
     need_gradient,
 )
 from . import _compiled, _private
 from ._gradients import differentiable
 from ._swap import FULL, Pack, Swap
-from ._weight_norm import Weight, hooked_weight, parametrized_weight, rest_hook
+from ._weight_norm import Weight, hooked_weight, parametrized_weight, rest_hook, resting_weight
 
 _NEEDS_GRADIENT = "its backward pass is PyTorch's, and the call needs one"
+_BRIEF_MULTIPLY_ADDS = 2**16
 
 Activation = tuple[int, float, float]
 # The arguments of ConvolutionOptions: stride, padding, dilation, groups, output_padding and edges.
@@ -35,7 +37,7 @@ Settings = tuple[Any, ...]
 def by_pytorch(settings: Settings, axis: int, x: Tensor, values: Tensor, gains: Any, bias: Any) -> Tensor:
     """A call in PyTorch's operators."""
     stride, padding, dilation, groups, output_padding, edges = settings
-    weight = Weight(values, gains, axis).computed()
+    weight = values if gains is None else Weight(values, gains, axis).computed()
     if output_padding is not None:
         return functional.conv_transpose1d(x, weight, bias, stride, padding, output_padding, groups, dilation)
     if edges is not None:
@@ -64,8 +66,7 @@ class _Convolving(Swap):
             if not need_gradient([], *inputs):
                 return self.run(settings, x, weight, bias)
             if self.frozen:
-                with torch.no_grad():
-                    y = self.run(settings, x, weight, bias)
+                y = self.run(settings, x, weight, bias)
                 return differentiable(y, partial(by_pytorch, settings, weight.axis), self.packs, *inputs)
             reason, warns = _NEEDS_GRADIENT, False
         except Unfit as unfit:
@@ -128,9 +129,21 @@ class ConvolutionSwap(_Convolving):
         self.packs_with_norm = PackCache()
         self.shown_weight = PackCache()  # what a resting hook of weight norm gives to the module
 
-    def compute(self, module: Any, x: Any) -> Any:
-        settings = self.settings_of(module)
-        return self.convolve(settings, x, *(_stored_weights(module) or (Weight(module.weight), module.bias)))
+    def compute(self, module: Any, x: Any, settings: Settings | None = None) -> Any:
+        settings = settings or self.settings_of(module)
+        stored = _private.stored_weights(module, ("weight", "bias"))
+        # The shortest way to PyTorch, which a model that trains frame by frame would feel.
+        if stored and need_gradient(stored) and (not self.frozen or self._is_brief(module, x, stored[0])):
+            self.ran_in, self.reason = None, _NEEDS_GRADIENT
+            return by_pytorch(settings, 0, x, stored[0], None, stored[1] if len(stored) > 1 else None)
+        weights = _stored_weights(module, stored) or (Weight(module.weight), module.bias)
+        return self.convolve(settings, x, *weights)
+
+    def _is_brief(self, module: Any, x: Any, weight: Tensor) -> bool:
+        """Whether a call loses nothing in PyTorch, whose node in the graph costs less than ours."""
+        if self.precision or module.groups != 1:
+            return False
+        return count_of(x) * weight.numel() < _BRIEF_MULTIPLY_ADDS * module.in_channels  # type: ignore[no-any-return]
 
     def fused(
         self,
@@ -147,7 +160,8 @@ class ConvolutionSwap(_Convolving):
         (running_mean, running_var, weight, bias, eps), for a frozen module.
         """
         module = self.module()
-        settings, weights = self.settings_of(module), _stored_weights(module)
+        settings = self.settings_of(module)
+        weights = _stored_weights(module, _private.stored_weights(module, ("weight", "bias")))
         if weights is None:
             raise Unfit
         if padding is not None:
@@ -186,7 +200,7 @@ class ConvolutionSwap(_Convolving):
 
     def plain(self, *arguments: Any) -> Any:
         module = self.module()
-        if not is_dynamo_compiling() and (weight := hooked_weight(module)):
+        if weight := resting_weight(module):
             module.weight = weight.computed()
         return super().plain(*arguments)
 
@@ -226,11 +240,11 @@ class TransposedConvolutionSwap(ConvolutionSwap):
         return module.stride, module.padding, module.dilation, module.groups, module.output_padding, None
 
     def compute(self, module: Any, x: Any, output_size: Any = None) -> Any:
-        stride, padding, dilation, groups, extra, _ = self.settings_of(module)
-        if output_size is not None:
-            extra = module._output_padding(x, output_size, stride, padding, module.kernel_size, 1, dilation)
-        weights = _stored_weights(module) or (Weight(module.weight), module.bias)
-        return self.convolve((stride, padding, dilation, groups, extra, None), x, *weights)
+        if output_size is None:
+            return super().compute(module, x)
+        stride, padding, dilation, groups, _, _ = self.settings_of(module)
+        extra = module._output_padding(x, output_size, stride, padding, module.kernel_size, 1, dilation)
+        return super().compute(module, x, (stride, padding, dilation, groups, extra, None))
 
 
 class InnerConvolutionSwap(_Convolving):
@@ -254,10 +268,13 @@ class InnerConvolutionSwap(_Convolving):
         return self.as_operator(self.settings_of(self.module()), x, Weight(weight), bias)
 
 
-def _stored_weights(module: nn.Module) -> tuple[Weight, Any] | None:
-    """The weight and the bias, unless something other than weight norm computes one."""
-    weight = hooked_weight(module)
-    if weight is None and (both := _private.stored_weights(module, ("weight", "bias"))):
+def _stored_weights(module: nn.Module, both: list[Any] | None) -> tuple[Weight, Any] | None:
+    """The weight and the bias, unless something other than weight norm computes one.
+
+    `both` are the module's attributes of those names, if it stores them.
+    """
+    weight = hooked_weight(module) if module._forward_pre_hooks else None
+    if weight is None and both:
         return Weight(both[0]), both[1] if len(both) > 1 else None
     weight, bias = weight or parametrized_weight(module), _private.stored_weights(module, ("bias",))
     return None if weight is None or bias is None else (weight, bias[0] if bias else None)

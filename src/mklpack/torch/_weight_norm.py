@@ -51,15 +51,20 @@ def _has_hooks(module: nn.Module) -> bool:
 
 
 def hooked_weight(module: nn.Module) -> Weight | None:
-    """The parts of a weight whose hook has been told to rest, and does so in this call."""
+    """The parts of a weight whose hook has been told to rest, if no other hook could change it."""
     hooks = module._forward_pre_hooks
-    if len(hooks) != 1 or torch.is_grad_enabled():
+    if len(hooks) != 1:
         return None
     (hook,) = hooks.values()
     if type(hook) is not WeightNorm or type(vars(hook).get("compute_weight")) is not _Resting:
         return None
     values, gains = module._parameters.get("weight_v"), module._parameters.get("weight_g")
     return None if values is None or gains is None else Weight(values, gains, hook.dim)
+
+
+def resting_weight(module: nn.Module) -> Weight | None:
+    """The same, if the hook does rest in this call. For a gradient it has to compute the weight."""
+    return None if torch.is_grad_enabled() or is_dynamo_compiling() else hooked_weight(module)
 
 
 def rest_hook(module: nn.Module, rests: bool) -> None:
@@ -78,7 +83,7 @@ class _Resting:
         self.axis = axis
 
     def __call__(self, module: Any) -> Tensor:
-        if not is_dynamo_compiling() and (swap := swap_of(module)) and (weight := hooked_weight(module)):
+        if (weight := resting_weight(module)) and (swap := swap_of(module)):
             try:
                 if not _private.observer(module):
                     return swap.shown_weight.get([weight.values, weight.gains], None, 1, self._compute)  # type: ignore[attr-defined, no-any-return]

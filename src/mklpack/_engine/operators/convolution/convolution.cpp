@@ -25,11 +25,18 @@ constexpr Size least_direct_steps = 32;
 // The direct form keeps a strip with a row for each channel and phase in cache, and all the weights too.
 constexpr Size most_direct_rows = 96, most_direct_weights = 64 * 1024;
 constexpr Size least_narrow_window = 97;  // with fewer terms, the direct sum is as quick in float32
-constexpr Size least_toom_cook_inputs = 16, least_narrow_toom_cook_inputs = 64;
+constexpr Size least_toom_cook_window = 48, least_narrow_toom_cook_inputs = 64;
 // Transformed weights are about twice as many, and live ones must be transformed in every call.
 constexpr Size least_toom_cook_steps = 36, least_live_toom_cook_steps = 56;
 constexpr Size most_unpacked_steps = 12;
 constexpr Size most_int8_inputs = Size(1) << 17;
+
+bool suits_toom_cook(const Geometry& g) {
+    const Size inputs = g.group_channels * g.step_frames, window = inputs * (g.taps / g.stride);
+    // With half a slab of inputs, the transforms cost twice as much for each, and need more units to pay for them.
+    const bool wide = inputs >= slab_channels || (2 * inputs >= slab_channels && window >= 64 && g.group_units >= 32);
+    return ToomCook::can_run(g) && wide && window >= least_toom_cook_window && g.group_units >= least_product_columns;
+}
 
 bool suits_direct_sums(const Geometry& g, int precision) {
     if (g.transposed) return g.group_channels < least_product_channels;
@@ -41,8 +48,7 @@ Choice choose(const Geometry& g, Size steps, int precision, bool live) {
     if (g.group_weights() < least_product_weights) return Choice::direct;
     if (steps < least_direct_steps) return Choice::windows;
     if (g.group_units * (g.transposed ? g.taps : 1) < least_product_columns) return Choice::direct;
-    if (ToomCook::can_run(g) && g.group_units >= least_product_columns &&
-        g.group_channels * g.step_frames >= least_toom_cook_inputs) {
+    if (suits_toom_cook(g)) {
         const Size least = std::max(live ? least_live_toom_cook_steps : least_toom_cook_steps, 12 * g.dilation);
         return steps >= least ? Choice::toom_cook : Choice::windows;
     }

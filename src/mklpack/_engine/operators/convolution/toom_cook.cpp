@@ -25,25 +25,27 @@ const ToomCookKernels& transform_for(const Backend& backend, Size taps) {
 }  // namespace
 
 bool ToomCook::can_run(const Geometry& g) {
-    return g.item == sizeof(float) && g.taps % g.stride == 0 && g.taps / g.stride >= toom_cook_least_taps &&
-           g.dilation <= (g.stride == 1 ? most_dilation : 1);
+    // An ordinary convolution's taps are filled up with zeros to a multiple of the stride.
+    if (g.item != sizeof(float) || (g.transposed && g.taps % g.stride)) return false;
+    return g.taps / g.stride >= toom_cook_least_taps && g.dilation <= (g.stride == 1 ? most_dilation : 1);
 }
 
 ToomCook::ToomCook(const Geometry& geometry, const Backend& backend, const char* values, const Windows& windows)
     : Form(geometry, backend, values),
       windows_(windows),
-      inputs_(g_.group_channels * g_.step_frames),
-      step_taps_(g_.taps / g_.stride),
+      step_taps_(divide_up(g_.taps, g_.stride)),
       transform_(transform_for(backend, step_taps_)),
-      segments_(1 + divide_up(step_taps_ - transform_.taps, hop)) {
+      segments_(1 + divide_up(step_taps_ - transform_.taps, hop)),
+      joined_(g_.group_channels <= slab_channels && g_.group_channels * g_.step_frames < 2 * slab_channels ? segments_ : 1),
+      inputs_(joined_ * g_.group_channels * g_.step_frames) {
     points_ = transform_.points;
     granule_steps_ = hop * g_.dilation, granule_rows_ = g_.dilation;
-    later_rows_ = (segments_ - 1) * g_.dilation;
+    later_rows_ = (segments_ - joined_) * g_.dilation;
     best_rows_ = std::max<Size>(inputs_ <= 128 ? 48 : 96, 4 * segments_ * g_.dilation);
     if (backend.format->narrow) parts_ = divide_up(inputs_, most_part_inputs[transform_.taps - toom_cook_least_taps]);
     k_ = divide_up(inputs_, parts_);
-    filters_ = (points_ - 1) * segments_;
-    for (Size segment = 0; segment < segments_; ++segment) filters_ += filter_index(points_ - 1, segment) >= 0;
+    for (Size segment = 0; segment < segments_; ++segment)
+        filters_ = std::max(filters_, filter_index(points_ - 1, segment) + 1);
     lay_out_chunks(filters_ * parts_);
 }
 
@@ -51,16 +53,21 @@ Size ToomCook::taps_in(Size segment) const { return segment < segments_ - 1 ? ho
 
 // The weights at one point of one segment are a filter. This is -1 where all the weights would be zeros.
 Size ToomCook::filter_index(Size point, Size segment) const {
+    if (joined_ > 1) return point;
     if (point < points_ - 1) return point * segments_ + segment;
     return taps_in(segment) < transform_.taps ? -1 : point * segments_ + (transform_.taps == hop ? segment : 0);
 }
+
+Size ToomCook::first_input(Size segment) const { return joined_ > 1 ? segment * inputs_ / joined_ : 0; }
 
 Size ToomCook::rows_for(const Job&, Size steps) const {
     return divide_up(steps, granule_steps_) * granule_rows_ + later_rows_;
 }
 
 // The frames of x that so many rows are made from.
-Size ToomCook::frames_for(Size rows) const { return (rows * hop + (transform_.taps - 1) * g_.dilation) * g_.step_frames; }
+Size ToomCook::frames_for(Size rows) const {
+    return (rows * hop + ((joined_ - 1) * hop + transform_.taps - 1) * g_.dilation) * g_.step_frames;
+}
 
 // A strip, its transpose, and its peaks.
 Size ToomCook::strip_bytes_for(Size, Size rows) const {
@@ -87,6 +94,9 @@ void ToomCook::transform_weights(Size group, Size chunk, char* lines, char* pane
             for (Size c = 0; c < channels; c += together) {
                 const Rows rows{values + unit * unit_bytes + (channel + c) * channel_bytes, unit_bytes};
                 const Plain plain{rows, 1, together * taps, 1, units, 0, units};
+                // The rows of a transposed convolution lie too far apart for the processor to foresee.
+                for (Size byte = 0; g_.transposed && byte < units * unit_bytes; byte += line_bytes)
+                    __builtin_prefetch(rows.data + std::min<Size>(4, g_.group_channels - 1 - channel - c) * channel_bytes + byte);
                 kernels.pack_plain(&plain, lines + c * taps * slab_bytes);
             }
             for (Size phase = 0; phase < g_.stride; ++phase) {
@@ -96,14 +106,15 @@ void ToomCook::transform_weights(Size group, Size chunk, char* lines, char* pane
                 const Size first = phase + (g_.transposed ? taps - g_.stride : 0);
                 const Size apart = g_.transposed ? -g_.stride : g_.stride;
                 for (Size segment = 0; segment < segments_; ++segment) {
+                    const Size offset = panel * panel_bytes + (first_input(segment) + line) * slab_bytes;
+                    const Size present = std::min(taps_in(segment), divide_up(taps - phase, g_.stride) - segment * hop);
                     char* places[toom_cook_most_points];
                     for (Size point = 0; point < points_; ++point) {
                         const Size index = filter_index(point, segment);
-                        places[point] =
-                            index < 0 ? nullptr : panels + index * filter_bytes + panel * panel_bytes + line * slab_bytes;
+                        places[point] = index < 0 ? nullptr : panels + index * filter_bytes + offset;
                     }
                     transform_.weights({lines + (first + segment * hop * apart) * slab_bytes, taps * slab_bytes},
-                                       apart * slab_bytes, taps_in(segment), channels, places);
+                                       apart * slab_bytes, present, channels, places);
                 }
             }
         }
@@ -112,7 +123,7 @@ void ToomCook::transform_weights(Size group, Size chunk, char* lines, char* pane
 
 bool ToomCook::pack_chunk(Size group, Size chunk, char* packed) const {
     const Kernels& kernels = *backend.kernels;
-    const Block lines = new_block(slab_channels * g_.taps, slab_bytes);
+    const Block lines = new_block(slab_channels * g_.taps + g_.stride, slab_bytes);
     if (!lines) return false;
     if (backend.format == kernels.format) {
         transform_weights(group, chunk, lines.get(), packed, matrix_of(chunk, packed, 1).packed - packed);
@@ -151,20 +162,29 @@ void ToomCook::gather(const Job& job, const Piece& piece, const Workspace& space
     int* peaks = reinterpret_cast<int*>(row_at(strip, 2 * slab_channels));
     std::memset(peaks, 0, size_t(strip.stride));
 
-    const Size step_bytes = g_.step_frames * slab_bytes, apart = dilation * step_bytes;
     for (Size channel = 0; channel < g_.group_channels; channel += slab_channels) {
         const Size channels = std::min(slab_channels, g_.group_channels - channel);
         job.read(piece.sequence, piece.group * g_.group_channels + channel, channels, job.frame_of(piece.first), 1, frames,
                  strip);
         job.kernels.raise_peaks(strip, channels, frames, peaks);
-        const Plain plain{strip, 1, frames, 1, channels, 0, channels};
-        backend.kernels->pack_plain(&plain, lines);
-        for (Size phase = 0; phase < g_.step_frames; ++phase) {
-            for (Size row = 0; row < dilation; ++row) {
-                const Size column = channel * g_.step_frames + phase * channels;
-                const Rows first = submatrix(space.operands.first, piece.row + row, column * g_.item);
-                transform_.inputs({lines + row * step_bytes + phase * slab_bytes, hop * apart}, apart, rows / dilation,
-                                  {first.data, dilation * first.stride}, space.operands.bytes);
+        if (g_.group_channels > 1) {
+            const Plain plain{strip, 1, frames, 1, channels, 0, channels};
+            backend.kernels->pack_plain(&plain, lines);
+        }
+        // A whole slab is written each time, so the columns go in order.
+        for (Size segment = 0; segment < joined_; ++segment) {
+            const auto transform = [&](char* first_slab, Size frame_bytes, Size column) {
+                const Size step_bytes = g_.step_frames * frame_bytes, apart = dilation * step_bytes;
+                for (Size row = 0; row < dilation; ++row) {
+                    const Rows to = submatrix(space.operands.first, piece.row + row, (first_input(segment) + column) * g_.item);
+                    transform_.inputs({first_slab + segment * hop * apart + row * step_bytes, hop * apart},
+                                      apart, rows / dilation, {to.data, dilation * to.stride}, space.operands.bytes);
+                }
+            };
+            // In a lone channel, the phases of a step lie side by side already.
+            for (Size phase = 0; phase < g_.step_frames; phase += g_.group_channels > 1 ? 1 : slab_channels) {
+                if (g_.group_channels == 1) transform(strip.data + phase * g_.item, g_.item, phase);
+                else transform(lines + phase * slab_bytes, slab_bytes, channel * g_.step_frames + phase * channels);
             }
         }
     }
@@ -179,7 +199,7 @@ void ToomCook::gather(const Job& job, const Piece& piece, const Workspace& space
 void ToomCook::multiply(Size, Size chunk, char* packed, Size rows, Matrices operands, Matrices results) const {
     for (Size point = 0; point < points_; ++point) {
         bool begun = false;
-        for (Size segment = 0; segment < segments_; ++segment) {
+        for (Size segment = 0; segment < segments_; segment += joined_) {
             const Size index = filter_index(point, segment);
             for (Size part = 0; index >= 0 && part < parts_; ++part, begun = true) {
                 const Matrix matrix = matrix_of(chunk, packed, index * parts_ + part);
@@ -237,7 +257,7 @@ void ToomCook::mark_uneven(const Piece& piece, int* peaks, Size frames, bool* ma
         for (Size first = start; first < std::min(start + dilation, piece.steps); ++first) {
             const int loud = peak_of(first, segments_ * hop + transform_.taps - 1);
             for (Size step = first; step < std::min(start + granule_steps_, piece.steps); step += dilation)
-                marks[granule] |= uneven(peak_of(step, step_taps_), loud);
+                marks[granule] |= uneven(peak_of(step, g_.taps / g_.stride), loud);
         }
     }
 }

@@ -31,15 +31,19 @@ private:
 
     Size taps_in(Size segment) const;
     Size filter_index(Size point, Size segment) const;
+    Size first_input(Size segment) const;
     Size frames_for(Size rows) const;
     void transform_weights(Size group, Size chunk, char* lines, char* panels, Size filter_bytes) const;
     void mark_uneven(const Piece& piece, int* peaks, Size frames, bool* marks) const;
 
     const Windows& windows_;
-    const Size inputs_, step_taps_;  // the channels and the taps of the convolution without a stride
+    const Size step_taps_;  // the taps of the convolution without a stride
     const ToomCookKernels& transform_;
     const Size segments_;
-    Size filters_;  // in a chunk
+    // With few channels, a row holds the operands of all the segments, so that one product is long enough.
+    const Size joined_;  // the segments in a row: one, or all
+    const Size inputs_;  // the values in a row
+    Size filters_ = 0;   // in a chunk
 };
 
 }  // namespace convolution
