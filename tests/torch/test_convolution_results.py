@@ -68,6 +68,10 @@ LONG = {
     **{f"{taps} taps": Layer(97, 17, taps, 131, edges=(2, 1, "zeros")) for taps in (2, 3, 4, 5, 6, 7, 9, 11)},
     "dilated": Layer(97, 70, 7, 211, dilation=3, edges=(9, 9, "reflect")),
     "strided": Layer(25, 33, 8, 403, stride=4, edges=(4, 0, "replicate")),
+    "a bank of filters": Layer(1, 33, 251, 900, stride=10),
+    "a spectrum": Layer(1, 34, 140, 4200, stride=70),
+    "few channels, many taps": Layer(9, 32, 11, 170, dilation=2),
+    "taps that the stride does not divide": Layer(33, 16, 7, 300, stride=3),
     "in parts": Layer(197, 16, 5, 80),
     "grouped": Layer(25, 13, 3, 550, groups=2, edges=(1, 1, "circular")),
     "transposed": Layer(97, 19, 10, 77, stride=5, output_padding=3, edges=(7, 7, "zeros")),
@@ -78,7 +82,7 @@ OTHERS = {
     "a few frames": Layer(65, 67, 3, 21, dilation=2, edges=(3, 0, "replicate")),
     "one tap": Layer(70, 129, 1, 130),
     "a stride that skips": Layer(33, 33, 2, 200, stride=3),
-    "a long window": Layer(1, 33, 251, 900, stride=10),
+    "a long window": Layer(1, 17, 251, 900, stride=10),
     "a sum of several spans": Layer(130, 16, 9, 20),
     "a filter": Layer(1, 1, 112, 2000, edges=(56, 56, "zeros")),
     "depthwise": Layer(1, 1, 5, 37, dilation=2, groups=35, edges=(8, 0, "zeros")),
@@ -218,7 +222,7 @@ def test_what_is_not_finite_spoils_only_the_outputs_that_read_it(best_engine, pr
 def test_quiet_frames_stay_accurate_right_next_to_loud_ones(best_engine, precision, louder):
     for name, layer in LONG.items():
         x, weight, _ = layer.make()
-        x[..., 37:51] *= louder
+        x[..., layer.length // 2 :][..., :14] *= louder
         ours, right = layer.ours(precision, x, weight, None), layer.right(x, weight, None)
         assert ((ours - right).norm(dim=1) <= 3 * TOLERANCES[precision] * right.norm(dim=1)).all(), name
 
@@ -227,7 +231,7 @@ def test_quiet_frames_stay_accurate_right_next_to_loud_ones(best_engine, precisi
 def test_silence_gives_the_bias_exactly(best_engine, precision):
     for name, layer in LONG.items():
         x, weight, bias = layer.make()
-        x[..., 13:70] = 0
+        x[..., 13 : layer.length * 2 // 3] = 0
         silent = layer.right(x, weight, None) == 0
         ours = layer.ours(precision, x, weight, bias)
         assert silent.any() and torch.equal(ours[silent], bias.view(-1, 1).expand_as(ours)[silent]), name

@@ -1,6 +1,6 @@
 // Conv and ConvTranspose along one axis, with the nodes around them:
 //
-//     Y = activation(scale * (convolution(pad(input_activation(X))) + B + Z))
+//     Y = activation(convolution(pad(input_activation(X))) + B + Z)
 //
 // X is (N, channels, length), and W is as ONNX has it. Z usually has the convolution's shape, but may broadcast.
 #include "_bindings/onnxruntime/host.h"
@@ -21,9 +21,10 @@ struct Filters : ConvolutionWeights {
     explicit Filters(const Node& node) : ConvolutionWeights{} {
         const Tensor w = node.weights(W);
         w.need_axes(3);
-        const Size groups = node.integer("groups", 1, longest_step), all = w.dims[0], grouped = times(w.dims[1], groups);
+        const Size groups = node.integer("groups", 1, longest_step);
+        const Size all = w.dims[0], grouped = times(w.dims[1], groups);
         if (w.size() == 0 || all % groups)
-            throw Error{ort::invalid_argument, "W does not suit " + std::to_string(groups) + " groups: " + text(w.dims)};
+            throw Error{ort::invalid_argument, "W is empty, or does not suit the groups: " + text(w.dims)};
         const bool transposed = node.flag("transposed");
         description = {transposed ? all : grouped,
                        transposed ? grouped : all,
@@ -80,8 +81,8 @@ public:
           after_(node.integer("pad_after", 0, longest_step)),
           output_padding_(node.integer("output_padding", 0, is_transposed() ? longest_step : 0)),
           padding_(node.integer("padding", EXPLICIT, is_transposed() ? EXPLICIT : SAME_LOWER)) {
-        options_.padding = int(node.integer("pad_mode", MP_PAD_ZEROS, is_transposed() ? MP_PAD_ZEROS : MP_PAD_REPLICATE));
-        options_.scale = node.real("scale");
+        const int last_mode = is_transposed() ? MP_PAD_ZEROS : MP_PAD_REPLICATE;
+        options_.padding = int(node.integer("pad_mode", MP_PAD_ZEROS, last_mode));
         options_.input_activation = node.activation("input_activation");
         options_.activation = node.activation("activation");
     }
@@ -138,10 +139,10 @@ private:
         need_memory(plain != nullptr);
         const float* values = reinterpret_cast<const float*>(plain.get());
         sums.y = signal_of(values, dims);
-        sums.scale = 1, sums.activation = {ACT_IDENTITY, 0, 0};
+        sums.activation = {ACT_IDENTITY, 0, 0};
         need_memory(mp_convolution_forward(filters_.get(), &sums, call.threads()) == MP_OK);
         for (Size i = 0; i < count; ++i)
-            y[i] = (values[place_in(dims, whole, i)] + z.floats()[place_in(z.dims, whole, i)]) * float(options_.scale);
+            y[i] = values[place_in(dims, whole, i)] + z.floats()[place_in(z.dims, whole, i)];
         backend_.kernels->activations->forward(&options_.activation, backend_.math, y, y, count);
     }
 

@@ -24,7 +24,6 @@ cdef extern from "_engine/engine.h" nogil:
         int padding
         Signal x, y, addend
         const void* bias
-        double scale
         c.Activation input_activation, activation
 
     int mp_convolution_pack(ConvolutionWeights*, int precision, const c.Threads*)
@@ -204,7 +203,7 @@ def convolve(x, weight, gains, bias, ConvolutionOptions options not None, before
 
     cdef ConvolutionCall call
     memset(&call, 0, sizeof(call))
-    call.count, call.length, call.scale = shape[0] if len(shape) == 3 else 1, shape[-1], 1
+    call.count, call.length = shape[0] if len(shape) == 3 else 1, shape[-1]
     options.size_call(layer, &call)
     call.x = signal_of(x, dtype, itemsize, copies)
     if bias is not None:

@@ -90,7 +90,6 @@ def _geometry(node: ir.Node, taps: int) -> dict[str, Any]:
         "pad_after": pads[1],
         "output_padding": pads[2],
         "pad_mode": _PAD_MODES["constant"],
-        "scale": 1.0,
     }
 
 

@@ -15,7 +15,7 @@ MKLPACK_INLINE void finish_singly(const DirectSum& s, const T* sums, Size unit, 
     for (Size i = 0, apart = s.output_bytes; i < count; ++i) {
         T sum = sums[i] * unit_scale + bias;
         if (f.addend.data) sum += row_of<const T>(f.addend, unit)[output + i];
-        *reinterpret_cast<T*>(to + i * apart) = sum * T(f.scale);
+        *reinterpret_cast<T*>(to + i * apart) = sum;
     }
 }
 
@@ -65,7 +65,7 @@ __attribute__((noinline)) void direct_tile(const DirectSum& s, Size unit, Size o
         for (int v = 0; v < vectors; ++v) {
             Vec<T> sum = sums[u][v] * unit_scale + bias;
             if (f.addend.data) sum += load(row_of<const T>(f.addend, unit + u) + output + v * lanes<T>);
-            store(to + v * lanes<T>, sum * T(f.scale));
+            store(to + v * lanes<T>, sum);
         }
     }
 }

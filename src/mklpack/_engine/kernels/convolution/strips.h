@@ -66,7 +66,6 @@ void scale_strip(Rows strip, Size channels, Size frames, const char* scales) {
 
 template <class T, bool adds>
 MKLPACK_INLINE void finish_rows(Rows sums, Size units, Size frames, const Finish f, Rows y) {
-    const T scale = T(f.scale);
     for (Size u = 0; u < units; ++u) {
         const T unit_scale = value_or<T>(f.unit_scales, u, 1), bias = value_or<T>(f.bias, u, 0);
         const T *from = row_of<const T>(sums, u), *addend = adds ? row_of<const T>(f.addend, u) : nullptr;
@@ -74,7 +73,7 @@ MKLPACK_INLINE void finish_rows(Rows sums, Size units, Size frames, const Finish
         if (frames < lanes<T>) {
             for (Size i = 0; i < frames; ++i) {
                 const T sum = from[i] * unit_scale + bias;
-                to[i] = (adds ? sum + addend[i] : sum) * scale;
+                to[i] = adds ? sum + addend[i] : sum;
             }
             continue;
         }
@@ -85,7 +84,7 @@ MKLPACK_INLINE void finish_rows(Rows sums, Size units, Size frames, const Finish
                 fetch(2 * f.addend.stride, addend + i);
                 sum += load(addend + i);
             }
-            store(to + i, sum * scale);
+            store(to + i, sum);
         };
         for (Size i = 0; i < frames - lanes<T>; i += lanes<T>) vector(i);
         vector(frames - lanes<T>);

@@ -37,11 +37,10 @@ struct Term {
     ptrdiff_t frame, weight;
 };
 
-// y = scale * (unit_scales * sums + bias + addend). The three arrays may be absent.
+// y = unit_scales * sums + bias + addend. The three arrays may be absent.
 struct Finish {
     const char *unit_scales, *bias;
     Rows addend;
-    double scale;
 };
 
 // y (units, outputs) = the finished sum of the terms, in order.

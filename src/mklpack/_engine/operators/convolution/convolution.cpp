@@ -31,17 +31,21 @@ constexpr Size least_toom_cook_steps = 36, least_live_toom_cook_steps = 56;
 constexpr Size most_unpacked_steps = 12;
 constexpr Size most_int8_inputs = Size(1) << 17;
 
+bool is_whole_numbers(int precision) { return precision == MP_INT16 || precision == MP_INT8; }
+
 bool suits_toom_cook(const Geometry& g) {
     const Size inputs = g.group_channels * g.step_frames, window = inputs * (g.taps / g.stride);
     // With half a slab of inputs, the transforms cost twice as much for each, and need more units to pay for them.
     const bool wide = inputs >= slab_channels || (2 * inputs >= slab_channels && window >= 64 && g.group_units >= 32);
-    return ToomCook::can_run(g) && wide && window >= least_toom_cook_window && g.group_units >= least_product_columns;
+    const bool beats_direct_sums = g.transposed || window >= least_toom_cook_window;
+    return ToomCook::can_run(g) && wide && beats_direct_sums && g.group_units >= least_product_columns;
 }
 
 bool suits_direct_sums(const Geometry& g, int precision) {
     if (g.transposed) return g.group_channels < least_product_channels;
-    if (precision != MP_FULL && precision != MP_BFLOAT16 && g.group_channels * g.taps >= least_narrow_window) return false;
-    return g.group_channels * std::min(g.stride, g.taps) <= most_direct_rows && g.group_weights() <= most_direct_weights;
+    if (is_whole_numbers(precision) && g.group_channels * g.taps >= least_narrow_window) return false;
+    const Size rows = g.group_channels * std::min(g.stride, g.taps);
+    return rows <= most_direct_rows && g.group_weights() <= most_direct_weights;
 }
 
 Choice choose(const Geometry& g, Size steps, int precision, bool live) {
@@ -57,8 +61,8 @@ Choice choose(const Geometry& g, Size steps, int precision, bool live) {
 
 // Toom-Cook in int16 is about as quick as the plain sum in int8, and in float32 as that in bfloat16.
 int toom_cook_precision(const Geometry& g, int precision) {
-    const bool whole_numbers = precision == MP_INT16 || precision == MP_INT8;
-    return whole_numbers && g.group_channels * g.step_frames >= least_narrow_toom_cook_inputs ? MP_INT16 : MP_FULL;
+    const bool wide = g.group_channels * g.step_frames >= least_narrow_toom_cook_inputs;
+    return is_whole_numbers(precision) && wide ? MP_INT16 : MP_FULL;
 }
 
 // MKL's narrow products are slow but on Intel, and on the short sums of Toom-Cook.

@@ -34,7 +34,7 @@ typedef struct {
 /* What lies beyond the ends of x. A reflection is shorter than x, and a circular padding no longer. */
 enum { MP_PAD_ZEROS, MP_PAD_REFLECT, MP_PAD_REPLICATE, MP_PAD_CIRCULAR };
 
-/* y = activation(scale * (convolution(pad(input_activation(x))) + bias + addend)). */
+/* y = activation(convolution(pad(input_activation(x))) + bias + addend). */
 typedef struct {
     ptrdiff_t count, length, outputs; /* the sequences, and the frames of each in x and in y */
     /* The frames of padding in front of x; or if transposed, those cut from the front of y. `outputs` decides the same
@@ -44,7 +44,6 @@ typedef struct {
     Signal x;         /* with any strides */
     Signal y, addend; /* with contiguous frames. y overlaps nothing, and the addend may have NULL data. */
     const void* bias; /* (units), or NULL */
-    double scale;
     Activation input_activation, activation;
 } ConvolutionCall;
 

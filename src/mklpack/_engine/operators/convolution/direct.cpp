@@ -23,7 +23,7 @@ public:
         const Size group_bytes = strips_ * job.group_channels * item;
         const Size fitting = strip_bytes / (group_bytes * std::min(least_bundle, job.groups));
         const Size shared = divide_up(job.call.count * job.groups * job.steps, threads);
-        const Size wanted = std::max(std::min({fitting, shared, most_block_steps}), std::max(more_frames_, 2 * tile_steps));
+        const Size wanted = std::max({std::min({fitting, shared, most_block_steps}), more_frames_, 2 * tile_steps});
         block_steps_ = std::min(job.steps, round_up(divide_up(job.steps, divide_up(job.steps, wanted)), tile_steps));
         strip_stride_ = job.strip_stride(block_steps_ + more_frames_);
         bundle_ = strip_bytes / (strips_ * job.group_channels * strip_stride_);
@@ -105,7 +105,6 @@ private:
 
     void run_phases(DirectSum s, Size sequence, Size unit, Size first, char* sums) const {
         if (phases_ < job_.stride) copy_row(sums, nullptr, s.units * sums_stride_);
-        s.finish.scale = 1;
         for (Size phase = 0; phase < phases_; ++phase, s.terms = s.terms_end) {
             s.terms_end = s.terms + terms_in(phase);
             s.y = {sums + phase * job_.dilation % job_.stride * job_.item, sums_stride_};

@@ -32,8 +32,9 @@ double Job::work() const {
 void Job::activate(const Activation& activation, Rows rows, Size count, Size length) const {
     if (activation.kind == ACT_IDENTITY) return;
     if (rows.stride == length * item) length *= count, count = 1;
+    const auto forward = backend_.kernels->activations->forward;
     for (Size row = 0; row < count; ++row)
-        backend_.kernels->activations->forward(&activation, backend_.math, row_at(rows, row), row_at(rows, row), length);
+        forward(&activation, backend_.math, row_at(rows, row), row_at(rows, row), length);
 }
 
 void Job::read(Size sequence, Size channel, Size channels, Size first, Size apart, Size frames, Rows strip) const {
@@ -49,8 +50,8 @@ void Job::read(Size sequence, Size channel, Size channels, Size first, Size apar
     };
     const auto clear = [&](Size from, Size to) {
         static constexpr double zero = 0;
-        if (from >= to) return;
-        kernels.read({reinterpret_cast<const char*>(&zero), 0, 0}, channels, to - from, submatrix(strip, 0, from * item));
+        const Strided zeros{reinterpret_cast<const char*>(&zero), 0, 0};
+        if (from < to) kernels.read(zeros, channels, to - from, submatrix(strip, 0, from * item));
     };
 
     // Whole blocks may overhang even the padding. There they read zeros.
@@ -90,7 +91,7 @@ void Job::write(Size sequence, Size unit, Size units, Size first, Size steps, Ro
 Finish Job::finish_at(Size sequence, Size unit, Size output) const {
     return {!transposed && scales ? scales + unit * item : nullptr,
             call.bias ? static_cast<const char*>(call.bias) + unit * item : nullptr,
-            part_of(call.addend, sequence, unit, output), call.scale};
+            part_of(call.addend, sequence, unit, output)};
 }
 
 }  // namespace convolution

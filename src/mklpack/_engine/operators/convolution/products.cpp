@@ -84,8 +84,8 @@ bool Form::run_block(const Job& job, Pieces pieces, Range chunks, const Workspac
         char* packed = packed_ ? packed_.get() + (group * chunks_ + chunk) * chunk_bytes_ : own_pack.get();
         if (own_pack && !pack_chunk(group, chunk, packed)) return false;
         for (Size row = 0; row < results; row += height) {
-            multiply(group, chunk, packed, std::min(height, results - row), {operands.at(0, row), operands.bytes},
-                     {space.results.at(0, row), space.results.bytes});
+            const Size some = std::min(height, results - row);
+            multiply(group, chunk, packed, some, operands.from(row), space.results.from(row));
         }
         for (Size i = 0; i < pieces.count; ++i) scatter(job, piece(i), chunk, space);
     }
@@ -136,9 +136,11 @@ int Form::run(const Job& job, Team& team) const {
     return run_all(team, g_.groups * blocks * parts, [&](Size index, int thread) {
         Workspace space;
         lay_out_workspace(job, most_steps, sequences, scratch.get() + thread * thread_bytes, space);
-        const Size block = index / parts % blocks, sequence = block / cuts * sequences, first = block % cuts * block_steps;
+        const Size block = index / parts % blocks;
+        const Size sequence = block / cuts * sequences, first = block % cuts * block_steps;
         const Piece piece{sequence, index / parts / blocks, first, std::min(block_steps, job.steps - first), 0};
-        return run_block(job, {piece, std::min(sequences, count - sequence)}, Range(chunks_, index % parts, parts), space);
+        const Range chunks(chunks_, index % parts, parts);
+        return run_block(job, {piece, std::min(sequences, count - sequence)}, chunks, space);
     });
 }
 

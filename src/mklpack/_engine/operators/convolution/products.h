@@ -20,6 +20,7 @@ struct Matrices {
     Size bytes;  // from one to the next
 
     Rows at(Size point, Size row = 0) const { return submatrix(first, row, point * bytes); }
+    Matrices from(Size row) const { return {at(0, row), bytes}; }
 };
 
 // One thread's scratch.
@@ -57,7 +58,8 @@ protected:
     virtual bool pack_chunk(Size group, Size chunk, char* packed) const = 0;
     virtual void gather(const Job& job, const Piece& piece, const Workspace& space) const = 0;
     // `operands` have been narrowed. Without `packed`, the weights are read where they are.
-    virtual void multiply(Size group, Size chunk, char* packed, Size rows, Matrices operands, Matrices results) const = 0;
+    virtual void multiply(Size group, Size chunk, char* packed, Size rows, Matrices operands,
+                          Matrices results) const = 0;
     virtual void scatter(const Job& job, const Piece& piece, Size chunk, const Workspace& space) const = 0;
     // A last word on a piece whose outputs have been written.
     virtual bool mend(const Job&, const Piece&, Range, const Workspace&) const { return true; }

@@ -22,6 +22,10 @@ const ToomCookKernels& transform_for(const Backend& backend, Size taps) {
     return backend.kernels->convolution->toom_cook[longest - toom_cook_least_taps];
 }
 
+bool has_few_inputs(const Geometry& g) {
+    return g.group_channels <= slab_channels && g.group_channels * g.step_frames < 2 * slab_channels;
+}
+
 }  // namespace
 
 bool ToomCook::can_run(const Geometry& g) {
@@ -36,7 +40,7 @@ ToomCook::ToomCook(const Geometry& geometry, const Backend& backend, const char*
       step_taps_(divide_up(g_.taps, g_.stride)),
       transform_(transform_for(backend, step_taps_)),
       segments_(1 + divide_up(step_taps_ - transform_.taps, hop)),
-      joined_(g_.group_channels <= slab_channels && g_.group_channels * g_.step_frames < 2 * slab_channels ? segments_ : 1),
+      joined_(has_few_inputs(g_) ? segments_ : 1),
       inputs_(joined_ * g_.group_channels * g_.step_frames) {
     points_ = transform_.points;
     granule_steps_ = hop * g_.dilation, granule_rows_ = g_.dilation;
@@ -76,46 +80,50 @@ Size ToomCook::strip_bytes_for(Size, Size rows) const {
 
 // ---- Weights ----
 
-// Writes each filter as the native float32 format packs it: in panels of a slab of columns, with a line for each k.
-// The order of k is: slab of channels, phase of the stride, channel; and that of the panels: slab of units, phase.
-void ToomCook::transform_weights(Size group, Size chunk, char* lines, char* panels, Size filter_bytes) const {
-    const Kernels& kernels = *backend.kernels;
-    const Size item = g_.item, taps = g_.taps, panel_bytes = Size(kernels.format->packed_bytes(inputs_, slab_channels));
-    const Size unit_bytes = (g_.transposed ? 1 : g_.group_channels) * taps * item;
-    const Size channel_bytes = (g_.transposed ? g_.group_units : 1) * taps * item;
-    char* values = const_cast<char*>(values_) + group * g_.group_weights() * item + chunk * chunk_units_ * unit_bytes;
+// Writes a line with a slab of units for each channel and tap.
+void ToomCook::read_weights(Size group, Size unit, Size channel, char* lines) const {
+    const Size units = std::min(slab_channels, g_.group_units - unit), later = g_.group_channels - channel;
+    const Size channels = std::min(slab_channels, later), together = g_.transposed ? 1 : channels;
+    const Size unit_bytes = (g_.transposed ? 1 : g_.group_channels) * g_.taps * g_.item;
+    const Size channel_bytes = (g_.transposed ? g_.group_units : 1) * g_.taps * g_.item;
+    char* values = const_cast<char*>(values_) + group * g_.group_weights() * g_.item + unit * unit_bytes;
+    for (Size c = 0; c < channels; c += together) {
+        const Rows rows{values + (channel + c) * channel_bytes, unit_bytes};
+        // A transposed convolution's channels lie too far apart for the processor to foresee.
+        constexpr Size ahead = 4;
+        for (Size byte = 0; g_.transposed && c + ahead < later && byte < units * unit_bytes; byte += line_bytes)
+            __builtin_prefetch(rows.data + ahead * channel_bytes + byte);
+        const Plain plain{rows, 1, together * g_.taps, 1, units, 0, units};
+        backend.kernels->pack_plain(&plain, lines + c * g_.taps * slab_bytes);
+    }
+}
+
+// Writes each filter as the native float32 format packs it: in panels of a slab of columns, with a line for each input.
+// The order of the inputs is: segment if joined, slab of channels, phase, channel. That of the panels is: slab, phase.
+void ToomCook::transform_weights(Size group, Size chunk, char* lines, Rows filters) const {
+    const Size taps = g_.taps, panel_bytes = Size(backend.kernels->format->packed_bytes(inputs_, slab_channels));
+    // A transposed convolution meets its taps from last to first.
+    const Size first_tap = g_.transposed ? taps - g_.stride : 0, apart = g_.transposed ? -g_.stride : g_.stride;
+    const auto transform = [&](Size phase, Size segment, Size channels, Size offset) {
+        char* places[toom_cook_most_points];
+        for (Size point = 0; point < points_; ++point) {
+            const Size index = filter_index(point, segment);
+            places[point] = index < 0 ? nullptr : row_at(filters, index) + offset + first_input(segment) * slab_bytes;
+        }
+        const Size present = std::min(taps_in(segment), divide_up(taps - phase, g_.stride) - segment * hop);
+        const Rows from{lines + (first_tap + phase + segment * hop * apart) * slab_bytes, taps * slab_bytes};
+        transform_.weights(from, apart * slab_bytes, present, channels, places);
+    };
 
     for (Size unit = 0; unit < units_in(chunk); unit += slab_channels) {
-        const Size units = std::min(slab_channels, units_in(chunk) - unit);
         for (Size channel = 0; channel < g_.group_channels; channel += slab_channels) {
-            // A line of units for each channel and tap.
+            read_weights(group, chunk * chunk_units_ + unit, channel, lines);
             const Size channels = std::min(slab_channels, g_.group_channels - channel);
-            const Size together = g_.transposed ? 1 : channels;
-            for (Size c = 0; c < channels; c += together) {
-                const Rows rows{values + unit * unit_bytes + (channel + c) * channel_bytes, unit_bytes};
-                const Plain plain{rows, 1, together * taps, 1, units, 0, units};
-                // The rows of a transposed convolution lie too far apart for the processor to foresee.
-                for (Size byte = 0; g_.transposed && byte < units * unit_bytes; byte += line_bytes)
-                    __builtin_prefetch(rows.data + std::min<Size>(4, g_.group_channels - 1 - channel - c) * channel_bytes + byte);
-                kernels.pack_plain(&plain, lines + c * taps * slab_bytes);
-            }
             for (Size phase = 0; phase < g_.stride; ++phase) {
                 const Size panel = unit / slab_channels * g_.step_outputs + (g_.transposed ? phase : 0);
-                const Size line = channel * g_.step_frames + (g_.transposed ? 0 : phase * channels);
-                // A transposed convolution meets its taps from last to first.
-                const Size first = phase + (g_.transposed ? taps - g_.stride : 0);
-                const Size apart = g_.transposed ? -g_.stride : g_.stride;
-                for (Size segment = 0; segment < segments_; ++segment) {
-                    const Size offset = panel * panel_bytes + (first_input(segment) + line) * slab_bytes;
-                    const Size present = std::min(taps_in(segment), divide_up(taps - phase, g_.stride) - segment * hop);
-                    char* places[toom_cook_most_points];
-                    for (Size point = 0; point < points_; ++point) {
-                        const Size index = filter_index(point, segment);
-                        places[point] = index < 0 ? nullptr : panels + index * filter_bytes + offset;
-                    }
-                    transform_.weights({lines + (first + segment * hop * apart) * slab_bytes, taps * slab_bytes},
-                                       apart * slab_bytes, present, channels, places);
-                }
+                const Size input = channel * g_.step_frames + (g_.transposed ? 0 : phase * channels);
+                for (Size segment = 0; segment < segments_; ++segment)
+                    transform(phase, segment, channels, panel * panel_bytes + input * slab_bytes);
             }
         }
     }
@@ -126,7 +134,7 @@ bool ToomCook::pack_chunk(Size group, Size chunk, char* packed) const {
     const Block lines = new_block(slab_channels * g_.taps + g_.stride, slab_bytes);
     if (!lines) return false;
     if (backend.format == kernels.format) {
-        transform_weights(group, chunk, lines.get(), packed, matrix_of(chunk, packed, 1).packed - packed);
+        transform_weights(group, chunk, lines.get(), {packed, matrix_of(chunk, packed, 1).packed - packed});
         return true;
     }
 
@@ -138,7 +146,7 @@ bool ToomCook::pack_chunk(Size group, Size chunk, char* packed) const {
     if (!panels || !memory) return false;
     const Rows rows{memory.get(), stride};
     copy_row(rows.data, nullptr, columns * stride);
-    transform_weights(group, chunk, lines.get(), panels.get(), filter_bytes);
+    transform_weights(group, chunk, lines.get(), {panels.get(), filter_bytes});
     for (Size filter = 0; filter < filters_; ++filter) {
         for (Size column = 0; column < columns; column += slab_channels) {
             const Rows panel{panels.get() + filter * filter_bytes + column / slab_channels * panel_bytes, slab_bytes};
@@ -155,43 +163,49 @@ bool ToomCook::pack_chunk(Size group, Size chunk, char* packed) const {
 
 // ---- The three stages ----
 
+// From one slab in each of some frames to one slab of inputs in each row of a piece, at each point.
+void ToomCook::transform_inputs(Rows frames, Size segment, Size rows, Matrices operands, Size input) const {
+    const Size step_bytes = g_.step_frames * frames.stride, apart = g_.dilation * step_bytes;
+    for (Size row = 0; row < g_.dilation; ++row) {
+        const Rows from{frames.data + segment * hop * apart + row * step_bytes, hop * apart};
+        const Rows to{operands.at(0, row).data + (first_input(segment) + input) * g_.item,
+                      g_.dilation * operands.first.stride};
+        transform_.inputs(from, apart, rows / g_.dilation, to, operands.bytes);
+    }
+}
+
 void ToomCook::gather(const Job& job, const Piece& piece, const Workspace& space) const {
-    const Size rows = rows_for(job, piece.steps), frames = frames_for(rows), dilation = g_.dilation;
+    const Size rows = rows_for(job, piece.steps), frames = frames_for(rows), phases = g_.step_frames;
+    const Matrices operands = space.operands.from(piece.row);
     const Rows strip{space.strips, stride_for(frames * g_.item)};
-    char* lines = row_at(strip, slab_channels);
+    const Rows lines{row_at(strip, slab_channels), slab_bytes};
     int* peaks = reinterpret_cast<int*>(row_at(strip, 2 * slab_channels));
     std::memset(peaks, 0, size_t(strip.stride));
 
+    // A whole slab is written even for a part of one, so the inputs go in their order.
     for (Size channel = 0; channel < g_.group_channels; channel += slab_channels) {
         const Size channels = std::min(slab_channels, g_.group_channels - channel);
-        job.read(piece.sequence, piece.group * g_.group_channels + channel, channels, job.frame_of(piece.first), 1, frames,
-                 strip);
+        const Size first_channel = piece.group * g_.group_channels + channel;
+        job.read(piece.sequence, first_channel, channels, job.frame_of(piece.first), 1, frames, strip);
         job.kernels.raise_peaks(strip, channels, frames, peaks);
-        if (g_.group_channels > 1) {
-            const Plain plain{strip, 1, frames, 1, channels, 0, channels};
-            backend.kernels->pack_plain(&plain, lines);
-        }
-        // A whole slab is written each time, so the columns go in order.
-        for (Size segment = 0; segment < joined_; ++segment) {
-            const auto transform = [&](char* first_slab, Size frame_bytes, Size column) {
-                const Size step_bytes = g_.step_frames * frame_bytes, apart = dilation * step_bytes;
-                for (Size row = 0; row < dilation; ++row) {
-                    const Rows to = submatrix(space.operands.first, piece.row + row, (first_input(segment) + column) * g_.item);
-                    transform_.inputs({first_slab + segment * hop * apart + row * step_bytes, hop * apart},
-                                      apart, rows / dilation, {to.data, dilation * to.stride}, space.operands.bytes);
-                }
-            };
-            // In a lone channel, the phases of a step lie side by side already.
-            for (Size phase = 0; phase < g_.step_frames; phase += g_.group_channels > 1 ? 1 : slab_channels) {
-                if (g_.group_channels == 1) transform(strip.data + phase * g_.item, g_.item, phase);
-                else transform(lines + phase * slab_bytes, slab_bytes, channel * g_.step_frames + phase * channels);
+        if (g_.group_channels == 1) {  // the phases of a step lie side by side already
+            for (Size segment = 0; segment < joined_; ++segment) {
+                for (Size phase = 0; phase < phases; phase += slab_channels)
+                    transform_inputs({strip.data + phase * g_.item, g_.item}, segment, rows, operands, phase);
             }
+            continue;
+        }
+        const Plain plain{strip, 1, frames, 1, channels, 0, channels};
+        backend.kernels->pack_plain(&plain, lines.data);
+        for (Size segment = 0; segment < joined_; ++segment) {
+            for (Size phase = 0; phase < phases; ++phase)
+                transform_inputs(submatrix(lines, phase), segment, rows, operands, channel * phases + phase * channels);
         }
     }
     const Size spare_bytes = (parts_ * k_ - inputs_) * g_.item;
     for (Size point = 0; spare_bytes && point < points_; ++point) {
         for (Size row = 0; row < rows; ++row)
-            copy_row(space.operands.at(point, piece.row + row).data + inputs_ * g_.item, nullptr, spare_bytes);
+            copy_row(operands.at(point, row).data + inputs_ * g_.item, nullptr, spare_bytes);
     }
     mark_uneven(piece, peaks, frames, space.marks + piece.row);
 }
@@ -268,7 +282,8 @@ bool ToomCook::mend(const Job& job, const Piece& piece, Range chunks, const Work
         const Size first = (run - marks) * granule_steps_;
         run = std::find(run, end, false);
         const Size steps = std::min((run - marks) * granule_steps_, piece.steps) - first;
-        if (!windows_.run_piece(job, {piece.sequence, piece.group, piece.first + first, steps, 0}, chunks)) return false;
+        const Piece uneven{piece.sequence, piece.group, piece.first + first, steps, 0};
+        if (!windows_.run_piece(job, uneven, chunks)) return false;
     }
     return true;
 }

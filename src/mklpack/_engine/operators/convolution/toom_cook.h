@@ -33,7 +33,9 @@ private:
     Size filter_index(Size point, Size segment) const;
     Size first_input(Size segment) const;
     Size frames_for(Size rows) const;
-    void transform_weights(Size group, Size chunk, char* lines, char* panels, Size filter_bytes) const;
+    void read_weights(Size group, Size unit, Size channel, char* lines) const;
+    void transform_weights(Size group, Size chunk, char* lines, Rows filters) const;
+    void transform_inputs(Rows frames, Size segment, Size rows, Matrices operands, Size input) const;
     void mark_uneven(const Piece& piece, int* peaks, Size frames, bool* marks) const;
 
     const Windows& windows_;
