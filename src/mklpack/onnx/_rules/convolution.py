@@ -26,7 +26,6 @@ def swap_convolution(node: ir.Node, context: Context) -> Swap:
     if len(dims) != 3:
         raise Left("it is not along one axis")
     attributes = _geometry(node, taps=dims[2])
-    precision = _precision(node, dims, attributes, context)
 
     shared = []
     if (pad := _feeder(operand, context)) and (padded := _with_pad(attributes, pad, context)):
@@ -55,6 +54,7 @@ def swap_convolution(node: ir.Node, context: Context) -> Swap:
         result = reader.outputs[0]
         absorbed.append(reader)
 
+    precision = _precision(node, dims, attributes, bool(absorbed or shared), context)
     attributes |= activation_attributes("input_activation", input_activation)
     attributes |= activation_attributes("activation", activation)
     inputs = [operand, filters, input_of(node, 2), addend]
@@ -93,7 +93,9 @@ def _geometry(node: ir.Node, taps: int) -> dict[str, Any]:
     }
 
 
-def _precision(node: ir.Node, dims: tuple[int, ...], geometry: dict[str, Any], context: Context) -> Precision:
+def _precision(
+    node: ir.Node, dims: tuple[int, ...], geometry: dict[str, Any], fuses: bool, context: Context
+) -> Precision:
     """Ask the engine's two rules, and raise `Left` if the node is not worth taking."""
     operand, groups, (first, second, taps) = inputs_of(node)[0], geometry["groups"], dims
     inputs, outputs = (first, second * groups) if geometry["transposed"] else (second * groups, first)
@@ -103,7 +105,9 @@ def _precision(node: ir.Node, dims: tuple[int, ...], geometry: dict[str, Any], c
     )
     sizes = {name: geometry[name] for name in ("stride", "dilation", "groups", "transposed")}
     sizes.update(inputs=inputs, outputs=outputs, taps=taps, rows=(context.shape(operand) or [0])[-1] or 0)
-    if reason := engine.reason_to_leave("onnxruntime", "convolution", precision=precision.name, **sizes):
+    if reason := engine.reason_to_leave(
+        "onnxruntime", "convolution", precision=precision.name, saves_more=fuses, **sizes
+    ):
         raise Left(reason)
     return precision
 
