@@ -13,7 +13,8 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves
 
-from .._bindings.torch.door import are_same, find_threads, look_up
+from .._bindings.torch.door import are_same, find_threads
+from .._bindings.torch.door import stored_weights as stored_weights
 
 # The methods through which `to` and `load_state_dict` reach each module of a model.
 WEIGHT_SETTERS = ("_apply", "_load_from_state_dict")
@@ -126,14 +127,8 @@ def takes_operators() -> bool:
     return not (differentiating or _is_tracing() or torch.onnx.is_in_onnx_export())
 
 
-def stored_weights(module: nn.Module, names: Sequence[str]) -> list[Any] | None:
-    """The attributes so named that are not None, in a tenth of `getattr`'s time. None if one is computed."""
-    attributes = module.__dict__
-    return look_up(attributes, attributes.get("_parameters"), names)
-
-
 def weights(module: nn.Module, names: Sequence[str]) -> list[Any]:
-    """The same, with each that is computed evaluated once, as the module's own `forward` would."""
+    """The attributes so named that are not None. One that is computed is evaluated once, as by `forward`."""
     return stored_weights(module, names) or [
         weight for name in names if (weight := getattr(module, name)) is not None
     ]

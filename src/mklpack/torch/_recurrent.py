@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
-from .._bindings.torch.door import Unfit, are_parameters, count_of, dtype_of, need_gradient
+from .._bindings.torch.door import Derived, Unfit, are_parameters, dtype_of, need_gradient, rows_of
 from . import _autograd, _compiled, _private, _sequences
 from ._call import BATCH_FIRST, CELL, TIME_FIRST, Call, Results
 from ._design import OPTIONS, describe, design_from, runner_for
@@ -20,9 +19,7 @@ from ._graph_dataflow import between_graphs
 from ._swap import Pack, Swap
 
 # Read at every call, since a module's attributes may be set at any time.
-_structure = operator.itemgetter(
-    "mode", "input_size", "hidden_size", "num_layers", "bias", "bidirectional", "proj_size"
-)
+_STRUCTURE = "mode", "input_size", "hidden_size", "num_layers", "bias", "bidirectional", "proj_size"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -42,11 +39,6 @@ def _run_live(design: str, weights: list[Tensor], x: Tensor, h: Any, c: Any, cal
     return _autograd.run(runner_for(design, x), weights, x, h, c, call)
 
 
-def _rows(x: Tensor) -> int:
-    count = count_of(x)
-    return count // x.shape[-1] if count > 1 else 1
-
-
 def _repeat(design: str, call: Call, x: Tensor, h: Any, c: Any, *weights: Tensor) -> Results:
     return _run_live(design, list(weights), x, h, c, call)
 
@@ -60,7 +52,7 @@ class _StackSwap(Swap):
     def run(self, design: str, weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call) -> Results:
         if not self.wants_pack(weights):
             return _run_live(design, weights, x, h, c, call)
-        (packed,) = self.packed(weights, _rows(x), (design,))
+        (packed,) = self.packed(weights, rows_of(x), (design,))
         return self.run_packed(packed, design, weights, x, h, c, call)
 
     def run_with_dropout(
@@ -70,7 +62,7 @@ class _StackSwap(Swap):
         layers = design_from(design).layers
         runs: list[Any] = [_run_live] * len(layers)
         if self.wants_pack(weights):
-            packs = self.packed(weights, _rows(x), tuple(text for text, _ in layers))
+            packs = self.packed(weights, rows_of(x), tuple(text for text, _ in layers))
             runs = [functools.partial(self.run_packed, packed) for packed in packs]
         return _sequences.with_dropout(runs, layers, share, weights, x, h, c, call)
 
@@ -109,6 +101,10 @@ class RecurrentSwap(_StackSwap):
     classes = nn.RNN, nn.LSTM, nn.GRU
     relies_on = ("permute_hidden",)
 
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._design = Derived(_design, _STRUCTURE)
+
     def forward(self, input: Any, hx: Any = None) -> Any:
         if not is_dynamo_compiling():
             return self.call(input, hx)
@@ -123,7 +119,7 @@ class RecurrentSwap(_StackSwap):
         else:
             packed, x, call = None, input, BATCH_FIRST if module.batch_first else TIME_FIRST
             h, c = _sequences.parts_of(hx, module.mode == "LSTM")
-        design = _design(*_structure(module.__dict__))
+        design = self._design.of(module)
         weights = _private.recurrent_weights(module)
         dropout = module.dropout if module.training and module.num_layers > 1 else 0.0
         if not dropout:

@@ -1,6 +1,6 @@
 # What a swapped module looks at before each call.
 
-def look_up(first, second, names):
+cdef list look_up(first, second, names):
     """The values so named in either of two dicts, less any that is None. None if one is in neither."""
     cdef list values = []
     cdef PyObject* value
@@ -13,6 +13,38 @@ def look_up(first, second, names):
         if <object>value is not None:
             values.append(<object>value)
     return values
+
+
+def stored_weights(module, names):
+    """A module's attributes and parameters so named, less any that is None. None if one is computed."""
+    attributes = module.__dict__
+    return look_up(attributes, module._parameters, names)
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Derived:
+    """A function of some of a module's attributes, which is called again only when one of them has been set."""
+
+    cdef object function, result
+    cdef tuple names
+    cdef list values
+
+    def __cinit__(self, function, tuple names not None):
+        self.function, self.names, self.values = function, names, []
+
+    def of(self, module):
+        cdef Size i
+        cdef bint same = len(self.values) > 0
+        attributes = module.__dict__
+        for i in range(len(self.values)):
+            same &= PyDict_GetItem(attributes, self.names[i]) == <PyObject*>self.values[i]
+        if same:
+            return self.result
+        values = [getattr(module, name) for name in self.names]
+        result = self.function(*values)
+        self.values, self.result = values, result
+        return result
 
 
 def are_same(list first not None, second):

@@ -128,7 +128,7 @@ cdef class BoundStack:
         elif not layout.cell:
             y = new_like(x, layout.rows + (width,))
         if y is not None:
-            forward.y = c.Series(address(y), row if layout.batch.step_starts else count * row, row,
+            forward.y = c.Series(new_address(y), row if layout.batch.step_starts else count * row, row,
                                  runner.sizes.outputs * runner.sizes.itemsize)
         h = runner.new_state(x, layout, runner.sizes.outputs, &forward.final[0])
         cell = runner.new_state(x, layout, runner.sizes.cells, &forward.final[1])
@@ -247,7 +247,7 @@ cdef class StackRunner:
         """Fills in all that a forward pass reads."""
         cdef View view
         memset(forward, 0, sizeof(c.RecurrentCall))
-        batch_first, is_cell, batch_sizes, lengths, resets, forward.recurrent_dropout, forward.seed = call
+        batch_first, is_cell, batch_sizes, lengths, resets, forward.recurrent_dropout, forward.seed = call[:]
         cdef BatchLayout layout = lay_out(&self.sizes, x, batch_first, is_cell, batch_sizes, lengths)
         self.look(x, None, &view, copies)
         forward.batch, forward.x = layout.batch, layout.series(&view, 0)
@@ -272,7 +272,7 @@ cdef class StackRunner:
         if not size:
             return None
         tensor = new_like(like, layout.states + (size,))
-        state[0] = c.state_at(address(tensor), layout.batch.count, size * self.sizes.itemsize)
+        state[0] = c.state_at(new_address(tensor), layout.batch.count, size * self.sizes.itemsize)
         return tensor
 
     cdef inline look(self, tensor, tuple shape, View* view, list copies):

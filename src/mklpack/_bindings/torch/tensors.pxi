@@ -75,11 +75,21 @@ cdef tuple shape_of(tensor):
     raise unfit(tensor)
 
 
-cpdef Size count_of(tensor) except -1:
-    """How many values it has."""
-    if not is_plain(tensor):
+def rows_of(tensor):
+    """How many rows it has, each as long as its last axis."""
+    cdef Placement placement
+    cdef Size axis, rows = 1
+    if not locate(tensor, &placement):
         raise unfit(tensor)
-    return tensor.numel()
+    for axis in range(placement.axes - 1):
+        rows *= placement.shape[axis]
+    return rows
+
+
+cdef char* new_address(tensor) except NULL:
+    """`address`, for one that we have just made."""
+    cdef Placement placement
+    return placement.data if locate(tensor, &placement) and placement.data else address(tensor)
 
 
 cdef bint has_shape(tensor, tuple shape) except -1:
@@ -111,29 +121,40 @@ cdef look(tensor, dtype, Size itemsize, tuple shape, View* view, list copies):
     view[0] = View(NULL, [0, 0, 0])
     if tensor is None:
         return
-    view.data = typed_address(tensor, dtype)
-    if shape is not None and not has_shape(tensor, shape):
+    cdef Placement placement
+    cdef Size axis
+    place(tensor, dtype, shape, &placement)
+    if <size_t>placement.data <= 16 * <size_t>tensor.storage_offset():
+        address(tensor)  # which says what is wrong, if it has no values
+    if not 0 < placement.axes <= 4:
         raise Unfit
-    cdef tuple strides = tensor.stride()
-    if strides[-1] != 1 or <size_t>view.data % itemsize or tensor.is_neg():
+    if placement.strides[placement.axes - 1] != 1 or <size_t>placement.data % itemsize or tensor.is_neg():
         copies.append(contiguous(tensor))
-        view.data, strides = address(copies[-1]), copies[-1].stride()
-    for axis in range(len(strides) - 1):
-        view.strides[axis] = <Size>strides[axis] * itemsize
+        locate(copies[-1], &placement)
+    view.data = placement.data
+    for axis in range(placement.axes - 1):
+        view.strides[axis] = placement.strides[axis] * itemsize
+
+
+cdef int place(tensor, dtype, tuple shape, Placement* placement) except -1:
+    """Locates a tensor that must have this dtype, and this shape unless that is None."""
+    cdef Size axis
+    if not locate(tensor, placement) or tensor.dtype is not dtype:
+        raise unfit(tensor)
+    if shape is not None and len(shape) != placement.axes:
+        raise Unfit
+    for axis in range(placement.axes):
+        if not placement.shape[axis] or (shape is not None and placement.shape[axis] != <Size>shape[axis]):
+            raise Unfit
+    return 0
 
 
 cdef char* dense_address(tensor, dtype, Size itemsize, tuple shape, list copies) except NULL:
     """Of a tensor's values, or of a contiguous copy. `shape` may be None."""
     cdef Placement placement
-    cdef Size axis
-    if not locate(tensor, &placement) or tensor.dtype is not dtype or not stored_bytes(tensor, &placement, itemsize):
-        raise unfit(tensor)
-    if shape is not None:
-        if len(shape) != placement.axes:
-            raise Unfit
-        for axis in range(placement.axes):
-            if placement.shape[axis] != <Size>shape[axis]:
-                raise Unfit
+    place(tensor, dtype, shape, &placement)
+    if not stored_bytes(tensor, &placement, itemsize):
+        raise Unfit
     if is_dense(&placement) and not (<size_t>placement.data % itemsize or tensor.is_neg()):
         return placement.data
     copies.append(contiguous(tensor))
