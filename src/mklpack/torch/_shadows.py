@@ -8,6 +8,7 @@ over the usual ways of copying, and hide from whoever copies the module's `__dic
 from __future__ import annotations
 
 import copy
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from functools import cache, partial, wraps
@@ -148,11 +149,15 @@ class Shadow:
 def _rebindable(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Libraries take the function out of `module.forward`, wrap it, and bind that to the module."""
 
-    @wraps(forward)
     def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         return forward(owner if isinstance(owner, Shadow) else owner._mklpack, *args, **kwargs)
 
-    return method
+    def quicker(owner: Any, /, input: Any) -> Any:
+        return forward(owner if isinstance(owner, Shadow) else owner._mklpack, input)
+
+    return wraps(forward)(
+        quicker if list(inspect.signature(forward).parameters) == ["self", "input"] else method
+    )
 
 
 # ---- The other methods that are shadowed

@@ -161,9 +161,10 @@ class Swap(Shadow):
         `rows` is how many rows each weight meets in this call. `key` is all else that the pack depends on,
         apart from `precision` and `raw_input`.
         """
-        weights, self.ran_in, self.reason = self.packs.get(
-            sources, (key, self.precision, self.raw_input), rows, self._make_pack
-        )
+        precision = self.precision
+        work = (rows + 1) // 2 if precision else rows  # a narrow row takes less time
+        key = key, precision, self.raw_input
+        weights, self.ran_in, self.reason = self.packs.get(sources, key, work, self._make_pack)
         return weights
 
     def choose_precision(

@@ -11,12 +11,20 @@ cdef extern from *:
     }
     """
     uint64_t folded_product(uint64_t a, uint64_t b) noexcept nogil
+    void __builtin_prefetch(const void*) noexcept nogil
 
+# These keep the check to a few per cent of a call. A line costs about 3 ns among its neighbours, and 25 ns alone.
 cdef enum:
     LINE_BYTES = 64
-    SMALL_LINES = 128  # a tensor of so few lines is compared whole at every call
-    LEAST_LINES = 8  # of any other, so many at least
-    ROWS_FOR_ALL = 1024  # a call of so many rows compares everything, and a shorter one its share
+    ROWS_FOR_ALL = 2048  # a call compares its rows' share of the lines; and all, if that is over a quarter
+    LEAST_LINES = 6  # of each tensor
+    # Weights that stay in the cache are compared whole by a call that has enough rows,
+    SMALL_LINES = 256
+    SMALL_LINES_FOR_A_ROW = 48
+    MOST_SMALL_LINES = 4096
+    # and so is a tensor such as a bias, which has few lines, or a small part of them all.
+    FEW_LINES = 32
+    SMALL_PART = 512
 
 cdef Size forks = 0  # between the first process and this one
 
@@ -88,21 +96,33 @@ cdef class Fingerprint:
         return (self.form == other.form and self.rest == other.rest
                 and memcmp(self.hashes.data, other.hashes.data, self.lines * sizeof(uint32_t)) == 0)
 
-    cdef bint still_fits(self, tensor, Size rows, size_t turn) except -1:
-        """Compares lines spread evenly over the tensor, and others at the next turn."""
+    cdef inline Size step_for(self, Size step, Size few_lines) noexcept:
+        """From one line that is compared to the next. It is odd, so as to meet every column."""
+        return 1 if self.lines <= few_lines else min(step, self.lines // LEAST_LINES) | 1
+
+    cdef void fetch(self, Size step, size_t turn) noexcept:
+        """Asks for the first lines that `has_same_values` will read. They are far from any cache."""
+        cdef Size line = turn % step
+        for _ in range(LEAST_LINES + 1):
+            if line < self.lines:
+                __builtin_prefetch(self.data + line * LINE_BYTES)
+                __builtin_prefetch(self.data + (line + 1) * LINE_BYTES - 1)
+                __builtin_prefetch(<uint32_t*>self.hashes.data + line)
+            line += step
+
+    cdef bint is_in_place(self, tensor) except -1:
         cdef Placement placement
         if <void*>tensor != self.identity or not locate(tensor, &placement):
             return False
         if memcmp(&placement, &self.placement, sizeof(Placement)):
             return False
-        if self.counts_edits and <Size>tensor._version != self.edits:
-            return False
-        cdef Size step = 1
-        if self.lines > SMALL_LINES and 3 * rows < ROWS_FOR_ALL:
-            step = min(ROWS_FOR_ALL // max(rows, 1), self.lines // LEAST_LINES) | 1  # odd, to meet every column
-        if self.lines // step < 4096:
-            return self.same_lines(turn % step, step)
+        return not self.counts_edits or <Size>tensor._version == self.edits
+
+    cdef bint has_same_values(self, Size step, size_t turn) noexcept:
+        """Compares lines spread evenly over the tensor, and others at the next turn."""
         cdef bint same
+        if self.lines < MOST_SMALL_LINES * step:
+            return self.same_lines(turn % step, step)
         with nogil:
             same = self.same_lines(turn % step, step)
         return same
@@ -123,13 +143,23 @@ cdef class Entry:
 
     cdef object key, pack
     cdef list fingerprints
+    cdef Size lines  # of them all
 
     cdef bint serves(self, list sources, key, Size rows, size_t turn) except -1:
         cdef Size i
         if len(sources) != len(self.fingerprints) or not PyObject_RichCompareBool(key, self.key, Py_EQ):
             return False
+        cdef Fingerprint fingerprint
+        cdef Size few_lines = FEW_LINES + self.lines // SMALL_PART, step = 1
+        if 4 * rows < ROWS_FOR_ALL and self.lines > min(SMALL_LINES + rows * SMALL_LINES_FOR_A_ROW, MOST_SMALL_LINES):
+            step = ROWS_FOR_ALL // max(rows, 1)
+        for fingerprint in self.fingerprints:
+            fingerprint.fetch(fingerprint.step_for(step, few_lines), turn)
         for i in range(len(sources)):
-            if not (<Fingerprint>self.fingerprints[i]).still_fits(sources[i], rows, turn):
+            if not (<Fingerprint>self.fingerprints[i]).is_in_place(sources[i]):
+                return False
+        for fingerprint in self.fingerprints:
+            if not fingerprint.has_same_values(fingerprint.step_for(step, few_lines), turn):
                 return False
         return True
 
@@ -174,6 +204,7 @@ cdef class PackCache:
         cdef size_t drops = self.drops
         cdef Entry old = self.entry, new = Entry.__new__(Entry)
         new.key, new.fingerprints = key, [Fingerprint(source) for source in sources]
+        new.lines = sum([(<Fingerprint>each).lines for each in new.fingerprints])
         if old is not None and old.is_like(new):  # as for callers who have waited, and for a pruned weight
             new.pack = old.pack
         else:
