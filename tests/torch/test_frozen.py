@@ -1,5 +1,6 @@
 """`frozen` and `precision`: which weights a call sees, and in what precision."""
 
+import time
 import weakref
 
 import pytest
@@ -51,6 +52,11 @@ KINDS = {
 FRAME = torch.randn(1, 256, generator=torch.Generator().manual_seed(0))
 
 
+def settle(module, x=FRAME):
+    """Make the first calls, which compare every value. Returns the last result."""
+    return [module(x) for _ in range(5)][-1]
+
+
 def first_weight(module):
     return next(module.parameters())
 
@@ -94,7 +100,7 @@ CHANGES = {
 def test_the_next_call_answers_from_the_present_weights(either_way, mode, make, change):
     with mode():
         ours, theirs = twins(make(), precision="int16")
-        before = ours(FRAME)
+        before = settle(ours)
         for module in ours, theirs:
             change(module)
         agree(ours(FRAME), theirs(FRAME), 3e-4)
@@ -105,7 +111,7 @@ def test_the_next_call_answers_from_the_present_weights(either_way, mode, make, 
 @torch.no_grad()
 def test_one_value_that_pytorch_counts_is_noticed(make):
     ours, theirs = twins(make(), frozen=True)
-    ours(FRAME)
+    settle(ours)
     for module in ours, theirs:
         first_weight(module)[101, 37] = 9
     agree(ours(FRAME), theirs(FRAME))
@@ -114,14 +120,14 @@ def test_one_value_that_pytorch_counts_is_noticed(make):
 @pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 @pytest.mark.parametrize(
     ("where", "rows", "calls"),
-    [((101,), 160, 1), ((slice(None), 37), 20, 1), ((101, 37), 512, 1), ((101, 37), 1, 600)],
+    [((101,), 160, 1), ((slice(None), 37), 20, 1), ((101, 37), 512, 1), ((101, 37), 1, 1500)],
     ids=["row", "column", "value", "value, frame by frame"],
 )
 @torch.no_grad()
 def test_a_change_to_a_few_values_behind_pytorchs_back(make, where, rows, calls):
     ours, theirs = twins(make(), frozen=True)
     x = FRAME.expand(rows, -1)
-    ours(x)
+    settle(ours)
     for module in ours, theirs:
         first_weight(module).data[where] = 0.3
     for _ in range(calls - 1):
@@ -129,11 +135,24 @@ def test_a_change_to_a_few_values_behind_pytorchs_back(make, where, rows, calls)
     agree(ours(x), theirs(x))
 
 
+@pytest.mark.parametrize("when", ["at first", "after a pause"])
+@torch.no_grad()
+def test_any_value_that_a_person_changes_is_noticed_at_once(when):
+    ours, theirs = twins(KINDS["LSTM"](), frozen=True)
+    ours(FRAME)
+    if when == "after a pause":
+        settle(ours)
+        time.sleep(3.1)
+    for module in ours, theirs:
+        first_weight(module).data[101, 37] = 9
+    agree(ours(FRAME), theirs(FRAME))
+
+
 @torch.no_grad()
 def test_any_value_of_a_small_weight_is_noticed_at_once():
     ours, theirs = twins(nn.GRUCell(3, 5).double(), frozen=True)
     for index in range(45):
-        ours(X[0].double())
+        settle(ours, X[0].double())
         for module in ours, theirs:
             module.weight_ih.data.view(-1)[index].neg_()
         agree(ours(X[0].double()), theirs(X[0].double()), 1e-12)
@@ -187,7 +206,7 @@ def test_after_a_backward_pass_every_value_is_compared(make):
     """An optimiser may change a few values, and not count it."""
     ours, theirs = twins(make(), precision="int16")
     loss(ours(FRAME)).backward()
-    ours(FRAME)  # as a target network is, between the two passes
+    settle(ours)  # as a target network is, between the two passes
     for module in ours, theirs:
         first_weight(module).data[101, 37] = 9
     agree(ours(FRAME), theirs(FRAME), 1e-3)

@@ -25,6 +25,9 @@ cdef enum:
     # and so is a tensor such as a bias, which has few lines, or a small part of them all.
     FEW_LINES = 32
     SMALL_PART = 512
+    # Weights are mostly edited by hand while a program sets up, or while it waits for a person.
+    FIRST_CALLS = 3  # of a pack, which compare everything,
+    PAUSE_SECONDS = 2  # as does a call after more than these
 
 cdef Size forks = 0  # between the first process and this one
 
@@ -54,6 +57,11 @@ cdef uint32_t hash_of_rest(const char* data, Size size) noexcept nogil:
     memset(line, 0, LINE_BYTES)
     memcpy(line, data + size - size % LINE_BYTES, size % LINE_BYTES)
     return hash_of_line(line)
+
+
+cdef inline Size first_line(Size step, size_t turn) noexcept nogil:
+    """Less than `step`. Multiples of the golden ratio fill a range evenly, so a run of changed lines is soon met."""
+    return (<uint64_t><uint32_t>(turn * 0x9E3779B9U) * step) >> 32
 
 
 @cython.final
@@ -102,7 +110,7 @@ cdef class Fingerprint:
 
     cdef void fetch(self, Size step, size_t turn) noexcept:
         """Asks for the first lines that `has_same_values` will read. They are far from any cache."""
-        cdef Size line = turn % step
+        cdef Size line = first_line(step, turn)
         for _ in range(LEAST_LINES + 1):
             if line < self.lines:
                 __builtin_prefetch(self.data + line * LINE_BYTES)
@@ -122,9 +130,9 @@ cdef class Fingerprint:
         """Compares lines spread evenly over the tensor, and others at the next turn."""
         cdef bint same
         if self.lines < MOST_SMALL_LINES * step:
-            return self.same_lines(turn % step, step)
+            return self.same_lines(first_line(step, turn), step)
         with nogil:
-            same = self.same_lines(turn % step, step)
+            same = self.same_lines(first_line(step, turn), step)
         return same
 
     cdef bint same_lines(self, Size line, Size step) noexcept nogil:
@@ -179,7 +187,8 @@ cdef class PackCache:
     """Holds one pack for any number of threads, and makes it again when its sources change."""
 
     cdef Entry entry
-    cdef size_t turn, drops
+    cdef size_t turn, drops  # the calls since the pack was made, and those to `drop`
+    cdef time_t last_call
     cdef bint wary
     cdef object lock
     cdef Size lock_forks
@@ -190,8 +199,12 @@ cdef class PackCache:
         Each weight meets `rows` rows in the call that wants it, which says how long a check that call can afford.
         """
         cdef Entry seen = self.entry
+        cdef time_t now = time(NULL)
         self.turn += 1
-        if seen is not None and seen.serves(sources, key, ROWS_FOR_ALL if self.wary else rows, self.turn):
+        if self.wary or self.turn <= FIRST_CALLS or now - self.last_call > PAUSE_SECONDS:
+            rows = ROWS_FOR_ALL
+        self.last_call = now
+        if seen is not None and seen.serves(sources, key, rows, self.turn):
             return seen.pack
         seen = None  # or the old pack would live on beside the new one
         # A thread that held the lock at a fork is not here to release it.
@@ -209,7 +222,7 @@ cdef class PackCache:
             new.pack = old.pack
         else:
             self.entry = old = None
-            self.wary = False
+            self.wary, self.turn = False, 0
             new.pack = make(sources, key)
             if not new.serves(sources, key, ROWS_FOR_ALL, 0):  # it changed meanwhile: only this call may use it
                 return new.pack
