@@ -128,6 +128,13 @@ def test_print_shows_what_is_accelerated(options, label):
         assert repr(each.head) == repr(nn.Linear(5, 2))
 
 
+def test_print_shows_a_layer_that_was_kept_wider():
+    model = accelerate(nn.GRU(3, 5).double(), precision="int8")
+    with pytest.warns(UserWarning, match="in full precision"):
+        model(X.double())
+    assert repr(model) == "GRU(3, 5, mklpack=full precision, not int8)"
+
+
 def said(function, *arguments, **keywords):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

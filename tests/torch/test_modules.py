@@ -82,9 +82,18 @@ def test_it_is_the_layer_that_from_torch_makes(engine, name):
     agree(module(x, **keywords), want, 1e-12)
 
 
+@pytest.mark.parametrize(
+    "form", [torch.Tensor.float, torch.Tensor.long, lambda resets: resets.int().tolist()]
+)
+def test_resets_may_be_zeros_and_ones(form):
+    module, x = mklpack.torch.GRU(3, 5), torch.randn(4, 2, 3)
+    resets = torch.tensor([[0, 0], [0, 1], [1, 0], [0, 0]]).bool()
+    agree(module(x, resets=form(resets)), module(x, resets=resets), 0)
+
+
 def test_its_state_dict_converts():
     module, x, _ = make("projected")
-    layer = from_torch(module.state_dict(), clip=1.5)
+    layer = from_torch(module.state_dict(), batch_first=module.batch_first, clip=1.5)
     agree(module(x)[0], torch.from_numpy(layer(x.detach().numpy())[0]), 1e-12)
 
 
@@ -291,7 +300,7 @@ Z = torch.zeros
         (lambda m: m(Z(4, 2, 3), lengths=[1]), ValueError, "lengths must have shape"),
         (lambda m: m(Z(4, 2, 3), lengths=[1, 1.5]), (TypeError, ValueError), "lengths"),
         (lambda m: m(pack_padded_sequence(Z(4, 2, 3), [4, 2]), lengths=[4, 2]), ValueError, "padded batch"),
-        (lambda m: m(Z(4, 2, 3), resets=Z(4, 2)), TypeError, "resets must be booleans"),
+        (lambda m: m(Z(4, 2, 3), resets=Z(4, 2) + 2), ValueError, "or only 0 and 1, got 2"),
         (lambda m: m(Z(4, 2, 3), resets=Z(2, 4).bool()), ValueError, r"resets must have shape \(4, 2\)"),
         (
             lambda m: m(

@@ -67,7 +67,7 @@ def accelerate(
             if reason is None:
                 swap = swap or kind(module)
                 swap.frozen, swap.precision, swap.path, swap.warned = frozen, narrow, names[0], warned
-                swap.raw_input = None
+                swap.raw_input = swap.ran_in = swap.reason = None
                 swap.packs.drop()
                 swap.install()
                 served |= kind.is_layer

@@ -205,6 +205,8 @@ class Swap(Shadow):
     def label(self) -> str:
         if not self.is_layer:
             return ""
+        if self.precision and self.ran_in not in (None, self.precision):
+            return f"mklpack={'full precision' if self.ran_in == FULL else self.ran_in}, not {self.precision}"
         return f"mklpack={self.precision or ('frozen' if self.frozen and self.has_products else 'on')}"
 
     @classmethod

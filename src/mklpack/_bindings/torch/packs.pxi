@@ -27,7 +27,8 @@ cdef enum:
     SMALL_PART = 512
     # Weights are mostly edited by hand while a program sets up, or while it waits for a person.
     FIRST_CALLS = 3  # of a pack, which compare everything,
-    PAUSE_SECONDS = 2  # as does a call after more than these
+    PAUSE_SECONDS = 2  # as does a call after more than these,
+    CALLS_AFTER_BACKWARD = 256  # and so many after a backward pass, unless they find a change
 
 cdef Size forks = 0  # between the first process and this one
 
@@ -187,9 +188,9 @@ cdef class PackCache:
     """Holds one pack for any number of threads, and makes it again when its sources change."""
 
     cdef Entry entry
-    cdef size_t turn, drops  # the calls since the pack was made, and those to `drop`
+    cdef size_t turn, drops  # the calls of `get` and of `drop`
     cdef time_t last_call
-    cdef bint wary
+    cdef size_t last_thorough_turn
     cdef object lock
     cdef Size lock_forks
 
@@ -201,7 +202,7 @@ cdef class PackCache:
         cdef Entry seen = self.entry
         cdef time_t now = time(NULL)
         self.turn += 1
-        if self.wary or self.turn <= FIRST_CALLS or now - self.last_call > PAUSE_SECONDS:
+        if self.turn <= self.last_thorough_turn or now - self.last_call > PAUSE_SECONDS:
             rows = ROWS_FOR_ALL
         self.last_call = now
         if seen is not None and seen.serves(sources, key, rows, self.turn):
@@ -222,7 +223,7 @@ cdef class PackCache:
             new.pack = old.pack
         else:
             self.entry = old = None
-            self.wary, self.turn = False, 0
+            self.last_thorough_turn = self.turn + FIRST_CALLS
             new.pack = make(sources, key)
             if not new.serves(sources, key, ROWS_FOR_ALL, 0):  # it changed meanwhile: only this call may use it
                 return new.pack
@@ -236,5 +237,5 @@ cdef class PackCache:
         self.drops += 1
 
     def expect_change(self):
-        """Has every call compare every value, until one has changed."""
-        self.wary = True
+        """Has the next calls compare every value."""
+        self.last_thorough_turn = self.turn + CALLS_AFTER_BACKWARD
