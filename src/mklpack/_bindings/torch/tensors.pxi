@@ -75,6 +75,13 @@ cdef tuple shape_of(tensor):
     raise unfit(tensor)
 
 
+def count_of(tensor):
+    """How many values it has."""
+    if not is_plain(tensor):
+        raise unfit(tensor)
+    return tensor.numel()
+
+
 def rows_of(tensor):
     """How many rows it has, each as long as its last axis."""
     cdef Placement placement
