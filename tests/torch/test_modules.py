@@ -86,7 +86,7 @@ def test_it_is_the_layer_that_from_torch_makes(engine, name):
     "form", [torch.Tensor.float, torch.Tensor.long, lambda resets: resets.int().tolist()]
 )
 def test_resets_may_be_zeros_and_ones(form):
-    module, x = mklpack.torch.GRU(3, 5), torch.randn(4, 2, 3)
+    module, x = GRU(3, 5), torch.randn(4, 2, 3)
     resets = torch.tensor([[0, 0], [0, 1], [1, 0], [0, 0]]).bool()
     agree(module(x, resets=form(resets)), module(x, resets=resets), 0)
 
