@@ -2,13 +2,13 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 from support import assert_close
 
 from mklpack.onnx import accelerate
-from mklpack.onnx._protos import nested
 from mklpack.onnx._session_maker import SessionMaker
 
 RECENT = pytest.mark.skipif(
@@ -48,7 +48,7 @@ def graph_of(session):
 
 
 def operators(session):
-    return [node.op_type for node in nested(graph_of(session).graph.node)]
+    return [node.op_type for node in ir.from_proto(graph_of(session)).graph.all_nodes()]
 
 
 def floats(*shape, seed=0, scale=1.0):

@@ -90,6 +90,27 @@ def test_an_addend_that_turns_out_to_broadcast():
     assert agreeing(parsed(text, **STORED), *feeds) == ["Convolution"]
 
 
+@pytest.mark.parametrize(
+    ("nodes", "want"),
+    [
+        ("p = Pad(x, pads)  u = Unsqueeze(p, time)  c = Conv<dilations = [1, 2]>(u, F)", []),
+        ('u = Unsqueeze(x, time)  c = Conv<auto_pad = "SAME_UPPER", strides = [1, 2]>(u, F)', []),
+        ("u = Unsqueeze(x, time)  c = ConvTranspose<strides = [1, 2], pads = [0, 1, 0, 2]>(u, F)", []),
+        ("u = Unsqueeze(x, start)  t = Transpose<perm = [0, 2, 1, 3]>(u)  c = Conv(t, F)", ["Squeeze"]),
+        (
+            "u = Unsqueeze(x, time)  c = Conv<strides = [2, 1], pads = [1, 0, 0, 0]>(u, F)",
+            ["Squeeze", "Conv"],
+        ),
+    ],
+)
+def test_keras_convolves_an_image_of_one_row(nodes, want):
+    rest = "s = Squeeze(c, time)  b = Add(s, shift)  r = Relu(b)  y = Conv(r, V)"
+    model = model_of(f"{nodes}  {rest}", F=STORED["V"][:, :, None], shift=floats(1, C, 1))
+    found = agreeing(model, *FEEDS)
+    assert found.count("Convolution") == 2 - ("Conv" in want)
+    assert ("Squeeze" in found, "Add" in found) == ("Squeeze" in want, "Conv" in want)
+
+
 def test_older_operator_sets_have_attributes_for_inputs():
     nodes = """
         p = Pad<mode = "reflect", pads = [0, 0, 2, 0, 0, 1]>(x)  c = Conv(p, W)  t = ConvTranspose(c, W)

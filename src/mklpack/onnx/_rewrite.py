@@ -1,41 +1,46 @@
 """Swaps the nodes of an optimised model for our operators, in every graph.
 
-The rules first choose all the swaps, on the graph as it is. Only then is it changed.
+A few nodes are simplified. The rules then choose all the swaps, and only after that are any made.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import TypeVar
 
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from .._base import plans
 from ._invariants import hoist_invariants
+from ._one_row import flatten_convolution
 from ._origins import SEPARATORS, name_of, trace
 from ._outcome import Outcome, Record
 from ._rules.cell import swap_cell
 from ._rules.cell_loop import swap_cell_loop
 from ._rules.context import Context
-from ._rules.convolution import swap_convolution
+from ._rules.convolution import CONVOLUTIONS, swap_convolution
 from ._rules.dense import swap_dense
 from ._rules.formula import FORMULA_NODES, swap_formula
 from ._rules.recurrent import swap_recurrent
 from ._rules.swap import Left, Swap
-from ._values import inputs_of, is_standard, remove_unused
+from ._values import inputs_of, remove_unused
 
 DOMAIN = "ai.mklpack"
 
 Rule = Callable[[ir.Node, Context], Swap | None]
+Entry = TypeVar("Entry")
 
+# These put a node in a plainer form, whoever then runs it.
+_SIMPLIFIERS = {"Loop": hoist_invariants, **dict.fromkeys(CONVOLUTIONS, flatten_convolution)}
 # Each round has its rules by operator, and goes through what the earlier ones have left.
 _LOOPS: dict[str, Rule] = {"Loop": swap_cell_loop}
 _CELLS: dict[str, Rule] = dict.fromkeys(["Add", "Mul"], swap_cell)
 _PRODUCTS: dict[str, Rule] = {
     **dict.fromkeys(["RNN", "LSTM", "GRU", "DynamicQuantizeLSTM"], swap_recurrent),
     **dict.fromkeys(["MatMul", "Gemm", "FusedMatMul", "FusedGemm"], swap_dense),
-    **dict.fromkeys(["Conv", "ConvTranspose", "FusedConv"], swap_convolution),
+    **dict.fromkeys(CONVOLUTIONS, swap_convolution),
 }
 _FORMULAS: dict[str, Rule] = dict.fromkeys(FORMULA_NODES, swap_formula)
 
@@ -56,9 +61,9 @@ def rewrite(
     outcome, plan = Outcome(), plans.as_plan(precision)
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     for node in reversed(list(model.graph.all_nodes())):  # inner loops first
-        if is_standard(node, "Loop"):
+        if node.graph is not None and node.name not in leave and (simplify := _find(_SIMPLIFIERS, node)):
             with _noting_faults(node, outcome):
-                hoist_invariants(node)
+                simplify(node)
 
     origins = trace(model, original or model)
     names = {node: name_of(node) for node in (original or model).graph.all_nodes()}
@@ -71,8 +76,7 @@ def rewrite(
     reasons: dict[ir.Node, str] = {}
     for rules, order in (_LOOPS, nodes), (_CELLS, nodes), (_PRODUCTS, nodes), (_FORMULAS, nodes[::-1]):
         for node in order:
-            rule = rules.get(node.op_type) if node.domain in ("", "com.microsoft") else None
-            if rule and context.is_free(node):
+            if (rule := _find(rules, node)) and context.is_free(node):
                 with _noting_faults(node, outcome):
                     try:
                         context.choose(node, rule(node, context))
@@ -84,6 +88,11 @@ def rewrite(
     outcome.left.update((node.op_type, reason) for node, reason in reasons.items())
     outcome.records = _records(names, origins, context.swaps, reasons)
     return outcome
+
+
+def _find(table: dict[str, Entry], node: ir.Node) -> Entry | None:
+    """The tables are of ONNX's operators and ONNX Runtime's. A user's own may have the same names."""
+    return table.get(node.op_type) if node.domain in ("", "com.microsoft") else None
 
 
 @contextlib.contextmanager

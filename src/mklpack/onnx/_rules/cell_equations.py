@@ -160,9 +160,12 @@ class _Matcher:
             return gate, self._either("Mul", self._gate, _any, gate.products[1].operand)[0], True
 
         candidate = self._gate(n)
-        return self._any_of(
-            with_reset_second, lambda gate: with_reset_second(_reversed(gate)), value=candidate
-        )
+        known = len(self._nodes)
+        try:
+            return with_reset_second(candidate)
+        except Mismatch:
+            del self._nodes[known:]
+            return with_reset_second(_reversed(candidate))
 
     # ---- Gates ----
 

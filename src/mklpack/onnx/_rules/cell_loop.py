@@ -187,17 +187,17 @@ def _choice(value: ir.Value) -> _Choice:
         return _Choice(new, mask, old)
     if add := made_by(value, "Add"):
         first, second = map(_masked, inputs_of(add))
-        for new, old in (first, second), (second, first):
-            if new and old and (negation := made_by(old[1], "Not")) and negation.inputs[0] is new[1]:
-                return _Choice(new[0], new[1], old[0])
+        for on, off in (first, second), (second, first):
+            if on and off and (negation := made_by(off.mask, "Not")) and negation.inputs[0] is on.mask:
+                return on._replace(old=off.new)
     return _Choice(value)
 
 
-def _masked(value: ir.Value) -> tuple[ir.Value, ir.Value] | None:
-    """Return the two values of `a Cast(mask)`."""
+def _masked(value: ir.Value) -> _Choice | None:
+    """Read `new Cast(mask)`."""
     if product := made_by(value, "Mul"):
         a, b = inputs_of(product)
         for factor, other in (a, b), (b, a):
             if cast := made_by(other, "Cast"):
-                return factor, inputs_of(cast)[0]
+                return _Choice(factor, inputs_of(cast)[0])
     return None

@@ -121,9 +121,9 @@ class Context:
 
     def dims(self, value: ir.Value) -> tuple[int, ...]:
         """Return the shape of what `weight` accepts."""
-        tensor = self.weight(value, ir.DataType).const_value
+        tensor = self.weight(value, list(ir.DataType)).const_value
         assert tensor is not None
-        return tensor.shape.numpy()
+        return tuple(tensor.shape.numpy())
 
     # ---- Shapes ----
 

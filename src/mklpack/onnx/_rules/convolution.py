@@ -16,7 +16,7 @@ from .swap import Left, Precision, Swap
 _AUTO_PADS = {"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": 2}
 _PAD_MODES = {"constant": 0, "reflect": 1, "edge": 2}
 _LONGEST_STEP = 2**24  # as in _bindings/onnxruntime/convolution.cpp
-_CONVOLUTIONS = ("Conv", "ConvTranspose", "FusedConv")
+CONVOLUTIONS = ("Conv", "ConvTranspose", "FusedConv")
 
 
 def swap_convolution(node: ir.Node, context: Context) -> Swap:
@@ -39,12 +39,17 @@ def swap_convolution(node: ir.Node, context: Context) -> Swap:
         input_activation = None
 
     result, absorbed = node.outputs[0], []
-    addend, activation = input_of(node, 3), fused_activation(node)
+    bias, addend, activation = input_of(node, 2), input_of(node, 3), fused_activation(node)
     if (cut := context.only_reader(result, "Slice")) and (
         cropped := _with_crop(attributes, dims[2], cut, context)
     ):
         attributes, result = cropped, cut.outputs[0]
         absorbed.append(cut)
+    if not bias and not activation and (add := context.only_reader(result, "Add")):
+        units = dims[1] * attributes["groups"] if attributes["transposed"] else dims[0]
+        if bias := _as_bias(inputs_of(add)[add.inputs[0] is result], units, context):
+            result = add.outputs[0]
+            absorbed.append(add)
     if not addend and not activation and (add := context.only_reader(result, "Add")):
         other = inputs_of(add)[add.inputs[0] is result]
         if _may_match(context.shape(other), context.shape(result)):
@@ -57,7 +62,7 @@ def swap_convolution(node: ir.Node, context: Context) -> Swap:
     precision = _precision(node, dims, attributes, bool(absorbed or shared), context)
     attributes |= activation_attributes("input_activation", input_activation)
     attributes |= activation_attributes("activation", activation)
-    inputs = [operand, filters, input_of(node, 2), addend]
+    inputs = [operand, filters, bias, addend]
     return Swap("Convolution", inputs, [result], attributes, precision, absorbed, shared)
 
 
@@ -118,7 +123,7 @@ def _feeder(value: ir.Value, context: Context) -> ir.Node | None:
     if node is None or node in context.claimed or value.is_graph_output():
         return None
     readers = value.consumers()
-    feeds_only_filters = all(each.op_type in (*_CONVOLUTIONS, "Pad") for each in readers)
+    feeds_only_filters = all(each.op_type in (*CONVOLUTIONS, "Pad") for each in readers)
     return node if feeds_only_filters and all(each.graph is node.graph for each in readers) else None
 
 
@@ -157,6 +162,14 @@ def _with_crop(
     if before + after > (taps - 1) * attributes["dilation"]:  # a short input would leave nothing
         return None
     return attributes | {"pad_before": before, "pad_after": after}
+
+
+def _as_bias(value: ir.Value, units: int, context: Context) -> ir.Value | None:
+    """Return a vector with the numbers of `value`, if it is a constant with one for each channel."""
+    stored = context.constant(value)
+    if stored is None or tuple(stored.shape) not in ((units, 1), (1, units, 1)):
+        return None
+    return context.derive((value, "bias"), [units], lambda: stored.numpy().ravel())
 
 
 def _may_match(addend: list[int | None] | None, result: list[int | None] | None) -> bool:
