@@ -3,7 +3,10 @@
 #include <mkl_cblas.h>
 #include <mkl_service.h>
 
+#include <atomic>
+#include <chrono>
 #include <cstdlib>
+#include <thread>
 
 #include "_engine/system/openmp.h"
 
@@ -21,7 +24,54 @@ void pack_one_number() {
     mkl_set_num_threads_local(before);
 }
 
+// The calls of MKL that are under way. Threads count theirs in different cache lines.
+constexpr unsigned call_counts = 64;
+struct alignas(64) CallCount {
+    std::atomic<int> calls{0};
+};
+CallCount in_mkl[call_counts];
+std::atomic<unsigned> threads_seen{0};
+std::atomic<int> forks_waiting{0};
+
+struct ThisThread {
+    CallCount* count;
+    int depth;
+};
+thread_local ThisThread this_thread{};
+
+void pause_briefly() { std::this_thread::sleep_for(std::chrono::microseconds(50)); }
+
+// Not for ever: a call that loads a library may need a lock that this fork holds.
+void before_fork() {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(5);
+    ++forks_waiting;
+    for (const CallCount& count : in_mkl)
+        while (count.calls > 0 && std::chrono::steady_clock::now() < deadline) pause_briefly();
+}
+
+void in_forked_child() {
+    for (CallCount& count : in_mkl) count.calls = 0;
+    forks_waiting = 0;
+}
+
+[[maybe_unused]] const int fork_handlers = pthread_atfork(before_fork, [] { --forks_waiting; }, in_forked_child);
+
 }  // namespace
+
+ForkBarrier::ForkBarrier() {
+    ThisThread& own = this_thread;
+    if (own.depth++ > 0) return;
+    if (!own.count) own.count = &in_mkl[threads_seen++ % call_counts];
+    for (++own.count->calls; forks_waiting > 0; ++own.count->calls) {
+        --own.count->calls;
+        while (forks_waiting > 0) pause_briefly();
+    }
+}
+
+ForkBarrier::~ForkBarrier() {
+    ThisThread& own = this_thread;
+    if (--own.depth == 0) --own.count->calls;
+}
 
 OneThread::OneThread() : before_((meet_openmp_unbound(pack_one_number), mkl_set_num_threads_local(1))) {}
 OneThread::~OneThread() { mkl_set_num_threads_local(before_); }

@@ -1,7 +1,15 @@
 // The core owns the threads, so each call of MKL is made under a guard that holds it to one.
 #pragma once
 
+// MKL takes locks as it sets itself up, which a forked child would inherit held. A fork waits while one of these lives.
+class ForkBarrier {
+public:
+    ForkBarrier();
+    ~ForkBarrier();
+};
+
 class OneThread {
+    const ForkBarrier barrier_;
     const int before_;
 
 public:
