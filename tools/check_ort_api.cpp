@@ -1,6 +1,5 @@
-// Compiles only if our declarations of ONNX Runtime's C interface agree with its header, which conda-forge's
-// onnxruntime-cpp has:
-//     c++ -std=c++17 -w -fsyntax-only -I src/mklpack -I $PREFIX/include/onnxruntime/core/session tools/check_ort_api.cpp
+// Compiles only if our declarations of ONNX Runtime's C interface agree with its header. tests/onnx/test_from_c.py
+// compiles it.
 #include <onnxruntime_c_api.h>
 
 #include <type_traits>
@@ -28,6 +27,8 @@ SAME_FIELD(CustomOp, KernelDestroy);
 SAME_FIELD(CustomOp, GetInputCharacteristic);
 SAME_FIELD(CustomOp, GetOutputCharacteristic);
 SAME_FIELD(CustomOp, GetInputMemoryType);
+SAME_FIELD(CustomOp, GetVariadicInputMinArity);
+SAME_FIELD(CustomOp, GetVariadicInputHomogeneity);
 SAME_FIELD(CustomOp, CreateKernelV2);
 SAME_FIELD(CustomOp, KernelComputeV2);
 SAME_FIELD(CustomOp, InferOutputShapeFn);
@@ -41,4 +42,6 @@ static_assert(ort::float32 == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT && ort::int32 
 static_assert(ort::int64 == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64 && ort::boolean == ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL);
 static_assert(ort::uint8 == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 && ort::int8 == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8);
 static_assert(ort::required == INPUT_OUTPUT_REQUIRED && ort::optional == INPUT_OUTPUT_OPTIONAL);
+static_assert(ort::variadic == INPUT_OUTPUT_VARIADIC);
+static_assert(std::extent_v<decltype(ort::type_bytes)> == ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16 + 1);
 static_assert(ort::default_memory == OrtMemTypeDefault);

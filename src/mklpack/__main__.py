@@ -1,4 +1,4 @@
-"""The command line: `mklpack info` and `mklpack bench`."""
+"""The command line: `mklpack info`, `mklpack convert` and `mklpack bench`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import mklpack
+from mklpack import _convert_command
 from mklpack.bench import arguments, onnx_command
 
 
@@ -22,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="mklpack", description="Recurrent networks on a CPU, with packed weights.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the processor, instruction set, backend and threads")
+    convert = commands.add_parser("convert", help="write a faster ONNX file to ship", allow_abbrev=False)
+    _convert_command.declare(convert)
     bench = commands.add_parser(
         "bench",
         help="time mklpack beside other runtimes",
@@ -35,6 +38,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         for name, value in mklpack.info().items():
             if value is not None:
                 print(f"{name}: {value}")
+        return 0
+
+    if options.command == "convert":
+        try:
+            _convert_command.run(options)
+        except KeyboardInterrupt:
+            return 130
+        except Exception as error:  # ONNX Runtime's exceptions have no base class of their own
+            convert.error(str(error) or repr(error))
         return 0
 
     try:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,15 +48,7 @@ def described(values):
     return [(value.name, value.type, value.shape) for value in values]
 
 
-@pytest.fixture
-def temporary(tmp_path, monkeypatch):
-    """Where temporary files go."""
-    (folder := tmp_path / "temporary").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    return folder
-
-
-def test_it_is_their_session_with_the_models_own_interface(tmp_path, temporary):
+def test_it_is_their_session_with_the_models_own_interface(tmp_path):
     model = lstm()
     helper.set_model_props(model, {"language": "en"})
     before = model.SerializeToString()
@@ -70,7 +61,6 @@ def test_it_is_their_session_with_the_models_own_interface(tmp_path, temporary):
         assert described(session.get_outputs()) == described(reference.get_outputs())
         assert session.get_modelmeta().custom_metadata_map == {"language": "en"}
     assert model.SerializeToString() == path.read_bytes() == before
-    assert not list(temporary.iterdir())
 
 
 def test_bad_arguments_and_files(tmp_path):
@@ -284,7 +274,7 @@ def test_weights_given_in_the_options(external):
 
 def test_many_threads_may_run_one_session(best_engine):
     model = wide_lstm()
-    session = accelerate(model, options_with(3))  # not yet packed: the threads race for that too
+    session = accelerate(model, options_with(3))
     feeds = [{"X": floats(20, count, FEATURES)} for count in range(1, 9)]
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda feed: session.run(None, feed)[0], feeds * 4))

@@ -7,6 +7,7 @@ import os
 import re
 import warnings
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx_ir as ir
@@ -87,31 +88,31 @@ def _standardize(model: ir.Model) -> None:
 
 def _write(model: ir.Model, target: Path) -> None:
     """Replace `target`. A data file is named by its contents, so the old model keeps its own until then."""
-    data_file = None
-    with replacing(target) as file:
-        if _tensors.total_bytes(model) > _tensors.MOST_MESSAGE_BYTES:
-            data_file = _write_data(model, target)
-        message = ir.to_proto(model).SerializeToString()
-        file.write(message)
+    is_large = _tensors.total_bytes(model) > _tensors.MOST_MESSAGE_BYTES
+    data_path = _data_path(model, target) if is_large else None
+    with replacing(target) as file, contextlib.ExitStack() as data:  # the data file takes its place first
+        if data_path:
+            _write_data(model, data.enter_context(replacing(data_path)), data_path.name)
+        file.write(_tensors.message_of(model))
+        file.flush()
     earlier = re.compile(re.escape(target.name) + r"\.[0-9a-f]{16}\.data")
-    for path in target.parent.iterdir():
-        if earlier.fullmatch(path.name) and path != data_file:
+    for path in target.parent.glob("*.data"):
+        if earlier.fullmatch(path.name) and path != data_path:
             path.unlink(missing_ok=True)
 
 
-def _write_data(model: ir.Model, target: Path) -> Path:
+def _data_path(model: ir.Model, target: Path) -> Path:
     tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    sums = [
-        checksum(_tensors.bytes_of(each)) for each in tensors if each and each.dtype != ir.DataType.STRING
-    ]
-    path = target.with_name(f"{target.name}.{checksum(np.array(sums, np.int64)) % 2**64:016x}.data")
-    with replacing(path) as file:
+    numbers = [each for each in tensors if each is not None and each.dtype != ir.DataType.STRING]
+    total = checksum(np.array([checksum(_tensors.bytes_of(each)) for each in numbers], np.int64))
+    return target.with_name(f"{target.name}.{total % 2**64:016x}.data")
 
-        def place(data: NDArray[np.uint8]) -> tuple[str, int]:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            offset = file.tell()
-            file.write(data.data)
-            return path.name, offset
 
-        _tensors.make_external(model.graphs(), place)
-    return path
+def _write_data(model: ir.Model, file: BinaryIO, name: str) -> None:
+    def place(data: NDArray[np.uint8]) -> tuple[str, int]:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        offset = file.tell()
+        file.write(data.data)
+        return name, offset
+
+    _tensors.make_external(model.graphs(), place)

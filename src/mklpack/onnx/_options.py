@@ -33,6 +33,14 @@ def _discard_profile(session: Any) -> None:
         Path(session.end_profiling()).unlink(missing_ok=True)
 
 
+def _least_session(options: SessionOptions) -> Any:
+    with options_in_force():
+        # To look for a config, it reads the model as ONNX whatever format the options name.
+        session = native_session(_LEAST_MODEL, options, read_config=True)
+    _discard_profile(session)
+    return session
+
+
 def copy_of(options: SessionOptions | None) -> SessionOptions:
     """Options cannot be copied, nor their entries listed. But a session hands out copies of its own.
 
@@ -40,9 +48,7 @@ def copy_of(options: SessionOptions | None) -> SessionOptions:
     """
     if options is None:
         return SessionOptions()
-    session = native_session(_LEAST_MODEL, options)
-    _discard_profile(session)
-    return session.session_options
+    return _least_session(options).session_options
 
 
 def entry(options: SessionOptions, key: str) -> str:
@@ -55,8 +61,7 @@ def entry(options: SessionOptions, key: str) -> str:
 
 def providers_in(options: SessionOptions) -> list[tuple[str, dict[str, str]]]:
     """Return the providers that were added to some options, as InferenceSession takes them."""
-    session = native_session(_LEAST_MODEL, options)
-    _discard_profile(session)
+    session = _least_session(options)
     session.initialize_session([], [], set())
     return [(name, session.get_provider_options().get(name, {})) for name in session.get_providers()]
 

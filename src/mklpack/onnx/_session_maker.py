@@ -31,7 +31,7 @@ from ._system import libraries_that_export
 
 _NONE_SWAPPED = "accelerate swapped no node, so ONNX Runtime runs the whole model"
 _OUR_FAULT = "This is mklpack's own fault, not the model's"
-_MOST_FAULTS = 8  # each takes a few sessions to find
+_MOST_FAULTS = 16  # each takes a few sessions to find
 
 
 class Request(NamedTuple):
@@ -162,12 +162,14 @@ class SessionMaker:
         model, left = self._named_model(), self._others_nodes.union(leave)
         return model, rewrite(model, self._request.precision, original=self._original, leave=left)
 
-    def _load_rewritten(self, leave: Collection[str] = ()) -> Outcome:
+    def _load_rewritten(self, leave: Collection[str] = (), *, is_trial: bool = False) -> Outcome:
         """Load the model with all but these of our nodes, unless it then has none."""
         model, outcome = self._rewrite(leave)
         if not outcome.taken:
             return outcome
         options, lent = self._new_options(), None
+        if is_trial:
+            options.enable_profiling, options.log_severity_level = False, 4
         if self._lends and not options.optimized_model_filepath:
             lent = _sealing.lend_weights(model)
         else:
@@ -218,34 +220,51 @@ class SessionMaker:
     def _recover(self, error: Exception) -> Result:
         """The session is a plain one. Find our nodes that ONNX Runtime refuses, and load all the others."""
         self._lends = False  # options may replace a weight, which must then be in the graph as it was
-        refused: dict[str, str] = {}
         try:
-            for _ in range(_MOST_FAULTS):
-                if not (refusal := self._refusal(refused)):
-                    break
-                refused[self._first_refused(refused)] = refusal
-            outcome = self._load_rewritten(refused)
+            leave, faults = self._refused_nodes()
+            outcome = self._load_rewritten(leave)
         except Exception:
             self._load_plain()
-            return Result(warning=f"{_NONE_SWAPPED}. {_OUR_FAULT}: {error}")
+            return Result(warning=f"{_NONE_SWAPPED}. {_OUR_FAULT}: {_reason(error)}")
         if not outcome.taken:
             self._load_plain()
-        return self._result(outcome, [f"node {name!r}: {why}" for name, why in refused.items()])
+        return self._result(outcome, faults)
+
+    def _refused_nodes(self) -> tuple[set[str], list[str]]:
+        """Return the names of our nodes to leave, and why. An operator that is refused twice goes whole."""
+        leave: set[str] = set()
+        operators: list[str] = []
+        faults: list[str] = []
+        while len(faults) < _MOST_FAULTS and (why := self._refusal(leave)):
+            nodes = self._rewrite(leave)[1].nodes
+            refused = nodes[self._first_refused([str(node.name) for node in nodes], leave)]
+            if refused.op_type in operators:
+                leave.update(str(node.name) for node in nodes if node.op_type == refused.op_type)
+                faults.append(f"all other {refused.op_type} nodes: {why}")
+            else:
+                leave.add(str(refused.name))
+                faults.append(f"node {refused.name!r}: {why}")
+            operators.append(refused.op_type)
+        return leave, faults
 
     def _refusal(self, leave: Collection[str]) -> str:
         """Return why the model does not load with all but these of our nodes, or nothing if it does."""
         try:
-            self._load_rewritten(leave)
+            self._load_rewritten(leave, is_trial=True)
         except Exception as error:
-            return repr(error)
+            return _reason(error)
         return ""
 
-    def _first_refused(self, leave: Collection[str]) -> str:
-        names = [str(node.name) for node in self._rewrite(leave)[1].nodes]
-        counts = range(1, len(names) + 1)
-        return names[
-            bisect.bisect_left(counts, True, key=lambda n: bool(self._refusal([*leave, *names[n:]])))
-        ]
+    def _first_refused(self, names: list[str], leave: Collection[str]) -> int:
+        def fails_by(index: int) -> bool:
+            return bool(self._refusal([*leave, *names[index + 1 :]]))
+
+        return bisect.bisect_left(range(len(names) - 1), True, key=fails_by)
+
+
+def _reason(error: Exception) -> str:
+    """ONNX Runtime calls the graph that we gave it the model."""
+    return repr(error).replace("This is an invalid model. ", "")
 
 
 def _serialize(model: ir.Model, options: SessionOptions) -> bytes:
@@ -266,4 +285,4 @@ def _serialize(model: ir.Model, options: SessionOptions) -> bytes:
         options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
     options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "0")
     options.add_session_config_entry("session.load_model_format", "ONNX")
-    return bytes(ir.to_proto(model).SerializeToString())
+    return _tensors.message_of(model)

@@ -24,7 +24,7 @@ class Rounding(NamedTuple):
 def _stored(encoding: str, shape: Sequence[int], units: int, run: int, *parts: Any) -> NDArray[np.uint8]:
     padded_shape = [*shape, *[0] * (_MOST_AXES - len(shape))]
     header = struct.pack("<8q", _ENCODINGS[encoding], len(shape), *padded_shape, units, run)
-    return np.frombuffer(b"".join([header, *map(np.ascontiguousarray, parts)]), np.uint8)
+    return np.concatenate([np.frombuffer(header, np.uint8), *(part.ravel().view(np.uint8) for part in parts)])
 
 
 def lent(shape: Sequence[int], index: int) -> NDArray[np.uint8]:

@@ -25,6 +25,13 @@ def bytes_of(tensor: Any) -> NDArray[np.uint8]:
     return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)
 
 
+def message_of(model: ir.Model) -> bytes:
+    proto = ir.to_proto(model)
+    if model.model_version is not None:
+        proto.model_version = model.model_version  # onnx-ir leaves out a 0, which a session tells from none
+    return bytes(proto.SerializeToString())
+
+
 def total_bytes(model: ir.Model) -> int:
     return sum(tensor.nbytes for graph in model.graphs() for _, tensor in _tensors_of(graph))
 
