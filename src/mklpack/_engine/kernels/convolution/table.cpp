@@ -1,5 +1,6 @@
 // Gathers this build's convolution kernels.
 #include "_engine/kernels/convolution/direct.h"
+#include "_engine/kernels/convolution/narrowing.h"
 #include "_engine/kernels/convolution/toom_cook.h"
 #include "_engine/kernels/exports.h"
 
@@ -16,6 +17,7 @@ const ConvolutionKernels* convolution_kernels() {
         overlap_add<T>,
         weight_norm<T>,
         raise_peaks,
+        narrow_short_rows,
         toom_cook_kernels<two_taps, three_taps, four_taps, five_taps>,
     };
     return &kernels;

@@ -72,5 +72,7 @@ struct ConvolutionKernels {
     // The rest is for float32 alone.
     // Raises each frame's peak to the size of its values. As integers, these order like the floats, with NaN on top.
     void (*raise_peaks)(Rows strip, ptrdiff_t channels, ptrdiff_t frames, int* peaks);
+    // Stands for `narrow` of the native int16 format, on rows of up to 512 values.
+    void (*narrow_short_rows)(Rows a, ptrdiff_t rows, ptrdiff_t k, Rows narrowed);
     const ToomCookKernels* toom_cook;  // by taps, from the least
 };

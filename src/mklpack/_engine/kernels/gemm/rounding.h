@@ -63,6 +63,7 @@ inline bool has_levels(float size) { return size >= 0x1p-119f && size <= 0x1.fff
 // longer than 46,000, plus 50 from rounding. So by Cauchy and Schwarz no sum, whole or partial, reaches 2^31.
 
 constexpr float int16_most = 32766;     // with 1 to spare, for any rounding mode
+constexpr float int16_longest = 46000;  // a span's Euclidean length
 constexpr Size int16_most_pairs = 256;  // in a span
 constexpr Size int16_span(Size k) { return 2 * even_share(divide_up(k, 2), int16_most_pairs); }
 
@@ -101,11 +102,14 @@ MKLPACK_INLINE Extent extent_of(const float* x, Size n, float shift) {
     return {across_lanes(peak, greater)[0], longest[0]};
 }
 
+// Whether the squares of values up to this size are sure to stay within float32's range.
+inline bool has_plain_squares(float peak) { return peak > 0x1p-40f && peak < 0x1p40f; }
+
 // Returns the scale: the values are scale * out, and none of out is beyond `most`.
 inline float round_to_int16(const float* x, Size n, int16_t* out, float most = int16_most) {
     Extent extent = extent_of(x, n, 1);
     const float peak = extent.peak;
-    if (!(peak > 0x1p-40f && peak < 0x1p40f)) {  // the squares may have left float32's range
+    if (!has_plain_squares(peak)) {
         if (!has_levels(peak)) {
             memset(out, 0, size_t(padded_count(n)) * 2);
             return peak * 0;
@@ -114,7 +118,7 @@ inline float round_to_int16(const float* x, Size n, int16_t* out, float most = i
         extent = extent_of(x, n, peak < 1 ? 0x1p80f : 0x1p-80f);
     }
     // The peak gets a whole number, so that it is exact, and so is a row of equal sizes.
-    const float fitting = 46000 * __builtin_sqrtf(extent.peak * extent.peak / extent.squares);
+    const float fitting = int16_longest * __builtin_sqrtf(extent.peak * extent.peak / extent.squares);
     const float top = (fitting < most ? fitting : most) + 0x1.8p23f - 0x1.8p23f;
     write_rounded(x, n, top / peak, 0, out);
     return peak / top;

@@ -25,7 +25,7 @@ constexpr Size least_direct_steps = 32;
 // The direct form keeps a strip with a row for each channel and phase in cache, and all the weights too.
 constexpr Size most_direct_rows = 96, most_direct_weights = 64 * 1024;
 constexpr Size least_narrow_window = 97;  // with fewer terms, the direct sum is as quick in float32
-constexpr Size least_toom_cook_window = 48, least_narrow_toom_cook_inputs = 64;
+constexpr Size least_toom_cook_window = 48, least_narrow_toom_cook_inputs = 48;
 // Transformed weights are about twice as many, and live ones must be transformed in every call.
 constexpr Size least_toom_cook_steps = 36, least_live_toom_cook_steps = 56;
 constexpr Size most_unpacked_steps = 12;

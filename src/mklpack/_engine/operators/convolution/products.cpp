@@ -73,11 +73,11 @@ bool Form::run_block(const Job& job, Pieces pieces, Range chunks, const Workspac
     if (packs_ && !packed_ && !own_pack) return false;
 
     for (Size i = 0; i < pieces.count; ++i) gather(job, piece(i), space);
-    for (Size i = 0; backend.format->narrow && i < points_ * parts_; ++i) {
+    for (Size i = 0; narrow_ && i < points_ * parts_; ++i) {
         const Rows part = submatrix(space.operands.at(i / parts_), 0, i % parts_ * k_ * g_.item);
-        backend.format->narrow(part, rows, k_, space.narrowed.at(i));
+        narrow_(part, rows, k_, space.narrowed.at(i));
     }
-    const Matrices& operands = backend.format->narrow ? space.narrowed : space.operands;
+    const Matrices& operands = narrow_ ? space.narrowed : space.operands;
 
     const Size results = rows - later_rows_, height = even_share(results, most_product_rows);
     for (Size chunk = chunks.first; chunk < chunks.end; ++chunk) {

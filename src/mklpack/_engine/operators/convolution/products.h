@@ -72,6 +72,7 @@ protected:
     Size later_rows_ = 0;                        // that a piece has only as operands, after those that have results
     Size best_rows_ = 96;                        // in a block
     bool packs_ = true;                          // or else multiplies straight from live weights
+    decltype(Format::narrow) narrow_ = backend.format->narrow;
     Size chunk_units_, chunks_;
 
 private:

@@ -46,7 +46,10 @@ ToomCook::ToomCook(const Geometry& geometry, const Backend& backend, const char*
     granule_steps_ = hop * g_.dilation, granule_rows_ = g_.dilation;
     later_rows_ = (segments_ - joined_) * g_.dilation;
     best_rows_ = std::max<Size>(inputs_ <= 128 ? 48 : 96, 4 * segments_ * g_.dilation);
-    if (backend.format->narrow) parts_ = divide_up(inputs_, most_part_inputs[transform_.taps - toom_cook_least_taps]);
+    if (narrow_) {
+        parts_ = divide_up(inputs_, most_part_inputs[transform_.taps - toom_cook_least_taps]);
+        narrow_ = backend.kernels->convolution->narrow_short_rows;
+    }
     k_ = divide_up(inputs_, parts_);
     for (Size segment = 0; segment < segments_; ++segment)
         filters_ = std::max(filters_, filter_index(points_ - 1, segment) + 1);
@@ -80,7 +83,7 @@ Size ToomCook::strip_bytes_for(Size, Size rows) const {
 
 // ---- Weights ----
 
-// Writes a line with a slab of units for each channel and tap.
+// For a slab of channels, writes a line with a slab of units for each channel and tap.
 void ToomCook::read_weights(Size group, Size unit, Size channel, char* lines) const {
     const Size units = std::min(slab_channels, g_.group_units - unit), later = g_.group_channels - channel;
     const Size channels = std::min(slab_channels, later), together = g_.transposed ? 1 : channels;
@@ -251,7 +254,7 @@ void ToomCook::scatter(const Job& job, const Piece& piece, Size chunk, const Wor
 
 // Marks each granule that must be computed again. The answer depends on the granule's own frames alone.
 void ToomCook::mark_uneven(const Piece& piece, int* peaks, Size frames, bool* marks) const {
-    const int margin = (backend.format->narrow ? narrow_unevenness : float_unevenness) << exponent_place;
+    const int margin = (narrow_ ? narrow_unevenness : float_unevenness) << exponent_place;
     const auto uneven = [&](int quiet, int loud) { return loud > loudest_peak || loud - margin > quiet; };
     const Size dilation = g_.dilation, phases = g_.step_frames, steps = frames / phases;
     for (Size step = 0; phases > 1 && step < steps; ++step)

@@ -17,6 +17,7 @@ class ToomCook final : public Form {
 public:
     static bool can_run(const Geometry& geometry);
 
+    // The backend is either one in float32, or the native one in int16.
     ToomCook(const Geometry& geometry, const Backend& backend, const char* values, const Windows& windows);
 
 private:
