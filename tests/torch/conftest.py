@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from mklpack._bindings.numpy import engine as core
 from mklpack.torch._swap import Swap
 
 
@@ -30,3 +31,13 @@ def packs(monkeypatch):
         Swap, "_make_pack", lambda swap, *rest: made.append(swap.precision) or make(swap, *rest)
     )
     return made
+
+
+@pytest.fixture
+def untuned_host():
+    """Has the engine take the same Linears on every processor: all that it takes on any."""
+    before = core.host_products_are_tuned()
+    core.set_host_products_are_tuned(False)
+    torch.manual_seed(0)
+    yield
+    core.set_host_products_are_tuned(before)

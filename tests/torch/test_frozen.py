@@ -16,7 +16,7 @@ from mklpack.convert import from_torch
 from mklpack.torch import accelerate
 from mklpack.torch._swap import installed_swap
 
-pytestmark = [STRICT, pytest.mark.usefixtures("engine_only")]
+pytestmark = [STRICT, pytest.mark.usefixtures("engine_only", "untuned_host")]
 
 X = torch.randn(4, 2, 3, generator=torch.Generator().manual_seed(0))
 TOLERANCES = {None: 1e-5, "float32": 1e-5, "int16": 3e-4, "bfloat16": 1e-2, "int8": 2e-2}
@@ -47,7 +47,7 @@ KINDS = {
     "LSTM": lambda: nn.LSTM(256, 64),
     "GRU": lambda: nn.GRU(256, 64, 2),
     "cell": lambda: nn.GRUCell(256, 64),
-    "Linear": lambda: nn.Linear(256, 192),
+    "Linear": lambda: nn.Linear(256, 256),
 }
 FRAME = torch.randn(1, 256, generator=torch.Generator().manual_seed(0))
 
@@ -193,6 +193,7 @@ def test_an_input_whose_storage_was_freed_raises():
 @pytest.mark.parametrize("precision", ["int16", "int8"])
 def test_forgetting_no_grad_changes_no_bit(packs, make, precision):
     ours, theirs = twins(make(), precision=precision)
+    installed_swap(ours).raw_input = False
     with torch.no_grad():
         want = ours(FRAME)
     for _ in range(2):

@@ -35,6 +35,7 @@ enum { MP_OK = 0, MP_NO_MEMORY = 1, MP_STOPPED = -1 };
 #include "_engine/operators/recurrent/recurrent.h"
 #include "_engine/operators/recurrent/stream.h"
 #include "_engine/operators/scan/scan.h"
+#include "_engine/operators/transpose/transpose.h"
 
 #include "_engine/rules/rules.h"
 

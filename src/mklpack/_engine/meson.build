@@ -14,7 +14,7 @@ engine_sources = files(
 kernel_units = {}
 operators = [
   'convolution', 'cross_entropy', 'dense', 'formula', 'gating', 'norm', 'padding', 'pointwise', 'pooling', 'recurrent',
-  'scan',
+  'scan', 'transpose',
 ]
 foreach operator : operators
   subdir('operators' / operator)

@@ -12,6 +12,7 @@ from torch import nn
 from .._base import checks, plans
 from ..convert._torch import is_quantised
 from . import _recurrent, _watch
+from ._functional import FunctionalSwap
 from ._kinds import kind_of
 from ._layers import Recurrent
 from ._shadows import Attributes, make_ordinary
@@ -70,7 +71,7 @@ def accelerate(
                 swap.raw_input = swap.ran_in = swap.reason = None
                 swap.packs.drop()
                 swap.install()
-                served |= kind.is_layer
+                served |= kind.is_layer or kind is FunctionalSwap
                 reason = swap.weights_obstacle()
                 if reason:
                     warned |= {reason, f"module {swap.path}"}

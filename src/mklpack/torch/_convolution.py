@@ -23,6 +23,7 @@ from .._bindings.torch.door import (
 )
 from . import _compiled, _private
 from ._gradients import differentiable
+from ._light import Function
 from ._swap import FULL, Pack, Swap
 from ._weight_norm import Weight, hooked_weight, parametrized_weight, rest_hook, resting_weight
 
@@ -304,4 +305,34 @@ def _as_json(value: Any) -> str:
     return f'"{value}"' if isinstance(value, str) else str(value)
 
 
+def _conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> Tensor:
+    return convolve(input, weight, None, bias, ConvolutionOptions(stride, padding, dilation, groups))
+
+
+def _conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    dilation: Any = 1,
+) -> Tensor:
+    options = ConvolutionOptions(stride, padding, dilation, groups, output_padding)
+    return convolve(input, weight, None, bias, options)
+
+
+FUNCTIONS = (
+    Function(functional.conv1d, _conv1d, 0, 5),
+    Function(functional.conv_transpose1d, _conv_transpose1d, 0, 5),
+)
 KINDS: tuple[type[Swap], ...] = (InnerConvolutionSwap, ConvolutionSwap, TransposedConvolutionSwap)

@@ -8,6 +8,7 @@ from ..numpy.engine import Stack
 
 # The stubs of each operator lie beside its .pxi file.
 from .convolution import *  # noqa: F403
+from .layouts import *  # noqa: F403
 from .linear import *  # noqa: F403
 from .norm import *  # noqa: F403
 from .pointwise import *  # noqa: F403

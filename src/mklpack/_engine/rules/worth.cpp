@@ -34,9 +34,25 @@ const char* dense_in_onnx_runtime(const WorthQuestion& q) {
     return q.outputs < 16 || weights_of(q) < least_weights ? too_small : nullptr;
 }
 
+// On Intel's processors MKL is as quick as we are, except on a few rows, where it packs the weights at every call.
+bool beats_tuned_product(const WorthQuestion& q) {
+    const bool has_large_output = q.rows >= 256 && double(q.rows) * double(q.outputs) >= 1 << 20;  // for huge pages
+    if (q.outputs < 64) return false;
+    if (has_large_output && q.outputs >= 256) return true;
+    return !q.training && weights_of(q) >= 1 << 16 && q.rows >= 2 && q.rows <= (q.live ? 8 : 128);
+}
+
 const char* dense_in_pytorch(const WorthQuestion& q) {
-    if (q.outputs == 1) return "it has one output, and our product computes a vector's width of them";
-    return nullptr;
+    if (q.outputs < 16) return "it has few outputs, and our product computes sixteen at a time";
+    if (q.precision != MP_FULL || q.rows == 0) return nullptr;
+    // Fewer than four rows wait for the weights, and take about as long as four.
+    const double work = weights_of(q) * double(std::max<ptrdiff_t>(q.rows, 4));
+    const bool is_brief = work < 1 << 18;  // the time of the call itself then tells
+    if (q.saves_more && is_brief && !q.training) return nullptr;
+    if (mp_host_products_are_tuned()) return beats_tuned_product(q) ? nullptr : "MKL is as quick on this processor";
+    if (q.training) return q.rows < 4 || work < 1 << 22 ? too_small : nullptr;
+    const bool wastes_a_panel = q.outputs % 16 && q.outputs < 48;
+    return is_brief || (wastes_a_panel && q.rows < 128) ? too_small : nullptr;
 }
 
 // ---- Convolutions ----
@@ -57,7 +73,16 @@ const char* convolution_in_either(const WorthQuestion& q) {
 
 // ---- Norms, activations and pooling ----
 
-const char* light_operator(const WorthQuestion&) { return nullptr; }
+// `saves_more` is for those that PyTorch computes a value at a time, or nearly so.
+const char* light_operator(const WorthQuestion& q) {
+    if (q.host != MP_PYTORCH || q.rows == 0) return nullptr;
+    if (q.training) return q.rows < 1 << 17 ? too_small : nullptr;
+    if (q.kind != MP_POOLING) return q.rows < (q.saves_more ? 1 << 13 : 1 << 15) ? too_small : nullptr;
+    if (q.rows < (q.saves_more ? 1 << 14 : 1 << 19)) return too_small;
+    // `inputs` is the depth, and `outputs` the length of a row. At a depth of 1, we pool at every column.
+    const bool is_slow = q.inputs == 1 && (q.outputs < 4 || q.stride > (q.saves_more ? 8 : 3));
+    return is_slow ? "its rows are too short, or its stride too long" : nullptr;
+}
 
 }  // namespace
 }  // namespace worth_rule

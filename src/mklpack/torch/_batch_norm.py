@@ -1,0 +1,136 @@
+"""The swap of batch norm, forward and backward, and the folding of one into the product before it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .._bindings.torch.door import BatchNormCall, Unfit, is_smaller, need_gradient
+from . import _private
+from ._gradients import gradients_of
+from ._light import Activation, LightSwap, least_values, number
+from ._swap import AS_FAST, Swap
+
+_BUFFERS = "running_mean", "running_var", "num_batches_tracked"
+
+
+class Statistics(NamedTuple):
+    """All of a batch norm that uses its running statistics."""
+
+    mean: Tensor
+    var: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+    def tensors(self) -> list[Tensor]:
+        return [each for each in self[:4] if isinstance(each, Tensor)]
+
+    def key(self) -> tuple[Any, ...]:
+        """With `tensors`, all that a folded weight depends on."""
+        return self.weight is not None, self.bias is not None, self.eps
+
+    def fits(self, weight: Tensor) -> bool:
+        """Whether it can follow a product whose weight has its outputs first."""
+        like = weight.shape[:1], weight.dtype, weight.device
+        return all((each.shape, each.dtype, each.device) == like for each in self.tensors())
+
+
+def folded(sources: list[Tensor], key: tuple[Any, ...]) -> list[Tensor]:
+    """A weight and bias that do a norm's work too, from a weight, any bias, and the norm's `tensors`."""
+    has_gain, has_shift, eps = key
+    count = 2 + has_gain + has_shift
+    weight, *bias = sources[:-count]
+    mean, var, *affine = (each.double() for each in sources[-count:])
+    scale = (affine[0] if has_gain else 1) / torch.sqrt(var + eps)
+    shift = ((bias[0] if bias else 0) - mean) * scale + (affine[-1] if has_shift else 0)
+    return [weight * scale.to(weight.dtype).view(-1, *[1] * (weight.dim() - 1)), shift.to(weight.dtype)]
+
+
+class BatchNormSwap(LightSwap):
+    classes = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
+    relies_on = ("_check_input_dim",)
+    weight_names = "weight", "bias"
+    least, least_in_training = least_values("norm"), least_values("norm", training=True)
+
+    def compute(self, module: Any, x: Any, after: Activation | None = None, in_place: bool = False) -> Any:
+        weights = self.stored_weights(module)
+        recording = need_gradient(list(weights.values()), x)
+        if recording and is_smaller(x, self.least_in_training):
+            return self.decline(AS_FAST, x)
+        weight, bias = weights.get("weight"), weights.get("bias")
+        mean, var, batches = _buffers(module)
+        call = BatchNormCall(x, module.training or mean is var is None, number(module.eps))
+        module._check_input_dim(x)
+
+        momentum = 0.0 if module.momentum is None else number(module.momentum)
+        counts = module.training and module.track_running_stats and batches is not None
+        if module.training and not module.track_running_stats:
+            mean = var = None
+        if module.training and not all(map(_can_change, (mean, var, batches))):
+            raise Unfit
+        if counts and module.momentum is None:  # the mean over all batches so far
+            momentum = 1 / (float(batches) + 1)
+        if recording:
+            y = _apply((call, mean, var, momentum), x, weight, bias)
+        else:
+            y = call.forward(x, weight, bias, mean, var, momentum, after, in_place)
+        if counts:
+            batches.add_(1)
+        return y
+
+    def statistics(self, module: Any) -> Statistics:
+        """Raises Unfit if it would use those of the batch."""
+        weights = self.stored_weights(module)
+        mean, var, _ = _buffers(module)
+        if module.training or mean is None or var is None or not number(module.eps) > 0:
+            raise Unfit
+        return Statistics(mean, var, weights.get("weight"), weights.get("bias"), module.eps)
+
+
+def _buffers(module: Any) -> list[Any]:
+    try:
+        return [module._buffers[name] for name in _BUFFERS]
+    except KeyError:
+        raise Unfit from None
+
+
+def _can_change(buffer: Tensor | None) -> bool:
+    return buffer is None or not (
+        buffer.requires_grad or (buffer.is_inference() and not torch.is_inference_mode_enabled())
+    )
+
+
+class _BatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: tuple[Any, ...], x: Tensor, weight: Any, bias: Any) -> Tensor:
+        call, mean, var, momentum = settings
+        if not call.of_batch and (mean.requires_grad or var.requires_grad):
+            raise Unfit
+        y: Tensor = call.forward(x, weight, bias, mean, var, momentum)
+        ctx.call, ctx.running = call, (None, None) if call.of_batch else (mean, var)
+        ctx.save_for_backward(x, weight)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needed, call = ctx.saved_tensors, ctx.needs_input_grad[1:], ctx.call
+        if not (torch.is_grad_enabled() or _private.observer(dy)):
+            try:
+                return None, *call.backward(dy, x, weight, needed)
+            except Unfit:  # batched gradients, for one
+                pass
+
+        def reference(x: Tensor, weight: Tensor | None) -> Tensor:
+            return functional.batch_norm(x, *ctx.running, weight, None, call.of_batch, 0, call.eps)
+
+        dbias = dy.sum([0, *range(2, x.dim())]) if needed[2] else None
+        return None, *gradients_of(reference, (x, weight), [dy], needed[:2]), dbias
+
+
+_apply = _private.applier(_BatchNorm)
+
+KINDS: tuple[type[Swap], ...] = (BatchNormSwap,)
