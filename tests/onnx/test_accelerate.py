@@ -256,7 +256,7 @@ def test_options_are_followed_and_left_unchanged(tmp_path):
         onnxruntime.InferenceSession(graph_of(session).SerializeToString(), options)
 
 
-@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("external", [False, pytest.param(True, marks=RECENT)])
 def test_weights_given_in_the_options(external):
     model, other = wide_lstm(), floats(1, 512, 128, seed=1, scale=0.05)
     value, options = onnxruntime.OrtValue.ortvalue_from_numpy(other), options_with()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +42,23 @@ def _least_session(options: SessionOptions) -> Any:
     return session
 
 
-def copy_of(options: SessionOptions | None) -> SessionOptions:
-    """Options cannot be copied, nor their entries listed. But a session hands out copies of its own.
+def copier(options: SessionOptions | None) -> Callable[[], SessionOptions]:
+    """Return what makes copies of some options, without the providers and custom operators that they have.
 
-    A copy lacks the providers and custom operators that were added to the original.
+    Options cannot be copied, nor their entries listed. But a session hands out copies of its own.
     """
     if options is None:
-        return SessionOptions()
-    return _least_session(options).session_options
+        return SessionOptions
+    # A profile is named by the time, so ours must be gone before that of the real session is begun.
+    master = _least_session(options).session_options
+    profiles, master.enable_profiling = master.enable_profiling, False
+
+    def copy() -> SessionOptions:
+        made = _least_session(master).session_options
+        made.enable_profiling = profiles
+        return made
+
+    return copy
 
 
 def entry(options: SessionOptions, key: str) -> str:

@@ -76,9 +76,10 @@ class SessionMaker:
         """Give the session its inside, as `InferenceSession._create_inference_session` does."""
         if self._reads_config:
             self._given = _options.options_from_model(self._source)
+        self._copy_of_given = _options.copier(self._given)
         with _options.options_in_force(), self._cleanup:
             result = self._make()
-            self._session._sess_options = _options.copy_of(self._given)
+        self._session._sess_options = self._copy_of_given()
         return result
 
     def _make(self) -> Result:
@@ -108,7 +109,10 @@ class SessionMaker:
         outcome = dataclasses.replace(outcome, nodes=[])  # a session keeps it, and must not keep the graph
         if faults := [*outcome.faults, *refused]:
             return Result(outcome, fault_warning(faults))
-        return Result(outcome, "" if outcome.taken else f"{_NONE_SWAPPED}: {outcome.why_none()}", True)
+        if outcome.taken:
+            return Result(outcome)
+        why = "other execution providers run its nodes" if self._others_nodes else outcome.why_none()
+        return Result(outcome, f"{_NONE_SWAPPED}: {why}", is_expected=True)
 
     # ---- Before the rewrite ----
 
@@ -151,7 +155,7 @@ class SessionMaker:
         return model
 
     def _new_options(self) -> SessionOptions:
-        options = _options.copy_of(self._given)
+        options = self._copy_of_given()
         for library in self._libraries:
             options.register_custom_ops_library(library)
         return options
@@ -278,7 +282,8 @@ def _serialize(model: ir.Model, options: SessionOptions) -> bytes:
         files[name := f"mklpack-{len(files)}"] = data
         return name, 0
 
-    _tensors.make_external([model.graph], place)
+    if hasattr(options, "add_external_initializers_from_files_in_memory"):  # from ONNX Runtime 1.24
+        _tensors.make_external([model.graph], place)
     model.meta["files"] = files
     if files:
         sizes = [data.size for data in files.values()]
