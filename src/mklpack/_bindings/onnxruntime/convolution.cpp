@@ -90,8 +90,9 @@ public:
     void compute(const Call& call) const override {
         const ConvolutionDescription& layer = filters_->description;
         const Tensor x = call.input(X), bias = call.input(B), z = call.input(Z);
-        x.need_axes(3, ort::fail);
-        x.need_shape({x.dims[0], layer.channels, x.dims[2]}, ort::fail);
+        const ort::Code code = is_transposed() ? ort::invalid_argument : ort::fail;
+        x.need_axes(3, code);
+        x.need_shape({x.dims[0], layer.channels, x.dims[2]}, code);
         bias.need_shape({layer.units}, ort::fail);
 
         ConvolutionCall sums = sized_for(x);
@@ -124,7 +125,7 @@ private:
             throw Error{ort::invalid_argument, "X is too short to give an output: " + text(x.dims)};
         const bool needs_frames = is_transposed() || sums.padding != MP_PAD_ZEROS;
         if (needs_frames && length <= (sums.padding == MP_PAD_REFLECT ? std::max(before, after) : 0))
-            throw Error{ort::fail, "X is too short for its padding: " + text(x.dims)};
+            throw Error{length ? ort::invalid_argument : ort::fail, "X is too short for its padding: " + text(x.dims)};
         return sums;
     }
 
