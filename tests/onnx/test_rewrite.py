@@ -71,6 +71,7 @@ def test_each_node_of_the_users_file_has_a_record(records_for):
     ("plan", "precisions"),
     [
         *(({name: "int8"}, [name == each and "int8" for each in PRODUCTS]) for name in PRODUCTS),
+        ({"/back/If": "int16"}, [None, None, None, "int16"]),
         ({"/back": "int16", "/back/first/": "int8"}, [None, "int8", None, "int16"]),
         ({"": "int8", "/front/Conv": "float32", "/back/first/Add": "int16"}, [None, "int8", "int8", "int8"]),
     ],
@@ -168,6 +169,15 @@ def test_the_sizes_of_a_split_may_be_external_data(tmp_path):
 
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
     assert rewrite(ir.load(tmp_path / "model.onnx")).taken == {"unrolled LSTM cell": 1}
+
+
+def test_a_default_that_a_caller_may_replace_fixes_no_shape():
+    text = """
+        (float[2, 5, 12] x, int64[3] sizes) => (float[] y) {
+            r = Reshape(x, sizes)  c = Conv(r, F)  s = Shape(c)  ones = Expand(unit, s)  y = Max(c, ones)
+        }"""
+    model = parsed(text, sizes=np.int64([2, 5, 12]), unit=np.float32(1), **STORED)
+    assert "Convolution" in agreeing(model, FEED, FEED | {"sizes": np.int64([1, 5, 24])})
 
 
 def test_sparse_weights():

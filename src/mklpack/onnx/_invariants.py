@@ -15,10 +15,11 @@ def hoist_invariants(loop: ir.Node) -> None:
     carried = list(zip(loop.inputs[2:], body.inputs[2:], body.outputs[1:], loop.outputs, strict=False))
     hoisted = {
         place: outside
-        for place, (outside, inside, handed_on, _) in enumerate(carried)
+        for place, (outside, inside, handed_on, final) in enumerate(carried)
         if outside is not None
         and source_of(handed_on, "Identity") is inside
         and list(body.outputs).count(inside) == (handed_on is inside)  # an output must be the body's own
+        and (isinstance(inside.type, ir.TensorType) or not is_used(final))  # as any Identity takes
         and not _is_hidden(outside, body, inside)
     }
     if len(hoisted) in (0, len(loop.outputs)):

@@ -10,7 +10,7 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from ._values import inputs_of, nested
+from ._values import inputs_of, nested, subgraphs
 
 SEPARATORS = "/."  # in a name, of the layers that lie within each other
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "RNN", "LSTM", "GRU"})
@@ -19,6 +19,16 @@ _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "RNN", "LSTM",
 def name_of(node: ir.Node) -> str:
     """Return a node's name, or its first output's where it has none."""
     return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+
+
+def paths_of(model: ir.Model) -> dict[ir.Node, list[str]]:
+    """Return each node's name, and then those of the Ifs, Loops and Scans around it."""
+    paths = {node: [name_of(node)] for node in model.graph.all_nodes()}
+    for node, path in paths.items():
+        for graph in subgraphs(node):
+            for inner in graph:
+                paths[inner] += path
+    return paths
 
 
 def trace(model: ir.Model, original: ir.Model) -> dict[ir.Node, list[ir.Node]]:

@@ -15,7 +15,7 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 from .._base import plans
 from ._invariants import hoist_invariants
 from ._one_row import flatten_convolution
-from ._origins import SEPARATORS, name_of, trace
+from ._origins import SEPARATORS, name_of, paths_of, trace
 from ._outcome import Outcome, Record
 from ._rules.cell import swap_cell
 from ._rules.cell_loop import swap_cell_loop
@@ -66,9 +66,10 @@ def rewrite(
                 simplify(node)
 
     origins = trace(model, original or model)
-    names = {node: name_of(node) for node in (original or model).graph.all_nodes()}
+    paths = paths_of(original or model)
+    names = {node: path[0] for node, path in paths.items()}
     plans.check_names(plan, names.values(), SEPARATORS)
-    context = Context(model, plan, {node: names[found[0]] for node, found in origins.items() if found})
+    context = Context(model, plan, {node: paths[found[0]] for node, found in origins.items() if found})
     nodes = list(origins)
     _name_uniquely(nodes)
     context.claimed.update(node for node in nodes if node.name in leave)

@@ -30,11 +30,17 @@ def infer_shapes(model: ir.Model) -> None:
             _describe_convolution(node)
 
     fused = {node: node.op_type for node in nodes if _has_stand_in(node)}
+    # ONNX would draw conclusions from a default that a caller may replace.
+    defaults = [value for value in model.graph.inputs if value.is_initializer() and model.ir_version >= 4]
     try:
+        for value in defaults:
+            del model.graph.initializers[str(value.name)]
         for node in fused:
             node.domain, node.op_type = "", _STAND_INS[node.op_type]
         ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     finally:
+        for value in defaults:
+            model.graph.register_initializer(value)
         for node, operator in fused.items():
             node.domain, node.op_type = "com.microsoft", operator
 

@@ -14,7 +14,7 @@ from ..._base.arrays import Array
 from .._dataflow import raw_values
 from .._origins import SEPARATORS
 from .._shapes import infer_shapes
-from .._values import attributes_of, input_of, is_standard, made_by, subgraphs
+from .._values import attributes_of, input_of, is_standard, made_by, source_of, subgraphs
 from .swap import Left, Swap
 
 _WIDEST_FIRST = ("float32", "int16", "bfloat16", "int8")
@@ -24,8 +24,8 @@ _MOST_NUMBERS = 64  # in a list of axes, pads or sizes
 class Context:
     """One model, and the swaps that have been chosen for it so far."""
 
-    def __init__(self, model: ir.Model, plan: plans.Plan, names: dict[ir.Node, str]) -> None:
-        """`names` has the name by which `plan` knows each node."""
+    def __init__(self, model: ir.Model, plan: plans.Plan, names: dict[ir.Node, list[str]]) -> None:
+        """`names` has that by which `plan` knows each node, and then those of the nodes around it."""
         self.swaps: dict[ir.Node, Swap] = {}
         self.claimed: set[ir.Node] = set()  # no other swap may have these
         self.convolves = False  # whether any swap is a convolution
@@ -33,6 +33,7 @@ class Context:
         self._shared: set[ir.Node] = set()
         self._derived: dict[Hashable, ir.Value] = {}
         self._has_shapes = False
+        self._narrows = any(precision != "float32" for precision in plan.values())
         self._loops = [node for node in model.graph.all_nodes() if is_standard(node, "Loop", "Scan")]
 
     def choose(self, node: ir.Node, swap: Swap | None) -> None:
@@ -91,6 +92,7 @@ class Context:
 
     def weight(self, value: ir.Value, types: Collection[ir.DataType] = (ir.DataType.FLOAT,)) -> ir.Value:
         """Return the initializer with the values of `value`, which an operator can pack, or raise `Left`."""
+        value = source_of(value, "Identity")
         if (cast := made_by(value, "Cast")) and attributes_of(cast)["to"] == ir.DataType.FLOAT:
             # ONNX Runtime widens float16 weights after it has folded constants.
             stored = self.constant(cast.inputs[0])
@@ -154,14 +156,15 @@ class Context:
 
     def wanted(self, *nodes: ir.Node) -> str:
         """Return the precision that was asked for these nodes: the widest, if a plan gives them several."""
-        names = (self._names.get(node, "") for node in nodes)
-        return min(
-            (plans.precision_of(self._plan, n, separators=SEPARATORS) for n in names), key=_WIDEST_FIRST.index
-        )
+        return min(map(self._planned, nodes), key=_WIDEST_FIRST.index)
+
+    def _planned(self, node: ir.Node) -> str:
+        own, *around = self._names.get(node, [""])
+        return self._plan.get(own) or plans.precision_of(self._plan, own, *around, separators=SEPARATORS)
 
     def is_raw(self, value: ir.Value) -> bool:
-        """Tell whether a value holds raw features."""
-        return value in self._raw
+        """Tell whether a value holds raw features. Where all is float32 that is of no account."""
+        return self._narrows and value in self._raw
 
     @functools.cached_property
     def _raw(self) -> set[ir.Value]:
