@@ -303,6 +303,7 @@ def test_gradients_pass_through_fixed_weights(make):
 def test_a_model_from_inference_mode_may_be_called_outside_it(make):
     with torch.inference_mode():
         module = accelerate(make(), precision="int16")
+        installed_swap(module).raw_input = False
         want = module(FRAME)
     agree(module(FRAME), want, 0)
 

@@ -34,12 +34,15 @@ const char* dense_in_onnx_runtime(const WorthQuestion& q) {
     return q.outputs < 16 || weights_of(q) < least_weights ? too_small : nullptr;
 }
 
+// A frozen layer that needs a gradient is seldom asked for it: its user has only left gradients on.
+bool will_train(const WorthQuestion& q) { return q.training && q.live; }
+
 // On Intel's processors MKL is as quick as we are, except on a few rows, where it packs the weights at every call.
 bool beats_tuned_product(const WorthQuestion& q) {
     const bool has_large_output = q.rows >= 256 && double(q.rows) * double(q.outputs) >= 1 << 20;  // for huge pages
     if (q.outputs < 64) return false;
     if (has_large_output && q.outputs >= 256) return true;
-    return !q.training && weights_of(q) >= 1 << 16 && q.rows >= 2 && q.rows <= (q.live ? 8 : 128);
+    return !will_train(q) && weights_of(q) >= 1 << 16 && q.rows >= 2 && q.rows <= (q.live ? 8 : 128);
 }
 
 const char* dense_in_pytorch(const WorthQuestion& q) {
@@ -49,8 +52,9 @@ const char* dense_in_pytorch(const WorthQuestion& q) {
     const double work = weights_of(q) * double(std::max<ptrdiff_t>(q.rows, 4));
     const bool is_brief = work < 1 << 18;  // the time of the call itself then tells
     if (q.saves_more && is_brief && !q.training) return nullptr;
+    if (q.training && work < 1 << 20) return too_small;  // to pay for a node of the graph in Python
     if (mp_host_products_are_tuned()) return beats_tuned_product(q) ? nullptr : "MKL is as quick on this processor";
-    if (q.training) return q.rows < 4 || work < 1 << 22 ? too_small : nullptr;
+    if (will_train(q)) return q.rows < 4 || work < 1 << 22 ? too_small : nullptr;
     const bool wastes_a_panel = q.outputs % 16 && q.outputs < 48;
     return is_brief || (wastes_a_panel && q.rows < 128) ? too_small : nullptr;
 }
