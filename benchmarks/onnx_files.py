@@ -25,9 +25,11 @@ import torch
 from onnxruntime.quantization import quantize_dynamic
 from torch import Tensor, nn
 
-from mklpack.bench.onnx_file import PLAIN, Feed, compare, options_for, sessions_for
+from mklpack.bench.onnx_file import PLAIN, compare, sessions_for
+from mklpack.bench.onnx_inputs import Feed
 from mklpack.bench.report import duration
 from mklpack.bench.runtimes import published_models, torch_models
+from mklpack.onnx._profile import options_for
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from datafiles import data_file
@@ -213,7 +215,10 @@ def main() -> None:
                     if quantized:
                         sessions[THEIR_INT8] = onnxruntime.InferenceSession(quantized, options_for(threads))
                     plain, *rows = compare(sessions, feed, threads, args.time, args.rounds)
-                    figures = (f"{row.name} {row.speedup:5.2f}x, off by {row.difference:.0e}" for row in rows)
+                    figures = (
+                        f"{row.name} {row.speedup:5.2f}x, off by {row.difference or 0:.0e} {row.change}"
+                        for row in rows
+                    )
                     print(
                         f"{title:17} {threads} threads  {PLAIN} {duration(plain.seconds):>10} ",
                         *figures,

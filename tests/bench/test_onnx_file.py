@@ -1,6 +1,8 @@
 """`mklpack bench model.onnx`. Nothing here depends on how long anything takes."""
 
 import json
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -8,9 +10,11 @@ import pytest
 from datafiles import data_file
 from onnx import helper
 from onnx_sessions import floats, model_of
+from raw_features import exported, speech
 
 from mklpack.__main__ import main
 from mklpack.bench.entrants import PRECISIONS
+from mklpack.bench.onnx_inputs import made_up
 
 BRIEFLY = ["--time", "0.0001", "--rounds", "1"]
 
@@ -34,7 +38,7 @@ def test_it_reports_the_share_and_each_precision(gru, capsys):
     assert main(["bench", gru, "--threads", "1", "2", "--json", *BRIEFLY]) == 0
     document, table = capsys.readouterr()
     assert "'X' (100, 1, 8)" in table
-    assert "takes 1 GRU, with 100% of the time" in table
+    assert re.search(r"\nY +GRU +mklpack +float32 +100.0%", table)
     rows = {(row["name"], row["threads"]): row for row in json.loads(document)["rows"]}
     assert list(rows) == [(name, n) for n in (1, 2) for name in ("onnxruntime", "float32", *PRECISIONS)]
     assert rows["float32", 1]["difference"] < 1e-5 < rows["int8", 1]["difference"] < 0.1
@@ -44,10 +48,36 @@ def test_it_reports_the_share_and_each_precision(gru, capsys):
 def test_it_says_why_a_node_is_left(tmp_path, capsys):
     path = saved(tmp_path / "small.model", helper.make_node("MatMul", ["X", "B"], ["Y"]), {"B": floats(8, 2)})
     assert main(["bench", path, *BRIEFLY]) == 0
-    assert (
-        "takes no node, with 0% of the time\n  1 MatMul left, because it is too small"
-        in capsys.readouterr().out
+    assert re.search(
+        r"Y +MatMul +ONNX Runtime +100.0% +\(1\)\s+\(1\) it is too small", capsys.readouterr().out
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "declared", "shape"),
+    [
+        ("image", [1, 1, 64, "width"], (1, 1, 64, 100)),
+        ("image", [1, 1, 64, None], (1, 1, 64, 100)),
+        ("image", ["unk__1", 3, "unk__2", "unk__3"], (1, 3, 100, 100)),
+        ("x", [1, "unk__1", 80], (1, 100, 80)),
+        ("x", ["unk__1", 1, 80], (100, 1, 80)),
+        ("x", ["time", None, 80], (100, 1, 80)),
+        ("x", [None, 80], (1, 80)),
+        ("wave", [None, 1, None], (1, 1, 16000)),
+        ("wave", [None], (16000,)),
+        ("state", [2, None, 128], (2, 1, 128)),
+    ],
+)
+def test_a_made_up_input_is_one_example_of_some_length(name, declared, shape):
+    assert made_up([SimpleNamespace(name=name, shape=declared, type="tensor(float)")])[name].shape == shape
+
+
+def test_a_changed_length_is_named(tmp_path, capsys):
+    onnx.save(exported(*speech())[0], tmp_path / "speech.onnx")
+    assert main(["bench", str(tmp_path / "speech.onnx"), "--precisions", "int8", "--json", *BRIEFLY]) == 0
+    document, table = capsys.readouterr()
+    assert re.search(r"int8 .* has the shape \(\d+, 256\), not \(\d+, 256\)", table)
+    assert json.loads(document)["rows"][-1]["difference"] is None
 
 
 def test_given_inputs_reach_the_nodes_in_a_branch(tmp_path, capsys):

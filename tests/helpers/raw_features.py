@@ -1,6 +1,10 @@
 """Models whose products meet raw features in different ways. Each gives (module, inputs, names of those)."""
 
+import io
+import warnings
+
 import numpy as np
+import onnx
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -30,6 +34,14 @@ def error(got, right):
     return np.linalg.norm(got - right) / np.linalg.norm(right)
 
 
+def exported(model, inputs):
+    file, names = io.BytesIO(), [f"input{index}" for index in range(len(inputs))]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(model, inputs, file, input_names=names, dynamo=False)
+    return onnx.load_from_string(file.getvalue()), {n: x.numpy() for n, x in zip(names, inputs, strict=True)}
+
+
 def raw_in_pytorch(model, known=True):
     swaps = {name: swap for name, module in model.named_modules() if (swap := swap_with_products(module))}
     assert not known or None not in [swap.raw_input for swap in swaps.values()]
@@ -49,6 +61,17 @@ def on_spectra():
     layer = dense(257)
     layer.weight.data /= LEVELS
     return layer
+
+
+def speech():
+    """One layer says how long the output is, and another what is in it."""
+
+    def forward(m, x):
+        length = (m.durations(x.tanh()).abs().sum() * 100).ceil().long() % 1000
+        return m.decoder(x.tanh())[:1].expand(length + 1, 256)
+
+    torch.manual_seed(0)
+    return Net(forward, durations=dense(), decoder=dense()), (torch.randn(64, 256),)
 
 
 def case(name, raw):

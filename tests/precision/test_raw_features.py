@@ -1,31 +1,17 @@
 """Which products meet raw features. Each model goes through PyTorch and ONNX, which must agree."""
 
-import io
-import warnings
-
-import onnx
-import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
-from raw_features import MODELS, Net, error, raw_in_pytorch, spectra
+from raw_features import MODELS, Net, error, exported, raw_in_pytorch, spectra
 from torch import nn
 
 import mklpack.onnx as mo
-from mklpack.onnx._rewrite import rewrite
 from mklpack.torch import accelerate
 
 
-def exported(model, inputs):
-    file, names = io.BytesIO(), [f"input{index}" for index in range(len(inputs))]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(model, inputs, file, input_names=names, dynamo=False)
-    return onnx.load_from_string(file.getvalue()), {n: x.numpy() for n, x in zip(names, inputs, strict=True)}
-
-
 def raw_in_onnx(model, feed):
-    rows = rewrite(ir.from_proto(onnx.shape_inference.infer_shapes(model)), "int16").records
+    rows = mo.explain(model, feed, precision="int16").rows
     products = [row for row in rows if row.kind in ("MatMul", "Gemm", "Conv", "LSTM", "GRU")]
     return {row.name.split("/")[1] for row in products if row.precision != "int16" or "raw" in row.reason}
 

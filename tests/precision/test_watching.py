@@ -10,7 +10,7 @@ import torch
 from raw_features import Net, dense, error, on_spectra, raw_in_pytorch, spectra
 from torch import nn
 
-from mklpack.torch import _watch, accelerate, restore
+from mklpack.torch import Mamba, Mamba2, _watch, accelerate, restore
 
 pytestmark = pytest.mark.filterwarnings("error:mklpack")
 
@@ -184,6 +184,18 @@ def test_attention_keeps_its_own_path():
     model = accelerate(copy.deepcopy(plain), precision="int16")
     check(ENTRIES["a call"], model, plain, spectra(2, 6))
     assert raw_in_pytorch(model) == {"0"}
+
+
+@pytest.mark.parametrize("mixer", [Mamba, Mamba2])
+@pytest.mark.parametrize("steps", [False, True])
+def test_only_the_first_projection_of_a_mamba_is_raw(mixer, steps):
+    model = accelerate(nn.Sequential(mixer(128), mixer(128)), precision="int16")
+    if steps:
+        model[0].step(torch.randn(2, 1, 128), *model[0].allocate_inference_cache(2, 1))
+        assert raw_in_pytorch(model[0], known=False) - {"conv1d"} == {"in_proj"}
+    else:
+        model(torch.randn(2, 5, 128))
+        assert raw_in_pytorch(model, known=False) - {"0.conv1d", "1.conv1d"} == {"0.in_proj"}
 
 
 def test_a_trace_is_no_first_call():

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import argparse
-import math
-import sys
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import mklpack
 from mklpack._base.extras import require
+from mklpack._base.progress import progress
+from mklpack._base.report import printable
 from mklpack.bench import arguments
 from mklpack.bench.entrants import PRECISIONS
 from mklpack.bench.suites import SUITES
 
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from mklpack.bench.onnx_file import Timing
+
+_MOST_LAYERS = 15  # in the table. --json has all.
 _NOT_FOR_FILES = ("layers", "modes", "shapes", "lengths", "peers", "plot")
 
 
@@ -42,8 +48,9 @@ def run(options: argparse.Namespace) -> int:
     path = _check(options)
     require("onnx", extra="onnx")
     version = require("onnxruntime", extra="onnx").__version__
+    from rich.console import Console
+
     from mklpack.bench import onnx_file
-    from mklpack.bench.report import duration
 
     if options.backends:
         try:
@@ -51,42 +58,67 @@ def run(options: argparse.Namespace) -> int:
         except RuntimeError as error:
             raise ValueError(f"--backends: {error}") from error
     machine = mklpack.info()
-    feed = onnx_file.checked_feed(path, options.inputs)
-    show = partial(print, file=sys.stderr if options.json == arguments.STDOUT else sys.stdout, flush=True)
-    show(f"{machine['cpu']}, {machine['isa']}, {machine['backend']}; onnxruntime {version}")
+    console = Console(stderr=options.json == arguments.STDOUT, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    with progress() as show:
+        show("loading", 0)
+        feed = onnx_file.checked_feed(path, options.inputs)
+    console.print(f"{machine['cpu']}, {machine['isa']}, {machine['backend']}; onnxruntime {version}")
     shapes = ", ".join(f"{name!r} {array.shape}" for name, array in feed.items())
-    show(f"inputs: {shapes}" if options.inputs else f"made-up inputs (pass --inputs for your own): {shapes}")
+    console.print(
+        f"inputs: {shapes}" if options.inputs else f"made-up inputs (pass --inputs for your own): {shapes}"
+    )
 
     precisions = ["float32", *dict.fromkeys(options.precisions or PRECISIONS)]
-    shares: dict[str, float] = {}
-    described = None
-    for precision in precisions:
-        outcome, shares[precision] = onnx_file.survey(path, feed, machine["backend"], precision)
-        taken = ", ".join(f"{count} {operator}" for operator, count in outcome.taken.items())
-        if taken != described:  # a reduced precision may take more nodes
-            show(f"{precision}: mklpack takes {taken or 'no node'}, with {shares[precision]:.0%} of the time")
-            for reason in outcome.reasons():
-                show(f"  {reason}")
-        described = taken
+    reports = {}
+    with progress() as show:
+        for number, precision in enumerate(precisions):
+            show(f"profiling {precision}", number / len(precisions))
+            reports[precision] = onnx_file.report_on(path, feed, precision)
+    for precision in precisions[:2]:  # a reduced precision may take more nodes, and keep some wider
+        console.print(f"\nin {precision}:", reports[precision].table(_MOST_LAYERS), sep="")
 
-    show(f"\n{'':12} {'threads':>7} {'time':>10} {'speed-up':>9} {'difference':>11}")
-    timings = []
-    for threads in sorted(set(options.threads)):
-        sessions = onnx_file.sessions_for(path, threads, precisions)
-        for row in onnx_file.compare(sessions, feed, threads, options.time, options.rounds):
-            figures = "" if row.name == onnx_file.PLAIN else f" {row.speedup:8.2f}x {row.difference:11.1e}"
-            show(f"{row.name:12} {threads:7} {duration(row.seconds):>10}{figures}")
-            timings.append(
-                row._asdict() | {"difference": row.difference if row.difference < math.inf else None}
+    timings, counts = [], sorted(set(options.threads))
+    with progress() as show:
+        for number, threads in enumerate(counts):
+            show("making sessions", number / len(counts))
+            sessions = onnx_file.sessions_for(path, threads, precisions)
+            timings += onnx_file.compare(
+                sessions,
+                feed,
+                threads,
+                options.time,
+                options.rounds,
+                lambda done, number=number: show("timing", (number + done) / len(counts)),  # type: ignore[misc]
             )
-    show("difference: the largest change of an output, relative to max(1, its largest value)")
+    console.print(
+        "", _table(timings), "error: the largest relative L2 error of an output, as tune bounds it", sep=""
+    )
+    if onnx_file.is_noisy(sessions[onnx_file.PLAIN], feed):
+        console.print("The model's output changes from run to run. Turn its noise off to see the errors.")
 
     if options.json:
         document = {
             "machine": machine,
             "versions": {"onnxruntime": version},
-            "shares": shares,
-            "rows": timings,
+            "shares": {precision: report.share for precision, report in reports.items()},
+            "layers": {precision: [row._asdict() for row in report] for precision, report in reports.items()},
+            "rows": [row._asdict() for row in timings],
         }
         arguments.write_json(document, options.json)
     return 0
+
+
+def _table(timings: list[Timing]) -> Table:
+    from rich.table import Column, Table
+
+    from mklpack.bench.onnx_file import PLAIN
+    from mklpack.bench.report import duration
+
+    figures = (Column(name, justify="right") for name in ("threads", "time", "speed-up"))
+    table = Table("", *figures, "error", box=None, pad_edge=False)
+    for row in timings:
+        gain = f"{row.speedup:.2f}x", printable(row.change) or f"{row.difference:.1e}"
+        table.add_row(row.name, str(row.threads), duration(row.seconds), *(() if row.name == PLAIN else gain))
+    return table

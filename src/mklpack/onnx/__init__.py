@@ -5,13 +5,23 @@ from typing import TYPE_CHECKING, Any
 from .._base.extras import require
 from ._library import library_path
 
-__all__ = ["accelerate", "accelerating", "convert", "library_path", "load_layers", "load_states"]
+__all__ = [
+    "accelerate",
+    "accelerating",
+    "convert",
+    "explain",
+    "library_path",
+    "load_layers",
+    "load_states",
+    "tune",
+]
 
 # Running a converted file takes `library_path` alone, so that works without the packages that the rest need.
 try:
     from ._layers import load_layers, load_states  # isort: skip
     from ._accelerate import accelerate, accelerating
     from ._convert import convert
+    from ._tune import explain, tune
 except ModuleNotFoundError as error:
     _missing_package = str(error.name)
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ._values import inputs_of, nested, subgraphs
 
 SEPARATORS = "/."  # in a name, of the layers that lie within each other
-_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "RNN", "LSTM", "GRU"})
+PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "RNN", "LSTM", "GRU"})
 
 
 def name_of(node: ir.Node) -> str:
@@ -75,5 +75,5 @@ def _remoteness(node: ir.Node, origin: ir.Node) -> tuple[bool, bool, bool, int]:
     """The namesake comes first, then products and calls of functions, then those whose names are echoed."""
     name = name_of(origin)
     echoed = any(name in (text or "") for text in (node.name, *(value.name for value in node.outputs)))
-    has_weights = origin.op_type in _PRODUCTS or origin.domain != ""
+    has_weights = origin.op_type in PRODUCTS or origin.domain != ""
     return not node.name or origin.name != node.name, not has_weights, not echoed, -len(name)

@@ -45,7 +45,7 @@ def accelerate(
             wins, and what no name covers stays in float32. A layer that is narrower than that is frozen.
         linear: False leaves each `nn.Linear` alone.
     """
-    _check_model(model)
+    check_model(model)
     frozen = checks.flag("frozen", frozen)
     linear = linear is None or checks.flag("linear", linear)
     plan, paths = plans.as_plan(precision), paths_of(model)
@@ -95,7 +95,7 @@ def accelerate(
 
 def restore(model: _Model) -> _Model:
     """Undo `accelerate` in place, on a model or on any part of one, and return it."""
-    _check_model(model)
+    check_model(model)
     for module in model.modules():
         _remove_swap(module)
         _disarm(module)
@@ -117,7 +117,7 @@ def disguise(module: nn.Module) -> str | None:
     return _QUANTISED if is_quantised(module) and type(module).__name__ in _RECURRENT_NAMES else None
 
 
-def _check_model(model: object) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 

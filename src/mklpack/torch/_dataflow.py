@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -65,7 +64,6 @@ def _has_bias(module: nn.Module) -> bool:
     return module._parameters.get("bias", True) is not None
 
 
-@functools.lru_cache(maxsize=256)
 def _role_of_class(cls: type) -> Role:
     names = [re.sub(r"\dd$", "", each.__name__.lower()) for each in cls.__mro__]
     if any("rmsnorm" in name for name in names):  # each family of transformers has its own
@@ -86,7 +84,7 @@ class Flow:
         self._strides: weakref.WeakKeyDictionary[Any, tuple[int, ...]] = weakref.WeakKeyDictionary()
 
     def of(self, tensor: Any) -> Features:
-        storage = _storage_of(tensor)
+        storage = storage_of(tensor)
         features = None if storage is None else self._features.get(storage)
         if features is Features.CONTINUED and self._strides.get(storage) != tensor.stride():
             return Features.RAW  # this view may have another last axis
@@ -96,7 +94,7 @@ class Flow:
 
     def set(self, tensors: Any, features: Features) -> None:
         for tensor in tensors_in(tensors):
-            if (storage := _storage_of(tensor)) is not None:
+            if (storage := storage_of(tensor)) is not None:
                 self._features[storage] = features
                 self._unwritten.discard(storage)
                 self._zeros.discard(storage)
@@ -106,14 +104,14 @@ class Flow:
     def set_constants(self, tensors: Any) -> None:
         """For buffers, which hold constants unless this run has written to them."""
         for tensor in tensors_in(tensors):
-            if (storage := _storage_of(tensor)) is not None:
+            if (storage := storage_of(tensor)) is not None:
                 self._features.setdefault(storage, Features.FIXED)
 
     def give(self, result: Any, features: Features, x: Any) -> None:
         """Note a result that may be x itself, changed in place, or a part of what holds x."""
-        shared = _storage_of(x)
+        shared = storage_of(x)
         for tensor in tensors_in(result):
-            is_part = shared is not None and _storage_of(tensor) is shared and not _fills(tensor, shared)
+            is_part = shared is not None and storage_of(tensor) is shared and not _fills(tensor, shared)
             self.set(
                 tensor, max(features, self.of(x)) if is_part and shared not in self._unwritten else features
             )
@@ -128,7 +126,7 @@ class Flow:
             return
         name = name.replace("_", "")
         if name in _ALLOCATIONS:
-            self._unwritten.update(storage for each in made if (storage := _storage_of(each)) is not None)
+            self._unwritten.update(storage for each in made if (storage := storage_of(each)) is not None)
             return
         operands = list(tensors_in([arguments, [each for key, each in keywords.items() if key != "out"]]))
         if not operands and name not in _ROLES:  # it holds numbers from Python or NumPy
@@ -137,14 +135,14 @@ class Flow:
         if name in ("setitem", "copy"):
             written = list(tensors_in(arguments[-1] if name == "setitem" else operands[1:]))
             features = follow(Role.KEEP, [self.of(each) for each in written])
-            if name == "setitem" and _storage_of(first) not in self._unwritten:
+            if name == "setitem" and storage_of(first) not in self._unwritten:
                 features = max(features, self.of(first))
             self.give(first, features, first)
         elif "out" in keywords:
             self.give(made, self._of_call(name, arguments, keywords, operands, made[0]), made[0])
         elif in_place or _ROLES.get(name) is Role.RECTIFY or not _is_view(made[0], operands):
             self.give(made, self._of_call(name, arguments, keywords, operands, made[0]), first)
-            if name in _ZEROS and (storage := _storage_of(made[0])) is not None:
+            if name in _ZEROS and (storage := storage_of(made[0])) is not None:
                 self._zeros.add(storage)
 
     def _of_call(
@@ -160,7 +158,7 @@ class Flow:
         role = _role_of_call(name, arguments, keywords, operands, y)
         if role is Role.APPEND:
             # Zeros may stand in for what a loop's next step will bring, and a product has one precision.
-            others = [self.of(each) for each in operands if _storage_of(each) not in self._zeros]
+            others = [self.of(each) for each in operands if storage_of(each) not in self._zeros]
             if others and len(others) < len(operands):
                 return follow(role, [Features.RAW, *others])
         if name in _OF_FIRST_ALONE:
@@ -209,7 +207,7 @@ def _role_of_call(
     return role
 
 
-def _storage_of(tensor: Any) -> Any:
+def storage_of(tensor: Any) -> Any:
     """None for a kind of tensor that has none."""
     try:
         return tensor.untyped_storage() if isinstance(tensor, Tensor) else None
@@ -228,5 +226,5 @@ def _fills(tensor: Tensor, storage: Any) -> bool:
 
 
 def _is_view(tensor: Tensor, operands: Sequence[Tensor]) -> bool:
-    storage = _storage_of(tensor)
-    return any(_storage_of(each) is storage for each in operands)
+    storage = storage_of(tensor)
+    return any(storage_of(each) is storage for each in operands)

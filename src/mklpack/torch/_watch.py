@@ -30,7 +30,7 @@ WIRE = "_mklpack_tripwire"
 _MOST_OPERATIONS_IN_A_METHOD = 100_000
 _OWN_COPYING = "__reduce__", "__reduce_ex__"
 # These take another path under a function mode.
-_ATTENTION = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
+ATTENTION = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
 
 watches: dict[int, Watch] = {}  # by thread. It is empty nearly always, which is quick to test.
 
@@ -104,9 +104,10 @@ def _tripped(wire: Tripwire, /, *arguments: Any, **keywords: Any) -> Any:
         return watch.enter(module, arguments, keywords)
     if threading.get_ident() in watches or WIRE not in vars(module) or _private.is_being_captured(arguments):
         return module._call_impl(*arguments, **keywords)
-    watch = Watch()
-    if method := _outermost_method(module, sys._getframe(2)):
-        watch.until_return_of(*method)
+    method, owner = _outermost_method(module, sys._getframe(2))
+    watch = Watch(owner)
+    if method:
+        watch.until_return_of(method)
         return watch.enter(module, arguments, keywords)
     watch.start()
     try:
@@ -117,9 +118,9 @@ def _tripped(wire: Tripwire, /, *arguments: Any, **keywords: Any) -> Any:
     return result
 
 
-def _outermost_method(module: nn.Module, frame: FrameType | None) -> tuple[FrameType, nn.Module] | None:
+def _outermost_method(module: nn.Module, frame: FrameType | None) -> tuple[FrameType | None, nn.Module]:
     """Find a call such as `model.infer(x)` around this one. Only a profile function can see it end."""
-    found = None
+    found: tuple[FrameType | None, nn.Module] = None, module
     while frame is not None and sys.getprofile() is None:
         code = frame.f_code
         if frame.f_globals.get("__name__", "").startswith("torch._dynamo."):  # what lies beyond is compiled
@@ -142,14 +143,22 @@ def _in_line(module: nn.Module) -> Iterator[nn.Module]:
             yield from _in_line(layer)
 
 
+def _inner_projections(module: nn.Module) -> list[nn.Module]:
+    """Those of a Mamba mixer that read what its convolution and its scan give, which no mode sees."""
+    is_mixer = "A_log" in module._parameters and "in_proj" in module._modules
+    return [layer for name, layer in module.named_children() if is_mixer and name != "in_proj"]
+
+
 # ---- One watch
 
 
 class Watch(_private.Onlooker):
     """One thread's run of a model."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.flow = Flow()
+        self.flow.set_constants(list(model.buffers()))
+        self._after_a_scan = {layer for module in model.modules() for layer in _inner_projections(module)}
         self.is_paused = False
         self._visited: set[nn.Module] = set()
         self._operations = 0
@@ -171,7 +180,7 @@ class Watch(_private.Onlooker):
         for module in self._visited:
             disarm(module)
 
-    def until_return_of(self, method: FrameType, owner: nn.Module) -> None:
+    def until_return_of(self, method: FrameType) -> None:
         def on_event(frame: FrameType, event: str, _: Any) -> None:
             is_spent = self._operations > _MOST_OPERATIONS_IN_A_METHOD and not self.is_paused and self.is_on()
             if event == "return" and (frame is method or is_spent):
@@ -179,7 +188,6 @@ class Watch(_private.Onlooker):
                 self.stop()
                 self.take_wires_off()
 
-        self.flow.set_constants(list(owner.buffers()))
         self.start()
         sys.setprofile(on_event)
 
@@ -207,9 +215,9 @@ class Watch(_private.Onlooker):
         self._visited.update(_in_line(module))
         with _private.unseen():
             self.flow.set_constants(module._buffers)
-            self._meet(module, self.flow.of(x), x)
+            self._meet(module, self._given(module, x), x)
         try:
-            if any(type(module).forward is cls.forward for cls in _ATTENTION):
+            if any(type(module).forward is cls.forward for cls in ATTENTION):
                 return self._run_whole(module, call, x)
             if type(module).__module__.startswith("mklpack.") and role_of(module) is not Role.KEEP:
                 return self.run_layers([module], call, x)
@@ -233,10 +241,10 @@ class Watch(_private.Onlooker):
         self.after(layers, features, x, result)
         return result
 
-    def before(self, layers: Iterable[nn.Module], x: Any) -> Features:
+    def before(self, layers: Sequence[nn.Module], x: Any) -> Features:
         """For layers that run as one: decide for their product, and return the features of x."""
         with _private.unseen():
-            given = features = self.flow.of(x)
+            given = features = self._given(layers[0], x)
             for layer in layers:
                 if swap_with_products(layer):
                     self._meet(layer, features, x)
@@ -253,12 +261,13 @@ class Watch(_private.Onlooker):
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        self.is_paused = True
+        was_on, self.is_paused = self.is_on(), True
         self.leave()
         try:
             yield
         finally:
-            self.join()
+            if was_on:
+                self.join()
             self.is_paused = False
 
     def _run_whole(self, module: nn.Module, call: Callable[[], Any], x: Any) -> Any:
@@ -275,6 +284,9 @@ class Watch(_private.Onlooker):
         with _private.unseen():
             self.flow.set(result, follow(Role.ADD, [features, Features.EVEN]) if is_open else Features.EVEN)
         return result
+
+    def _given(self, module: nn.Module, x: Any) -> Features:
+        return Features.EVEN if module in self._after_a_scan else self.flow.of(x)
 
     def _meet(self, module: nn.Module, features: Features, x: Any) -> None:
         if swap := swap_with_products(module):
