@@ -32,6 +32,16 @@ class Masked(nn.Conv1d):
         return self._conv_forward(x, self.weight * (self.weight > 0), self.bias)
 
 
+class Functional(nn.Conv1d):
+    def forward(self, x):
+        return functional.conv1d(x, self.weight, self.bias, padding=1)
+
+
+class Trimmed(nn.ConvTranspose1d):
+    def forward(self, x):
+        return super().forward(x)[..., :-2]
+
+
 def hooked_weight_norm(module, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
@@ -130,6 +140,23 @@ def test_weights_are_never_stale(name, frozen):
         ours.data.copy_(new), theirs.data.copy_(new)
         assert_like(fast(x), plain(x))
         assert_like(fast.weight, plain.weight)
+
+
+@pytest.mark.parametrize("kind", [Functional, Trimmed])
+@torch.no_grad()
+def test_other_subclasses_are_reached_as_functional_calls(kind):
+    plain, x = kind(48, 40, 4), torch.randn(1, 48, 2000)
+    fast = accelerate(copy.deepcopy(plain))
+    assert_like(fast(x), plain(x))
+    assert ran_in(fast) == "float32"
+
+
+@torch.no_grad()
+def test_a_global_hook_sees_weight_norm():
+    plain, fast = twins("weight norm", frozen=True)
+    x = torch.randn(1, 48, 30)
+    with nn.modules.module.register_module_forward_hook(lambda module, _, y: 2 * y):
+        assert_like(fast(x), plain(x))
 
 
 @pytest.mark.parametrize("name", ["weight norm", "hook", "transposed hook"])

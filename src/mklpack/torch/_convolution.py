@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn import functional
 
 from .._bindings.torch.door import (
     AsFast,
@@ -22,8 +21,8 @@ from .._bindings.torch.door import (
     need_gradient,
 )
 from . import _compiled, _private
+from ._convolution_calls import Settings, as_operator, by_pytorch
 from ._gradients import differentiable
-from ._light import Function
 from ._swap import FULL, Pack, Swap
 from ._weight_norm import Weight, hooked_weight, parametrized_weight, rest_hook, resting_weight
 
@@ -31,22 +30,6 @@ _NEEDS_GRADIENT = "its backward pass is PyTorch's, and the call needs one"
 _BRIEF_MULTIPLY_ADDS = 2**16
 
 Activation = tuple[int, float, float]
-# The arguments of ConvolutionOptions: stride, padding, dilation, groups, output_padding and edges.
-Settings = tuple[Any, ...]
-
-
-def by_pytorch(settings: Settings, axis: int, x: Tensor, values: Tensor, gains: Any, bias: Any) -> Tensor:
-    """A call in PyTorch's operators."""
-    stride, padding, dilation, groups, output_padding, edges = settings
-    weight = values if gains is None else Weight(values, gains, axis).computed()
-    if output_padding is not None:
-        return functional.conv_transpose1d(x, weight, bias, stride, padding, output_padding, groups, dilation)
-    if edges is not None:
-        x, padding = functional.pad(x, edges[:2], edges[2]), 0
-    return functional.conv1d(x, weight, bias, stride, padding, dilation, groups)
-
-
-_compiled.REFERENCES["convolution"] = lambda options, *inputs: by_pytorch(*options, *inputs)
 
 
 class _Convolving(Swap):
@@ -78,21 +61,24 @@ class _Convolving(Swap):
             self.warn_left(reason)
         return y
 
-    def run(self, settings: Settings, x: Any, weight: Weight, bias: Any, *activations: Any) -> Tensor:
+    def run(
+        self, settings: Settings, x: Any, weight: Weight, bias: Any, before: Any = None, after: Any = None
+    ) -> Tensor:
         options = ConvolutionOptions(*settings)
         values, gains, axis = weight
         # Packing a weight that is made anew for each call pays only for the sake of a precision.
         if self.frozen and (self.precision or type(values) is nn.Parameter):
             key = options.layer, axis
             packed = self.packed([values] if gains is None else [values, gains], options.rows_of(x), key)
-            return convolve(x, packed, None, bias, options, *activations, saves_more=gains is not None)
+            return convolve(x, packed, None, bias, options, before, after, saves_more=gains is not None)
         if axis:
             values, gains = weight.computed(), None
-        return convolve(x, values, gains, bias, options, *activations)
+        return convolve(x, values, gains, bias, options, before, after)
 
     def pack(self, sources: list[Tensor], key: Any) -> Pack:
         layer, axis = key
-        return self.pack_weight(Weight(*sources[:2], axis=axis).computed(), layer)
+        weight = Weight(sources[0], sources[1] if len(sources) > 1 else None, axis)
+        return self.pack_weight(weight.computed(), layer)
 
     def pack_weight(self, weight: Tensor, layer: tuple[bool, int, int, int]) -> Pack:
         transposed, stride, dilation, groups = layer
@@ -105,14 +91,6 @@ class _Convolving(Swap):
         precision, reason = self.choose_precision("convolution", dtype, channels * taps, units)
         options = ConvolutionOptions(stride, 0, dilation, groups, 0 if transposed else None)
         return Pack(PackedConvolution(weight, options, precision), precision, reason)
-
-    def as_operator(self, settings: Settings, x: Tensor, weight: Weight, bias: Any) -> Tensor:
-        """For torch.compile."""
-        inputs = [x, weight.values, weight.gains, bias]
-        shape = _result_shape(settings, x, weight.values)
-        return _compiled.call(self, "convolution", inputs, shape, options=_as_json((settings, weight.axis)))[
-            0
-        ]
 
     def in_graph(self, x: Tensor, values: Tensor, gains: Any, bias: Any) -> Tensor:
         module = self.module()
@@ -129,6 +107,11 @@ class ConvolutionSwap(_Convolving):
         super().__init__(module)
         self.packs_with_norm = PackCache()
         self.shown_weight = PackCache()  # what a resting hook of weight norm gives to the module
+
+    @classmethod
+    def recognises(cls, module: nn.Module) -> bool:
+        """Any other subclass is for InnerConvolutionSwap, or for the mode that reaches functional calls."""
+        return isinstance(module, cls.classes) and _own_forward(module) is None
 
     def compute(self, module: Any, x: Any, settings: Settings | None = None) -> Any:
         settings = settings or self.settings_of(module)
@@ -196,7 +179,7 @@ class ConvolutionSwap(_Convolving):
         factor = (1 if scale is None else scale) / torch.sqrt(variance + eps)
         bias = (-mean if bias is None else bias - mean) * factor + (0 if shift is None else shift)
         by_group = factor.view(groups, 1, -1, 1) if transposed else factor.view(groups, -1, 1, 1)
-        pack = self.pack_weight((weight.unflatten(0, (groups, -1)) * by_group).flatten(0, 1), layer)
+        pack = self.pack_weight((torch.unflatten(weight, 0, (groups, -1)) * by_group).flatten(0, 1), layer)
         return pack._replace(weights=(pack.weights, bias))
 
     def plain(self, *arguments: Any) -> Any:
@@ -210,7 +193,7 @@ class ConvolutionSwap(_Convolving):
         if any(each is not None for each in more) or not _compiled.keeps_precision(self, x):
             return self.plain(x, *more)
         weight = parametrized_weight(module) or Weight(module.weight)
-        return self.as_operator(self.settings_of(module), x, weight, module.bias)
+        return as_operator(self, self.settings_of(module), x, weight, module.bias)
 
     def install(self) -> None:
         super().install()
@@ -236,7 +219,11 @@ class TransposedConvolutionSwap(ConvolutionSwap):
         return self.traced(input, output_size) if is_dynamo_compiling() else self.call(input, output_size)
 
     def settings_of(self, module: Any) -> Settings:
-        if module.padding_mode != "zeros" or not isinstance(module.padding, tuple):
+        if (
+            module.padding_mode != "zeros"
+            or not isinstance(module.padding, tuple)
+            or module.output_padding is None
+        ):
             raise Unfit
         return module.stride, module.padding, module.dilation, module.groups, module.output_padding, None
 
@@ -255,7 +242,8 @@ class InnerConvolutionSwap(_Convolving):
 
     @classmethod
     def recognises(cls, module: nn.Module) -> bool:
-        return isinstance(module, nn.Conv1d) and not cls._is_original(type(module).forward)
+        own = _own_forward(module) if isinstance(module, nn.Conv1d) else None
+        return own is not None and "conv1d" not in getattr(getattr(own, "__code__", None), "co_names", ())
 
     def forward(self, input: Any, weight: Any, bias: Any) -> Any:  # type: ignore[override]
         return self.traced(input, weight, bias) if is_dynamo_compiling() else self.call(input, weight, bias)
@@ -266,7 +254,13 @@ class InnerConvolutionSwap(_Convolving):
     def traced(self, x: Any, weight: Any, bias: Any) -> Any:
         if not _compiled.keeps_precision(self, x):
             return self.plain(x, weight, bias)
-        return self.as_operator(self.settings_of(self.module()), x, Weight(weight), bias)
+        return as_operator(self, self.settings_of(self.module()), x, Weight(weight), bias)
+
+
+def _own_forward(module: nn.Module) -> Any:
+    """The `forward` of its class, if that is not the one that it would inherit from PyTorch's."""
+    forward = type(module).forward
+    return None if forward in (nn.Conv1d.forward, nn.ConvTranspose1d.forward) else forward
 
 
 def _stored_weights(module: nn.Module, both: list[Any] | None) -> tuple[Weight, Any] | None:
@@ -281,58 +275,4 @@ def _stored_weights(module: nn.Module, both: list[Any] | None) -> tuple[Weight, 
     return None if weight is None or bias is None else (weight, bias[0] if bias else None)
 
 
-def _result_shape(settings: Settings, x: Tensor, weight: Tensor) -> list[int]:
-    stride, padding, dilation, groups, extra = [
-        each[0] if isinstance(each, (tuple, list)) else each for each in settings[:5]
-    ]
-    edges, more = settings[5], (weight.shape[2] - 1) * dilation
-    if extra is not None:
-        length = (x.shape[-1] - 1) * stride + more + 1 - 2 * padding + extra
-        return [*x.shape[:-2], weight.shape[1] * groups, length]
-    if edges is not None:
-        added = edges[0] + edges[1]
-    else:
-        added = more if padding == "same" else 0 if padding == "valid" else 2 * padding
-    return [*x.shape[:-2], weight.shape[0], (x.shape[-1] + added - more - 1) // stride + 1]
-
-
-def _as_json(value: Any) -> str:
-    """Of what settings are made of. torch.compile cannot trace the json module."""
-    if isinstance(value, (tuple, list)):
-        return "[" + ",".join([_as_json(each) for each in value]) + "]"
-    if value is None:
-        return "null"
-    return f'"{value}"' if isinstance(value, str) else str(value)
-
-
-def _conv1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: Any = 1,
-) -> Tensor:
-    return convolve(input, weight, None, bias, ConvolutionOptions(stride, padding, dilation, groups))
-
-
-def _conv_transpose1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: Any = 1,
-    dilation: Any = 1,
-) -> Tensor:
-    options = ConvolutionOptions(stride, padding, dilation, groups, output_padding)
-    return convolve(input, weight, None, bias, options)
-
-
-FUNCTIONS = (
-    Function(functional.conv1d, _conv1d, 0, 5),
-    Function(functional.conv_transpose1d, _conv_transpose1d, 0, 5),
-)
 KINDS: tuple[type[Swap], ...] = (InnerConvolutionSwap, ConvolutionSwap, TransposedConvolutionSwap)

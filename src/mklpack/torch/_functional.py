@@ -17,13 +17,13 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._bindings.torch.door import Unfit, is_smaller, need_gradient
-from . import _calling, _convolution, _linear, _loss, _norm, _pointwise, _pooling, _private, _watch
+from . import _calling, _convolution_calls, _linear, _loss, _norm, _pointwise, _pooling, _private, _watch
 from ._light import Function
 from ._swap import AS_FAST, FULL, Swap
 
 FUNCTIONS: dict[Any, Function] = {
     function.theirs: function
-    for source in (_convolution, _linear, _loss, _norm, _pointwise, _pooling)
+    for source in (_convolution_calls, _linear, _loss, _norm, _pointwise, _pooling)
     for function in source.FUNCTIONS
 }
 # The others gain too little to be a reason for the mode.
@@ -50,7 +50,10 @@ class FunctionalSwap(Swap):
         return (
             not cls.refusal(module)
             and not any(name in vars(each) for each in type(module).__mro__[:-1] for name in _OWN_COPYING)
-            and not _NAMES.isdisjoint(set(_names_in(module)) - module._modules.keys())
+            and (
+                isinstance(module, nn.ConvTranspose1d)  # a subclass, since no other kind has taken it
+                or not _NAMES.isdisjoint(set(_names_in(module)) - module._modules.keys())
+            )
             and not any(isinstance(each, _WARY) for each in module.modules())
         )
 
@@ -122,6 +125,8 @@ class _Mode(_private.OwnMode):
         else:
             result = function.ours(*arguments, **keywords)
         self.balance += function.saving * max(x.numel(), result.numel())
+        if function.more_saving:
+            self.balance += function.more_saving(result, *arguments, **keywords)
         return result
 
 

@@ -32,6 +32,7 @@ class Function(NamedTuple):
     least: int  # an input of fewer values is left to PyTorch
     saving: float  # about how many nanoseconds it saves on each value of its input
     records: bool = False  # whether `ours` joins the autograd graph
+    more_saving: Callable[..., float] | None = None  # in a whole call, from its result and its arguments
 
 
 def least_values(kind: str, **facts: bool) -> int:

@@ -15,7 +15,7 @@ from torch.nn.utils.parametrizations import _WeightNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from .._bindings.torch.door import Unfit
-from . import _private
+from . import _calling, _private
 from ._swap import swap_of
 
 
@@ -37,7 +37,7 @@ def parametrized_weight(module: nn.Module) -> Weight | None:
     if chain is None or len(chain._modules) != 1 or parametrize._cache_enabled:
         return None
     norm = chain._modules.get("0")
-    if type(norm) is not _WeightNorm or _has_hooks(chain) or _has_hooks(norm):
+    if type(norm) is not _WeightNorm or _has_hooks(chain) or _has_hooks(norm) or _calling.has_global_hooks():
         return None
     values, gains = chain._parameters.get("original1"), chain._parameters.get("original0")
     return None if values is None or gains is None else Weight(values, gains, norm.dim)  # type: ignore[arg-type]

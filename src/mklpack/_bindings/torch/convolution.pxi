@@ -211,9 +211,8 @@ def convolve(x, weight, gains, bias, ConvolutionOptions options not None, before
     call.input_activation, call.activation = activation_of(before), activation_of(after)
     saves_more |= gains is not None or before is not None or after is not None
     need_gain(layer, &call, precision, saves_more or call.padding != MP_PAD_ZEROS or call.x.frame != itemsize)
-    y = new_like(x, shape[:-2] + (layer.units, call.outputs))
+    y = new_output(x, shape[:-2] + (layer.units, call.outputs))
     call.y = Signal(address(y), layer.units * call.outputs * itemsize, call.outputs * itemsize, itemsize)
-    c.mp_advise_huge_pages(call.y.data, call.count * call.y.sequence)
 
     cdef c.Threads threads = threads_for_call(True)
     cdef int status
