@@ -79,6 +79,13 @@ def test_a_model_that_was_not_accelerated():
     assert report.share == 0 and "Call accelerate" in by_name(report)["gru"].reason
 
 
+def test_a_scripted_part():
+    with pytest.warns(DeprecationWarning, match="torch.jit.script"):
+        model = nn.Sequential(torch.jit.script(nn.Sequential(dense(), nn.Tanh())), nn.Tanh(), dense())
+    rows = by_name(explain(accelerate(model, precision="int16"), torch.ones(16, 256)))
+    assert "TorchScript" in rows["0.0"].reason and rows["2"].precision == "int16"
+
+
 def test_a_swapped_module_that_is_never_called():
     model = accelerate(nn.TransformerEncoderLayer(256, 4, 256, batch_first=True).eval(), precision="int16")
     x = torch.randn(2, 30, 256)

@@ -147,6 +147,16 @@ def test_a_first_call_that_raises(entry):
     assert raw_in_pytorch(model, known=False) == {"front.0", "other", "after_other"}
 
 
+def test_a_profiler_that_starts_amid_a_method_leaves_no_watch_on():
+    def forward(m, x):
+        y = m.first(x)
+        sys.setprofile(None)
+        return m.second(y)
+
+    accelerate(Net(forward, first=on_spectra(), second=dense()), precision="int16").forward(spectra(3))
+    assert not _watch.watches
+
+
 def test_a_loop_that_starts_from_zeros():
     def forward(m, x):
         last, state = torch.zeros_like(x[0]), x.new_zeros(3, 256)

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from rich.console import Console, Group
 
-NO_SUCH_OPERATOR = "mklpack has no operator of this kind"
+NO_SUCH_OPERATOR = "mklpack does not take this kind of operator by itself"
 
 _LEAST_SHARE = 0.005  # for a line of its own, of a layer that there is no more to say of
 _FEW_ROWS = 30  # so many are all printed
 # What to do, by a phrase of the reason. Other reasons come with their own remedy, or have none.
 _REMEDIES = {
     "raw features": "Whole numbers would lose the small ones; bfloat16 keeps them, and tune shows if it pays",
-    "too small": "There is nothing to gain",
+    "too small": "Nothing needs doing",
     "as fast": "Longer inputs or larger batches may gain",
     "backward pass": "For inference, call the model under torch.no_grad()",
     "also inputs of the model": "Export it without keep_initializers_as_inputs",

@@ -32,8 +32,8 @@ _MARGIN = 0.7
 _MOST_NOISE = 1e-6  # between two plain runs, as from sums in another order
 _LEAST_GAIN = 0.08  # of a layer's time. Less may be noise.
 _LEAST_SHARE = 0.01  # of the model's time, that a group must save to be halved
-# The moves to one precision end after so many trials or seconds, whichever is later.
-_TRIALS, _SECONDS = 6, 15.0
+# The moves to a precision end when all moves have taken so many trials and so many seconds.
+_BUDGETS = {_FULL: (1, 3), "int16": (9, 20), "bfloat16": (10, 25), "int8": (14, 40)}
 _LEAST_ROUNDS, _MOST_ROUNDS, _TIMING_SECONDS = 3, 15, 0.5
 
 Layer = tuple[str, ...]  # the names of products that can only have one precision between them
@@ -111,6 +111,11 @@ def _plain_outputs(subject: Subject) -> list[Outputs]:
 Choice = dict[Layer, str]  # a precision for each layer
 
 
+class Tried(NamedTuple):
+    choice: Choice
+    error: float
+
+
 class _Search:
     def __init__(self, subject: Subject, tolerance: float, show: Show) -> None:
         self.subject, self.tolerance, self.show = subject, tolerance, show
@@ -123,15 +128,22 @@ class _Search:
         self.free = [layer for layer in self.layers if decisive.isdisjoint(layer)]
         self.seconds: dict[str, dict[Layer, float]] = {}
         self.total = 0.0  # of the whole model in float32
+        self.trials, self.began = 0, 0.0  # of the moves
 
     def run(self) -> Plan:
         allowed = self.single_precisions()
-        start, error = min(allowed, key=lambda each: self.estimate(each[0]))
-        choice, bound = start, max(error, _MARGIN * self.tolerance)
-        for number, precision in enumerate(self.seconds):
-            choice, error = self.move(choice, error, precision, bound, 0.4 + 0.125 * number)
+        best = min(allowed, key=lambda each: self.estimate(each.choice))
+        bound, after = max(best.error, _MARGIN * self.tolerance), {}
+        self.began = time.perf_counter()
+        for precision in self.seconds:
+            best = after[precision] = self.move(best, precision, bound)
+
         self.show("timing the best plans", 0.9)
-        return self.plan(self.race([choice, *(each for each, _ in allowed if each != choice)]))
+        finalists: list[Choice] = []
+        for choice, _ in best, after.get("int16", best), *allowed:  # noise may have misled the later moves
+            if choice not in finalists:
+                finalists.append(choice)
+        return self.plan(self.race(finalists))
 
     def plan(self, choice: Choice) -> Plan:
         return {name: choice.get(layer, _FULL) for layer in self.layers for name in layer}
@@ -156,7 +168,7 @@ class _Search:
                 break
         return worst
 
-    def single_precisions(self) -> list[tuple[Choice, float]]:
+    def single_precisions(self) -> list[Tried]:
         """Time the layers in each precision. Return those within the tolerance, with their errors."""
         allowed = []
         for number, precision in enumerate(_PRECISIONS if self.free else [_FULL]):
@@ -164,7 +176,7 @@ class _Search:
             choice = dict.fromkeys(self.free, precision)
             error = self.error(choice, self.tolerance)
             if error <= self.tolerance:
-                allowed.append((choice, error))
+                allowed.append(Tried(choice, error))
             elif precision == _FULL:
                 found = f"an error of {error:.1e}" if error < math.inf else "other shapes or labels"
                 raise ValueError(
@@ -182,52 +194,48 @@ class _Search:
             self.total = self.total or sum(times.values())
         return allowed
 
-    def move(
-        self, choice: Choice, error: float, precision: str, bound: float, done: float
-    ) -> tuple[Choice, float]:
+    def is_spent(self, precision: str, extra_trials: int = 0) -> bool:
+        trials, seconds = _BUDGETS[precision]
+        return self.trials >= trials + extra_trials and time.perf_counter() - self.began > seconds
+
+    def move(self, best: Tried, precision: str, bound: float) -> Tried:
         """Give one precision to as many as the error allows of the layers that are quicker in it."""
-        now = {layer: self.seconds[choice[layer]][layer] for layer in self.free}
+        now = {layer: self.seconds[best.choice[layer]][layer] for layer in self.free}
         gains = {layer: now[layer] - self.seconds[precision][layer] for layer in self.free}
+        least = _LEAST_SHARE * self.estimate(best.choice)
 
         def gain(group: Sequence[Layer]) -> float:
             return sum(gains[layer] for layer in group)
 
+        def attempt(group: Sequence[Layer]) -> Tried:
+            self.trials += 1
+            self.show(f"moving layers to {precision}", 0.4 + 0.5 * self.trials / (self.trials + 8))
+            choice = best.choice | dict.fromkeys(group, precision)
+            return Tried(choice, self.error(choice, bound))
+
         quicker = [layer for layer in self.free if gains[layer] > _LEAST_GAIN * now[layer]]
-        least = _LEAST_SHARE * self.estimate(choice)
         waiting = [quicker] if gain(quicker) > least else []
-        costly: list[tuple[float, list[Layer]]] = []  # groups that fit, but should not go ahead of the others
-        start = time.perf_counter()
-        for trial in itertools.count():
-            if trial >= _TRIALS and time.perf_counter() - start > _SECONDS:
-                waiting = []
-                costly = sorted(costly)[: max(0, 2 * _TRIALS - trial)]
-            if not waiting and not costly:
-                break
-            self.show(f"moving layers to {precision}", done + 0.125 * trial / (trial + _TRIALS))
-            is_last_try = not waiting
-            if is_last_try:
-                costly.sort()
-                group = costly.pop(0)[1]
-            else:
-                waiting.sort(key=gain)
-                group = waiting.pop()
-            moved = choice | dict.fromkeys(group, precision)
-            found = self.error(moved, bound)
+        costly: list[tuple[float, list[Layer]]] = []  # groups that fit, but must not go ahead of the others
+        while waiting and not self.is_spent(precision):
+            waiting.sort(key=gain)
+            group = waiting.pop()
+            tried = attempt(group)
             # Independent errors add as squares.
-            cost, left = found**2 - error**2, bound**2 - error**2
-            fair = left * gain(group) / (gain(group) + sum(map(gain, waiting)))
-            if found <= bound and (cost <= fair or is_last_try):
-                choice, error = moved, found
-            elif not is_last_try:
-                if found <= bound:
-                    costly.append((cost / gain(group), group))
-                if len(group) > 1 and gain(group) > least:
-                    waiting += _halves(group, gains)
-            rests = [
-                (price, [layer for layer in each if choice[layer] != precision]) for price, each in costly
-            ]
-            costly = [(price, rest) for price, rest in rests if gain(rest) > least / 4]
-        return choice, error
+            cost, left = tried.error**2 - best.error**2, bound**2 - best.error**2
+            if cost <= left * gain(group) / (gain(group) + sum(map(gain, waiting))) and tried.error <= bound:
+                best = tried
+                continue
+            if tried.error <= bound:
+                costly.append((cost / gain(group), group))
+            if len(group) > 1 and gain(group) > least:
+                waiting += _halves(group, gains)
+
+        for _, group in sorted(costly):
+            rest = [layer for layer in group if best.choice[layer] != precision]
+            if gain(rest) > least / 4 and not self.is_spent(precision, extra_trials=2):
+                tried = attempt(rest)
+                best = tried if tried.error <= bound else best
+        return best
 
     def race(self, choices: list[Choice]) -> Choice:
         """Time whole models in turns. Another must clearly beat the first, which is the search's own."""

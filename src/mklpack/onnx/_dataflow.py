@@ -161,9 +161,11 @@ class _Flow:
         bias, filters = input_of(node, 2), input_of(node, 1)
         has_bias = bias is not None and not self.of(bias) and node.op_type not in _QUANTISED_PRODUCTS
         shape = filters.shape if filters and node.op_type in _CONVOLUTIONS else None
-        if shape is None or len(shape) != 3 or not shape.is_static():
+        if shape is None or len(shape) < 3 or not shape.is_static():
             return Product(has_bias)
-        first, second, _ = shape.numpy()
+        first, second, *rows, _ = shape.numpy()
+        if any(count > 1 for count in rows):  # Keras exports a signal as an image of one row
+            return Product(has_bias)
         groups = attributes_of(node).get("group", 1)
         return Product(has_bias, first if node.op_type == "ConvTranspose" else second * groups)
 

@@ -21,7 +21,7 @@ from ._swap import NOT_IN_TORCHSCRIPT, installed_swap, name_of
 _Model = TypeVar("_Model", bound=nn.Module)
 
 _RECURRENT_NAMES = [cls.__name__ for kind in _recurrent.KINDS for cls in kind.classes]
-_QUANTISED = "PyTorch has quantised it. Load the model unquantised, and give accelerate a precision instead"
+QUANTISED = "PyTorch has quantised it. Load the model unquantised, and give accelerate a precision instead"
 
 
 def accelerate(
@@ -114,7 +114,7 @@ def disguise(module: nn.Module) -> str | None:
     """What has hidden a module that was recurrent, if anything has."""
     if isinstance(module, torch.jit.ScriptModule):
         return NOT_IN_TORCHSCRIPT if getattr(module, "original_name", "") in _RECURRENT_NAMES else None
-    return _QUANTISED if is_quantised(module) and type(module).__name__ in _RECURRENT_NAMES else None
+    return QUANTISED if is_quantised(module) and type(module).__name__ in _RECURRENT_NAMES else None
 
 
 def check_model(model: object) -> None:

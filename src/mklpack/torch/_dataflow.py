@@ -126,6 +126,8 @@ class Flow:
             return
         name = name.replace("_", "")
         if name in _ALLOCATIONS:
+            # Unless a write is seen, code that cannot be seen has filled it, from the tensor that it is like.
+            self.set(made, self.of(next(tensors_in(arguments), None)) or Features.RAW)
             self._unwritten.update(storage for each in made if (storage := storage_of(each)) is not None)
             return
         operands = list(tensors_in([arguments, [each for key, each in keywords.items() if key != "out"]]))

@@ -8,16 +8,18 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from .._base.dataflow import Features
 from .._base.report import NO_SUCH_OPERATOR, Timed
 from .._base.tuning import rounds
+from ..convert._torch import is_quantised
 from . import _watch
-from ._accelerate import disguise, paths_of
+from ._accelerate import QUANTISED, paths_of
 from ._kinds import kind_of
 from ._stand_in import Example
-from ._swap import FULL, installed_swap
+from ._swap import FULL, NOT_IN_TORCHSCRIPT, installed_swap
 
 Outcome = tuple[str | None, str | None]  # a swap's `ran_in` and `reason`
 
@@ -48,6 +50,8 @@ def profile(model: nn.Module, examples: Sequence[Example], *, names_operations: 
         kind = getattr(module, "original_name", type(module).__name__)
         if module in watches[-1].seconds or any(outcomes[module]):
             precision, reason = _of_called(module, outcomes[module], operations.get(module, Counter()))
+        elif reason := _hidden(module):  # its time is its parent's
+            precision = None
         elif not module._modules.keys() - {"parametrizations"}:
             precision, reason = _of_uncalled(model, name, watches[-1], outcomes)
         else:
@@ -67,6 +71,13 @@ def _computes_weights(name: str) -> bool:
     return "parametrizations" in name.split(".")
 
 
+def _hidden(module: nn.Module) -> str:
+    """What has put a module out of our reach, if anything has."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return NOT_IN_TORCHSCRIPT
+    return QUANTISED if is_quantised(module) else ""
+
+
 def _of_called(module: nn.Module, outcome: Outcome, operations: Counter[str]) -> tuple[str | None, str]:
     """Return the precision in which mklpack has run it, if it has, and a reason."""
     swap, kind = installed_swap(module), kind_of(module)
@@ -80,12 +91,12 @@ def _of_called(module: nn.Module, outcome: Outcome, operations: Counter[str]) ->
         return None, reason or "its forward has been replaced. Wrap the accelerated one instead"
     if swap is None and kind is not None and kind.is_layer:
         return None, kind.refusal(module) or _NOT_ACCELERATED
-    if reason := disguise(module):
+    if reason := _hidden(module):
         return None, reason
     if type(module).__module__.startswith("torch.") or not operations:
         return None, NO_SUCH_OPERATOR
     most = ", ".join(name for name, _ in operations.most_common(3))
-    return None, f"{NO_SUCH_OPERATOR}: the time is that of its own code, and mostly of {most}"
+    return None, f"{NO_SUCH_OPERATOR}. Its own code spends most in {most}"
 
 
 def _of_uncalled(
@@ -104,9 +115,7 @@ def _of_uncalled(
         return None, "it is skipped, as it does nothing"
     if isinstance(parent, _watch.ATTENTION):
         return None, f"it is never called: the {kind} around it hands its weights to an operator of PyTorch's"
-    return None, disguise(
-        parent
-    ) or "it is never called on this input, though other code may read its weights"
+    return None, "it is never called on this input, though other code may read its weights"
 
 
 class _Stopwatch(_watch.Watch):

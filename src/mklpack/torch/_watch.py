@@ -8,6 +8,8 @@ ones will. Then it takes the wires off the modules that have run. A branch that 
 from __future__ import annotations
 
 import contextlib
+import inspect
+import os
 import sys
 import threading
 import weakref
@@ -37,7 +39,20 @@ watches: dict[int, Watch] = {}  # by thread. It is empty nearly always, which is
 
 def current() -> Watch | None:
     watch = watches.get(threading.get_ident())
-    return None if watch is None or watch.is_paused else watch
+    if watch is None or watch.is_paused:
+        return None
+    if watch.on_event not in (None, sys.getprofile()):  # Ctrl-C or a profiler has put an end to that function
+        watch.stop()
+        return None
+    return watch
+
+
+def _forget_other_threads() -> None:
+    for thread in watches.keys() - {threading.get_ident()}:
+        del watches[thread]
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def swap_with_products(module: nn.Module) -> Any:
@@ -52,6 +67,11 @@ def decide(swap: Any, features: Features, x: Any) -> None:
     # Zeros come out the same in any precision, and say nothing of what the next step of a loop will bring.
     if not (features is Features.FIXED and _is_zero(x)):
         swap.raw_input = features.are_raw or bool(swap.raw_input)
+
+
+def _forward_of(module: nn.Module) -> Any:
+    """A scripted module's class raises an error if it is asked."""
+    return inspect.getattr_static(type(module), "forward", None)
 
 
 def _is_zero(x: Any) -> bool:
@@ -78,7 +98,7 @@ class Tripwire(HiddenCall):
 def arm(module: nn.Module) -> None:
     copies_itself = any(name in vars(cls) for cls in type(module).__mro__[:-1] for name in _OWN_COPYING)
     is_taken = not is_called_as_usual(module)
-    is_never_called = type(module).forward is nn.Module.forward
+    is_never_called = _forward_of(module) is nn.Module.forward
     if not (is_taken or is_never_called or copies_itself or isinstance(module, torch.jit.ScriptModule)):
         Tripwire(module)
 
@@ -138,7 +158,7 @@ def _outermost_method(module: nn.Module, frame: FrameType | None) -> tuple[Frame
 def _in_line(module: nn.Module) -> Iterator[nn.Module]:
     """Yield a module and, of an nn.Sequential, all the layers, some of which its swap may never call."""
     yield module
-    if type(module).forward is nn.Sequential.forward:
+    if _forward_of(module) is nn.Sequential.forward:
         for layer in module.children():
             yield from _in_line(layer)
 
@@ -160,6 +180,7 @@ class Watch(_private.Onlooker):
         self.flow.set_constants(list(model.buffers()))
         self._after_a_scan = {layer for module in model.modules() for layer in _inner_projections(module)}
         self.is_paused = False
+        self.on_event: Callable[..., None] | None = None  # the profile function that will end it, if one will
         self._visited: set[nn.Module] = set()
         self._operations = 0
         # Amid a call all looks raw. So it revises no verdict until it has met a product that is new.
@@ -188,6 +209,7 @@ class Watch(_private.Onlooker):
                 self.stop()
                 self.take_wires_off()
 
+        self.on_event = on_event
         self.start()
         sys.setprofile(on_event)
 
@@ -217,7 +239,7 @@ class Watch(_private.Onlooker):
             self.flow.set_constants(module._buffers)
             self._meet(module, self._given(module, x), x)
         try:
-            if any(type(module).forward is cls.forward for cls in ATTENTION):
+            if any(_forward_of(module) is cls.forward for cls in ATTENTION):
                 return self._run_whole(module, call, x)
             if type(module).__module__.startswith("mklpack.") and role_of(module) is not Role.KEEP:
                 return self.run_layers([module], call, x)
