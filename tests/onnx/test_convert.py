@@ -11,7 +11,7 @@ import pytest
 from onnx import numpy_helper
 from onnx.helper import make_node
 from onnx_samples import FEEDS, WIDTH, answer, load_converted, product_in_both_branches, tagger, weights
-from onnx_sessions import floats, model_of, options_with, plain
+from onnx_sessions import floats, model_of, operators, options_with, plain
 from support import assert_close
 
 import mklpack as mp
@@ -107,12 +107,40 @@ def test_weights_that_cannot_be_rounded(value, target):
     np.testing.assert_array_equal(answer(load_converted(target), feeds), want)
 
 
-def test_weights_of_an_enclosing_graph(target):
-    mo.convert(model := product_in_both_branches(), target, precision="int16")
-    assert b"MatMul" not in target.read_bytes().replace(b"MatMul_", b"")
+@pytest.mark.parametrize("reader", [None, "Dense", "Mul"], ids="and by {}".format)
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_weights_that_several_graphs_read_are_stored_once(precision, reader, target):
+    model = product_in_both_branches()
+    if reader == "Dense":
+        model.graph.node.extend([make_node("MatMul", ["Y", "M"], ["p"]), make_node("Tanh", ["p"], ["Z"])])
+    if reader == "Mul":
+        model.graph.node.extend([make_node("ReduceMax", ["Y"], ["p"]), make_node("Mul", ["p", "M"], ["Z"])])
+    model.graph.output[0].name = model.graph.node[-1].output[0]
+    mo.convert(model, target, precision=precision)
+    session = load_converted(target)
+    assert operators(session).count("Dense") == 2 + (reader == "Dense")
+    assert (
+        target.stat().st_size < (0.35 if precision == "int8" and reader != "Mul" else 1.1) * model.ByteSize()
+    )
     for which in True, False:
         feeds = FEEDS | {"which": np.array(which)}
-        assert_close(answer(load_converted(target), feeds), answer(plain(model), feeds), 1e-3)
+        assert_close(answer(session, feeds), answer(plain(model), feeds), TOLERANCES[precision])
+
+
+def test_an_int8_file_halves_the_weights_that_it_leaves(target):
+    model = tagger()
+    model.graph.node.extend(
+        [make_node("Unsqueeze", ["Y", "axis"], ["image"]), make_node("Conv", ["image", "K"], ["Z"])]
+    )
+    filters = weights(600, 1, 2, WIDTH) * np.logspace(-6, 0, 600, dtype=np.float32)[:, None, None, None]
+    filters[0] = 0
+    model.graph.initializer.append(numpy_helper.from_array(filters, "K"))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("Z", 1, None))
+    mo.convert(model, target, precision="int8")
+    assert target.stat().st_size < 0.4 * tagger().ByteSize() + 0.5 * filters.nbytes
+    y, z = load_converted(target).run(None, FEEDS)
+    want = np.einsum("nij,fij->nf", y.astype(float), filters[:, 0])
+    assert np.all(np.abs(z[:, :, 0, 0] - want) <= 1e-4 * np.abs(want).max(axis=0))
 
 
 def test_a_file_holds_nothing_of_the_machine_that_made_it(every_build, threads, target, files={}):  # noqa: B006
@@ -269,7 +297,7 @@ def test_no_node_crashes_even_if_its_checksum_is_made_to_match(target):
     def changed_headers():
         for tensor in [each for each in model.graph.initializer if each.data_type == onnx.TensorProto.UINT8]:
             before = tensor.raw_data
-            for start, value in itertools.product(range(0, 64, 8), [-1, 0, 1, 3, 2**62]):
+            for start, value in itertools.product(range(0, 64, 8), [-1, 0, 1, 3, 4, 2**62]):
                 tensor.raw_data = before[:start] + np.int64(value).tobytes() + before[start + 8 :]
                 yield
             tensor.raw_data = before

@@ -17,6 +17,7 @@ from onnxruntime import SessionOptions
 from ..storage._replacing import replacing
 from . import _options, _sealing, _tensors
 from ._arguments import Model, Precision, checked_precision, original_for, source_of
+from ._left_weights import halve_left_weights
 from ._library import checksum
 from ._optimizer import Optimized, optimize
 from ._rewrite import rewrite
@@ -49,6 +50,8 @@ def convert(
     with contextlib.closing(_optimized(source)) as optimized:
         model = optimized.model()
         outcome = rewrite(model, chosen, original=original_for(source, chosen))
+        if chosen == "int8":
+            halve_left_weights(model)
         _sealing.seal_for_shipping(model, planned=not isinstance(chosen, str))
         _standardize(model)
         _write(model, Path(os.fsdecode(target)).resolve())

@@ -73,7 +73,7 @@ def seal_for_shipping(model: ir.Model, *, planned: bool) -> None:
         rounding, *others = {_rounding(use, weights.ndim, planned) for use in uses}
         return _stored_weights.rounded(weights, rounding) if rounding and not others else None
 
-    _place_weights(model, narrow)
+    _place_weights(model, narrow, once=True)
     if any(_our_nodes(model)):
         for number, graph in enumerate(list(model.graphs())):
             _add_guard(graph, f"mklpack_guard_{number}")
@@ -91,12 +91,16 @@ def _packed_inputs(node: ir.Node) -> dict[int, ir.Value]:
 
 
 def _place_weights(
-    model: ir.Model, store: Callable[[NDArray[np.float32], list[_Use]], NDArray[np.uint8] | None]
+    model: ir.Model,
+    store: Callable[[NDArray[np.float32], list[_Use]], NDArray[np.uint8] | None],
+    *,
+    once: bool = False,
 ) -> None:
     """Put each weight in the graph of each node that packs it: a new kernel is shown no other constants.
 
     Where nothing else reads it, `store` may give it another form. It keeps its name, under which a session's
-    options may replace it.
+    options may replace it. With `once`, a matrix that several graphs need stays where it is, and they refer
+    to it; some node of ours in its own graph must then have it too.
     """
     _list_no_constants_as_inputs(model)
     all_uses: defaultdict[ir.Value, list[_Use]] = defaultdict(list)
@@ -105,17 +109,25 @@ def _place_weights(
             all_uses[value].append(_Use(node, position))
 
     for value, uses in all_uses.items():
-        tensor, owner = value.const_value, value.graph
-        assert tensor is not None and owner is not None and value.name
-        if len(uses) == len(value.uses()) and not value.is_graph_output():
-            del owner.initializers[value.name]
-            stored = store(tensor.numpy(), uses) if _is_large_matrix(tensor, uses) else None
-            tensor = tensor if stored is None else ir.Tensor(stored, name=value.name)
+        original, owner, name = value.const_value, value.graph, value.name
+        assert original is not None and owner is not None and name
+        is_only_ours = len(uses) == len(value.uses()) and not value.is_graph_output()
+        is_matrix = _is_large_matrix(original, uses)
+        stored = store(original.numpy(), uses) if is_only_ours and is_matrix else None
+        tensor = original if stored is None else ir.Tensor(stored)
+        value.const_value, value.type, value.shape = tensor, ir.TensorType(tensor.dtype), tensor.shape
+
+        graphs = {node.graph for node, _ in uses}
+        if once and is_matrix and (len(graphs) > 1 or not is_only_ours):
+            reference = _stored_weights.outside(original.shape.numpy(), checksum(bytes_of(tensor)))
+            name, tensor = f"mklpack/{name}/outside", ir.Tensor(reference)
+        elif is_only_ours and owner not in graphs:
+            del owner.initializers[name]
         for node, position in uses:
-            assert node.graph is not None
-            if value.name not in node.graph.initializers:
-                node.graph.register_initializer(ir.Value(name=value.name, const_value=tensor))
-            node.replace_input_with(position, node.graph.initializers[value.name])
+            if node.graph is not None and node.graph is not owner:
+                if name not in node.graph.initializers:
+                    node.graph.register_initializer(ir.Value(name=name, const_value=tensor))
+                node.replace_input_with(position, node.graph.initializers[name])
 
 
 def _is_large_matrix(tensor: ir.TensorProtocol, uses: list[_Use]) -> bool:

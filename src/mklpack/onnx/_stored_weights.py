@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_ENCODINGS = {"lent": 0, "bfloat16": 1, "int8": 2, "int16": 3}
+_ENCODINGS = {"lent": 0, "bfloat16": 1, "int8": 2, "int16": 3, "outside": 4}
 _MOST_AXES = 4
 _LEAST_UNIT_WEIGHTS = 8  # with fewer, a unit's scale costs what rounding saves
 
@@ -30,6 +30,11 @@ def _stored(encoding: str, shape: Sequence[int], units: int, run: int, *parts: A
 def lent(shape: Sequence[int], index: int) -> NDArray[np.uint8]:
     """Return what stands in a graph for the weights that its host lends under this index."""
     return _stored("lent", shape, index, 0)
+
+
+def outside(shape: Sequence[int], checksum: int) -> NDArray[np.uint8]:
+    """Return what stands in a graph for the weights with this checksum in a graph around it."""
+    return _stored("outside", shape, checksum, 0)
 
 
 def rounded(weights: NDArray[np.float32], rounding: Rounding) -> NDArray[np.uint8] | None:

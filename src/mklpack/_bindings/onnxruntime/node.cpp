@@ -32,14 +32,14 @@ void append(std::string& record, Value value) {
 }  // namespace
 
 Node::Node(const Operator& definition, const OrtKernelInfo* info, Session& session)
-    : definition_(definition), info_(info) {
+    : definition_(definition), info_(info), session_(session) {
     Size version;
     try {
         version = integer("version", 1, PTRDIFF_MAX);
         if (version <= format_version) {
             std::istringstream indices(string("weights"));
             for (size_t index; indices >> index;) weight_inputs_.push_back(index);
-            fingerprint_ = fingerprint(session);
+            fingerprint_ = fingerprint();
             if (!current_host().trusted && fingerprint_ != uint64_t(integer("checksum", PTRDIFF_MIN, PTRDIFF_MAX)))
                 throw Error{ort::invalid_argument, "its checksum does not match"};
         }
@@ -55,7 +55,7 @@ Node::Node(const Operator& definition, const OrtKernelInfo* info, Session& sessi
 }
 
 // The checksum of the operator's name, the attributes that "fields" lists with their types, and the weights.
-uint64_t Node::fingerprint(Session& session) const {
+uint64_t Node::fingerprint() const {
     const std::string fields = string("fields");
     std::string record = definition_.name + ('\0' + fields) + '\0';
     std::istringstream names(fields);
@@ -66,11 +66,11 @@ uint64_t Node::fingerprint(Session& session) const {
     }
     for (const size_t index : weight_inputs_) {
         Tensor tensor = constant(index);
-        if (current_host().trusted && StoredWeights::are_in(tensor))  // they are lent, and this copies nothing
-            tensor = StoredWeights(tensor).widen(widened_.emplace_back());
+        if (current_host().trusted && StoredWeights::are_in(tensor) && StoredWeights(tensor).are_lent())
+            tensor = StoredWeights(tensor).widen(widened_.emplace_back());  // which copies nothing
         append(record, int64_t(tensor.type));
         for (const int64_t length : tensor.dims) append(record, length);
-        append(record, session.checksum_of(tensor.data, tensor.size_in_bytes()));
+        append(record, session_.checksum_of(tensor));
     }
     return mklpack_checksum(record.data(), record.size());
 }
@@ -124,8 +124,11 @@ Tensor Node::weights_of_any_type(size_t index) const {
     if (std::count(weight_inputs_.begin(), weight_inputs_.end(), index) == 0)
         return read_tensor(nullptr, definition_.inputs[index]);
     Tensor tensor = constant(index);
-    if (StoredWeights::are_in(tensor))
-        tensor = StoredWeights(tensor).widen(widened_.emplace_back());
+    if (StoredWeights::are_in(tensor)) {
+        const StoredWeights stored(tensor);
+        if (stored.are_outside()) tensor = stored.shaped(session_.constant_with(stored.checksum_outside()));
+    }
+    if (StoredWeights::are_in(tensor)) tensor = StoredWeights(tensor).widen(widened_.emplace_back());
     bytes_read_ += tensor.size_in_bytes();
     return tensor;
 }

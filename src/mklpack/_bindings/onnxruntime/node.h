@@ -63,12 +63,13 @@ public:
 
 private:
     Tensor constant(size_t index) const;
-    uint64_t fingerprint(Session& session) const;
+    uint64_t fingerprint() const;
     std::shared_ptr<const void> find_or_pack(const void* type,
                                              const std::function<std::shared_ptr<const void>()>& pack) const;
 
     const Operator& definition_;
     const OrtKernelInfo* info_;
+    Session& session_;
     std::vector<size_t> weight_inputs_;
     uint64_t fingerprint_;
     mutable std::vector<Block> widened_;

@@ -68,14 +68,21 @@ int Session::threads(OrtKernelContext* context) {
     return threads_ = std::max(known, RollCall::take(context, most_threads_));
 }
 
-uint64_t Session::checksum_of(const void* data, Size bytes) {
-    const std::pair key(data, bytes);
+uint64_t Session::checksum_of(const Tensor& constant) {
+    const std::pair memory(constant.data, constant.size_in_bytes());
     std::unique_lock<std::mutex> lock(library_mutex());
-    if (const auto found = checksums_.find(key); found != checksums_.end()) return found->second;
+    if (const auto found = checksums_.find(memory); found != checksums_.end()) return found->second;
     lock.unlock();
-    const uint64_t sum = mklpack_checksum(data, size_t(bytes));
+    const uint64_t sum = mklpack_checksum(constant.data, size_t(memory.second));
     lock.lock();
-    return checksums_[key] = sum;
+    constants_[sum] = constant;
+    return checksums_[memory] = sum;
+}
+
+Tensor Session::constant_with(uint64_t checksum) const {
+    const std::lock_guard<std::mutex> lock(library_mutex());
+    const auto found = constants_.find(checksum);
+    return found == constants_.end() ? Tensor{} : found->second;
 }
 
 }  // namespace operators

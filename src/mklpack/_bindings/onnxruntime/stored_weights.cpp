@@ -43,6 +43,8 @@ StoredWeights::StoredWeights(const Tensor& tensor) : widened_{tensor.name, true,
         const Host& host = current_host();
         need(units >= 0 && units < host.lent_count && host.lent[units].count == count);
         widened_.data = host.lent[units].values;
+    } else if (are_outside()) {
+        need(body_bytes == 0);
     } else if (header_.encoding == BFLOAT16) {
         need(body_bytes == 2 * count);
     } else {
@@ -51,6 +53,16 @@ StoredWeights::StoredWeights(const Tensor& tensor) : widened_{tensor.name, true,
         need(body_bytes == units * item + (header_.encoding == INT8 ? 1 : 2) * count);
         values_ += units * item;
     }
+}
+
+Tensor StoredWeights::shaped(const Tensor& outside) const {
+    Tensor tensor = are_in(outside) ? outside : widened_;
+    const bool fits = are_in(outside) ? !StoredWeights(outside).are_outside()
+                                      : outside.size_in_bytes() == tensor.size_in_bytes();
+    if (!fits) throw Error{ort::invalid_argument, widened_.name + std::string(" is in no graph around the node")};
+    tensor.name = widened_.name;
+    tensor.data = outside.data;
+    return tensor;
 }
 
 Tensor StoredWeights::widen(Block& memory) const {

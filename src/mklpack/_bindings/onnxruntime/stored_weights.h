@@ -1,4 +1,5 @@
-// Weights that a graph does not hold as float32: rounded ones in a converted file, or ones that the host lends.
+// Weights that a graph does not hold as float32: rounded ones in a converted file, ones that the host lends, or ones
+// that an enclosing graph holds for several of those inside it.
 //
 // Such a tensor is one axis of uint8: a header, then a float32 scale for each unit if the values are whole numbers,
 // then the values. onnx/_stored_weights.py writes it.
@@ -17,14 +18,19 @@ public:
     explicit StoredWeights(const Tensor& tensor);
 
     bool are_lent() const { return header_.encoding == LENT; }
-    // As a float32 tensor. Unless they are lent, its memory is put in `memory`.
+    // Then the header has their checksum. ONNX Runtime makes a graph's kernels before those of the graphs inside it.
+    bool are_outside() const { return header_.encoding == OUTSIDE; }
+    uint64_t checksum_outside() const { return uint64_t(header_.units); }
+    // Weights that are outside, which must have this one's size, in this one's shape.
+    Tensor shaped(const Tensor& outside) const;
+    // Others as a float32 tensor. Unless they are lent, its memory is put in `memory`.
     Tensor widen(Block& memory) const;
 
 private:
-    enum Encoding { LENT, BFLOAT16, INT8, INT16 };
+    enum Encoding { LENT, BFLOAT16, INT8, INT16, OUTSIDE };
     struct Header {
         int64_t encoding, axes, dims[4];
-        int64_t units, run;  // value i has scale i / run % units. For lent weights, `units` is their index.
+        int64_t units, run;  // value i has scale i / run % units. Else `units` says where the weights are.
     };
 
     template <class Whole>
