@@ -140,7 +140,8 @@ def test_an_int8_file_halves_the_weights_that_it_leaves(target):
     assert target.stat().st_size < 0.4 * tagger().ByteSize() + 0.5 * filters.nbytes
     y, z = load_converted(target).run(None, FEEDS)
     want = np.einsum("nij,fij->nf", y.astype(float), filters[:, 0])
-    assert np.all(np.abs(z[:, :, 0, 0] - want) <= 1e-4 * np.abs(want).max(axis=0))
+    half_steps = np.abs(filters).max(axis=(1, 2, 3)) / 32767 / 2
+    assert np.all(np.abs(z[:, :, 0, 0] - want) <= np.outer(np.abs(y).sum(axis=(1, 2)), half_steps))
 
 
 def test_a_file_holds_nothing_of_the_machine_that_made_it(every_build, threads, target, files={}):  # noqa: B006
