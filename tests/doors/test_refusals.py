@@ -70,7 +70,9 @@ def in_pytorch(**arguments):
     module = mklpack.torch.GRU(INPUTS, HIDDEN)
     module.load_state_dict({name: torch.tensor(array) for name, array in layer().state_dict().items()})
     with torch.no_grad(), refusing_by(ValueError):
-        return module(torch.from_numpy(X), **{name: torch.tensor(value) for name, value in arguments.items()})[0]
+        return module(
+            torch.from_numpy(X), **{name: torch.tensor(value) for name, value in arguments.items()}
+        )[0]
 
 
 def in_onnx_runtime(lengths):

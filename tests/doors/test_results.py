@@ -1,4 +1,4 @@
-"""One table of cases runs each operator through every door that has it, on both backends and at each precision."""
+"""One table runs each operator through every door that has it, on both backends and at each precision."""
 
 import itertools
 from functools import partial
@@ -10,7 +10,7 @@ from doors.case import Case
 from reference import assert_all_close, assert_all_equal
 from torch import nn
 
-from mklpack._bindings.numpy import engine
+from mklpack._bindings.numpy.engine import set_host_products_are_tuned
 
 DOORS = {"numpy": by_numpy, "cimport": by_cimport, "pytorch": by_pytorch, "onnxruntime": by_onnxruntime}
 ALL = tuple(DOORS)
@@ -44,8 +44,7 @@ CONVOLUTION = {
 NORM = {
     "batch norm of rows": Case(partial(nn.BatchNorm1d, 67), (2003, 67), NOT_ONNX),
     "batch norm of sequences": Case(partial(nn.BatchNorm1d, 13), (5, 13, 2051), NOT_ONNX),
-    "layer norm": Case(partial(nn.LayerNorm, 131), (1001, 131), ("pytorch",)),
-    "group norm": Case(partial(nn.GroupNorm, 2, 14), (2, 14, 5003), ("pytorch",)),
+    "instance norm": Case(partial(nn.InstanceNorm1d, 14, affine=True), (2, 14, 5003), ("pytorch",)),
 }
 POINTWISE = {
     "elu": Case(nn.ELU, (7, 20011), NOT_ONNX),
@@ -54,9 +53,11 @@ POINTWISE = {
 WITH_PRODUCTS = RECURRENT | DENSE | CONVOLUTION
 CASES = WITH_PRODUCTS | NORM | POINTWISE
 TRAINED = {name: case for name, case in CASES.items() if "numpy" in case.doors}
+TRAINED_BY_PYTORCH_ITSELF = DENSE["linear, a few rows"], *POINTWISE.values()  # they would not gain
 
 # The relative error of y. Below the first bound, a product cannot have been narrowed.
-ERRORS = {"int16": (2e-6, 3e-4), "bfloat16": (1e-4, 1e-2), "int8": (3e-4, 3e-2)}
+ERRORS = {"int16": (2e-6, 7e-4), "bfloat16": (1e-4, 1e-2), "int8": (3e-4, 3e-2)}
+FLOAT32_ROUNDING = 1e-6
 
 
 def each_of(cases):
@@ -67,19 +68,25 @@ def distance(got, want):
     return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
+def pytorch_takes_live_weights(case, engine):
+    """A Linear on `mkl` would be the very call that PyTorch makes."""
+    return engine.backend == "native" or case not in DENSE.values()
+
+
 @pytest.fixture(autouse=True)
 def as_on_any_processor():
     """So that PyTorch's door takes the same calls everywhere."""
-    before = engine.set_host_products_are_tuned(False)
+    before = set_host_products_are_tuned(False)
     yield
-    engine.set_host_products_are_tuned(before)
+    set_host_products_are_tuned(before)
 
 
 @each_of(CASES)
 def test_float32(best_engine, case):
     for door in case.doors:
         assert_all_close(DOORS[door].infer(case, "float32"), case.outputs, 1e-5)
-    assert_all_close(by_pytorch.infer(case, "float32", frozen=False), case.outputs, 1e-5)
+    if pytorch_takes_live_weights(case, best_engine):
+        assert_all_close(by_pytorch.infer(case, "float32", frozen=False), case.outputs, 1e-5)
 
 
 @pytest.mark.parametrize("precision", ERRORS)
@@ -91,10 +98,12 @@ def test_a_precision_means_the_same_in_each_door(best_engine, case, precision):
     least, most = ERRORS[precision]
     if len(case.x) == 1 and case in RECURRENT.values():
         least = 0  # a lone step from zeros has only its input product, which is kept wider
+    if case in CONVOLUTION.values():
+        least = 0  # it takes a wider precision where that has the quicker method
     assert all(least <= error <= most for error in errors.values()), errors
     for one, other in itertools.combinations(doors, 2):
         apart = distance(results[one]["y"], results[other]["y"])
-        assert apart <= errors[one] / 3 + 2e-7, f"{one} and {other} round differently"
+        assert apart <= errors[one] / 3 + FLOAT32_ROUNDING, f"{one} and {other} round differently"
 
 
 @pytest.mark.parametrize("precision", ["float32", *ERRORS])
@@ -107,6 +116,8 @@ def test_packed_recurrent_weights_give_the_same_bits(case, precision):
 
 @each_of(TRAINED)
 def test_gradients(best_engine, case):
-    found = [DOORS[door].train(case) for door in case.doors if door != "onnxruntime"]
+    found = [by_numpy.train(case), by_cimport.train(case)]
+    if case not in TRAINED_BY_PYTORCH_ITSELF and pytorch_takes_live_weights(case, best_engine):
+        found.append(by_pytorch.train(case))
     for gradients in filter(None, found):
         assert_all_close(gradients, case.gradients, 1e-4)

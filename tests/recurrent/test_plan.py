@@ -16,7 +16,7 @@ from workload import SANITIZED
 
 import mklpack as mp
 from mklpack._base import backends
-from mklpack.recurrent.design import new_stack
+from mklpack.recurrent.sizes import new_stack
 
 THREADS = range(1, 257)
 MEGABYTE = 2**20

@@ -12,7 +12,6 @@ from .arrays import DType
 from .threads import get_num_threads
 
 CODES = {"native": core.NATIVE, "mkl": core.MKL}
-PRECISIONS = {"int16": core.INT16, "bfloat16": core.BFLOAT16, "int8": core.INT8}
 
 # From the least to the most demanding. The emulated builds exist only in a test build.
 _ISA_LEVELS = ("generic", "avx2", "avx512")

@@ -89,7 +89,7 @@ cdef extern from "_engine/engine.h" nogil:
 
     ctypedef struct Matrix:
         Backend backend
-        Size k, units, blocks, block_bytes
+        Size k, units
 
     ctypedef struct WeightMatrix:
         Matrix matrix
@@ -99,18 +99,6 @@ cdef extern from "_engine/engine.h" nogil:
     int mp_weight_matrix_pack(WeightMatrix*, const Threads*)
     size_t mp_weight_matrix_bytes(const WeightMatrix*)
     void mp_weight_matrix_free(WeightMatrix*)
-
-    ctypedef struct Dense:
-        Size rows
-        Rows a, c, y
-        const void* bias
-        Activation activation
-        bint accumulate, descending
-
-    Matrix mp_matrix(Backend, Rows b, bint transposed, Size k, Size units, Size gates)
-    int mp_matrix_pack(Matrix*, const Threads*)
-    void mp_matrix_free(Matrix*)
-    int mp_multiply(const Matrix*, const Dense*, const Threads*)
 
     # operators/dense/dense.h
 

@@ -100,7 +100,7 @@ def _with_stored_inputs(layer: Any, parts: list[Array | None], lengths: Array | 
         return layer
     stored = dict(zip(initial_state.NAMES, parts, strict=True))
     state = {}
-    for name, shape in initial_state.shapes(layer._design, count).items():
+    for name, shape in initial_state.shapes(layer._sizes, count).items():
         state[name] = np.broadcast_to(0 if (part := stored[name]) is None else part, shape)
         reader.spend(state[name].size)
     reader.spend(0 if lengths is None else lengths.size)

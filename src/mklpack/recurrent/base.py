@@ -17,7 +17,7 @@ from .._bindings.numpy import engine
 from .._bindings.numpy.engine import Backend, EngineTape, PackedStack, empty
 from . import initial_state
 from .batch import Batch
-from .design import Design, new_stack, norm_start, public_state
+from .sizes import StackSizes, new_stack, norm_start, public_state
 from .stream import Stream
 
 
@@ -56,25 +56,24 @@ class Recurrent(QuantizableStack[PackedStack]):
 
     def _configure(self, options: Any, backend: str | None) -> None:
         super()._configure(options, backend)
-        self._design = Design(options)
+        self._sizes = StackSizes(options)
 
     def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        yield from self._design.shapes()
-        yield from initial_state.shapes(self._design, self.initial_states).items()
+        yield from self._sizes.shapes()
+        yield from initial_state.shapes(self._sizes, self.initial_states).items()
 
     def _initial(self, rng: Any) -> dict[str, Array]:
-        design = self._design
+        sizes = self._sizes
         first, later = (
-            sum(map(math.prod, shapes.values())) + 512
-            for shapes in (design.first_shapes, design.later_shapes)
+            sum(map(math.prod, shapes.values())) + 512 for shapes in (sizes.first_shapes, sizes.later_shapes)
         )
         # Twice: plain and packed.
-        size = 2 * design.directions * (first + later * (design.layers - 1)) * self.dtype.itemsize
+        size = 2 * sizes.directions * (first + later * (sizes.layers - 1)) * self.dtype.itemsize
         checks.fits_memory(
             f"input_size={self.input_size}, hidden_size={self.hidden_size}, num_layers={self.num_layers}",
             size,
         )
-        states = initial_state.shapes(design, self.initial_states).values()
+        states = initial_state.shapes(sizes, self.initial_states).values()
         checks.fits_memory(
             f"initial_states={self.initial_states}", sum(map(math.prod, states)) * self.dtype.itemsize
         )
@@ -90,7 +89,7 @@ class Recurrent(QuantizableStack[PackedStack]):
         stack = new_stack(
             self._options, backend, backends.find(self.backend, self.dtype, self.input_precision)
         )
-        return PackedStack(stack, tuple(arrays[name] for name, _ in self._design.shapes()))
+        return PackedStack(stack, tuple(arrays[name] for name, _ in self._sizes.shapes()))
 
     def _require_plain_calls(self, user: str) -> None:
         """For those who take the packed weights and run the engine themselves."""
@@ -108,22 +107,22 @@ class Recurrent(QuantizableStack[PackedStack]):
         resets: Any,
     ) -> tuple[Batch, tuple[Array, Array, Array, Array | None, Array | None]]:
         """The batch, and what the engine takes of every call: x, y, h, c and resets."""
-        design, x = self._design, as_real("x", x)
+        sizes, x = self._sizes, as_real("x", x)
         if lengths is None and offsets is None:
             lengths = self.default_lengths
-        batch = Batch(x, design, self.batch_first, lengths, offsets)
-        h, c = design.new_state("state", state, batch.count, batch.batched)
+        batch = Batch(x, sizes, self.batch_first, lengths, offsets)
+        h, c = sizes.new_state("state", state, batch.count, batch.batched)
         if self.initial_states:
             initial_state.fill(weights.arrays, state, h, c)
         resets = batch.resets(resets, self._options)
-        return batch, (contiguous(x, self.dtype), batch.new(design.directions * design.outputs), h, c, resets)
+        return batch, (contiguous(x, self.dtype), batch.new(sizes.directions * sizes.outputs), h, c, resets)
 
     def _infer(
         self, x: ArrayLike, state: Any, lengths: Any, offsets: Any, resets: Any, with_cells: bool
     ) -> Any:
         weights = self._current()
         batch, arrays = self._arguments(weights, x, state, lengths, offsets, resets)
-        cells = batch.new(self._design.directions * self._design.cells) if with_cells else None
+        cells = batch.new(self._sizes.directions * self._sizes.cells) if with_cells else None
         engine.forward(weights.packed, batch.layout, *arrays, cells)
         _, y, h, c, _ = arrays
         if self.flip_output:
@@ -190,14 +189,14 @@ class Recurrent(QuantizableStack[PackedStack]):
         None, for `dy`, `dstate` or a part of it, is zeros.
         """
         self._check_backward(tape, param_grad, accumulate_into)
-        design, batch = self._design, tape._batch
+        sizes, batch = self._sizes, tape._batch
         if dy is not None:
-            dy = batch.like_x("dy", dy, design.directions * design.outputs)
+            dy = batch.like_x("dy", dy, sizes.directions * sizes.outputs)
             if self.flip_output:
                 dy = batch.flipped(dy)
-        dh, dc = design.new_state("dstate", dstate, batch.count, batch.batched)
-        dx = batch.new(design.inputs) if checks.flag("input_grad", input_grad) else None
-        params = {name: empty(shape, self.dtype) for name, shape in design.shapes()} if param_grad else None
+        dh, dc = sizes.new_state("dstate", dstate, batch.count, batch.batched)
+        dx = batch.new(sizes.inputs) if checks.flag("input_grad", input_grad) else None
+        params = {name: empty(shape, self.dtype) for name, shape in sizes.shapes()} if param_grad else None
         wanted = None if params is None else tuple(params.values())
         engine.backward(tape._weights.packed, tape._record, batch.layout, dy, dx, dh, dc, wanted)
         if params is not None and self.initial_states:

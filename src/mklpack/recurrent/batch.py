@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from .._base.arrays import Array, as_array, as_integers, as_real, check_shape, contiguous, copy_of
-from .._bindings.numpy.engine import BatchLayout, empty
-from .design import Design
+from .._bindings.numpy.engine import ArrayLayout, empty
 from .options import CallOptions
+from .sizes import StackSizes
 
 
 class Batch:
@@ -19,8 +19,8 @@ class Batch:
     count: int
     _offsets: Array | None
 
-    def __init__(self, x: Array, design: Design, batch_first: bool, lengths: Any, offsets: Any) -> None:
-        ndim, features, self._dtype = x.ndim, design.inputs, design.dtype
+    def __init__(self, x: Array, sizes: StackSizes, batch_first: bool, lengths: Any, offsets: Any) -> None:
+        ndim, features, self._dtype = x.ndim, sizes.inputs, sizes.dtype
         self.shape: tuple[int, ...] = x.shape[:-1]
         self.batched = ndim == 3 or offsets is not None
         if offsets is not None:
@@ -42,7 +42,7 @@ class Batch:
                     f"lengths must have one entry for each of {self.count} sequences, got {len(lengths)}"
                 )
         self._step_axis, self._offsets = step_axis, None
-        self.layout = BatchLayout(self.count, steps, step_axis, sequence_axis, lengths)
+        self.layout = ArrayLayout(self.count, steps, step_axis, sequence_axis, lengths)
 
     def _end_to_end(self, offsets: Array, rows: int) -> None:
         lengths = np.diff(offsets)
@@ -51,7 +51,7 @@ class Batch:
                 f"offsets must rise, never falling, from 0 to the {rows} rows of x, got {offsets}"
             )
         self.count, self._offsets = len(lengths), offsets
-        self.layout = BatchLayout(self.count, int(lengths.max(initial=0)), 0, 0, lengths, offsets)
+        self.layout = ArrayLayout(self.count, int(lengths.max(initial=0)), 0, 0, lengths, offsets)
 
     def new(self, features: int) -> Array:
         """A result, laid out as x, for the engine to fill."""

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from .._base.arrays import Array
-from .design import Design
+from .sizes import StackSizes
 
 NAMES = "initial_h", "initial_c"
 
 
-def shapes(design: Design, count: int) -> dict[str, tuple[int, ...]]:
+def shapes(sizes: StackSizes, count: int) -> dict[str, tuple[int, ...]]:
     """The parameters of a layer that holds `count` initial states."""
-    sizes = zip(NAMES, (design.outputs, design.cells), strict=True)
-    return {name: (design.layers * design.directions, count, size) for name, size in sizes if count and size}
+    parts = zip(NAMES, (sizes.outputs, sizes.cells), strict=True)
+    return {name: (sizes.layers * sizes.directions, count, size) for name, size in parts if count and size}
 
 
 def wanted(arrays: Mapping[str, Array], state: Any) -> tuple[str, ...]:

@@ -59,7 +59,7 @@ class RecurrentOptions(Options):
             raise ValueError("reverse and bidirectional cannot both be set")
 
     def cell(self) -> dict[str, Any]:
-        """The arguments of the engine's Stack that are particular to the kind."""
+        """The arguments of the engine's RecurrentStack that are particular to the kind."""
         raise NotImplementedError
 
 

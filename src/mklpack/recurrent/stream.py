@@ -12,7 +12,7 @@ from .._base.arrays import Array, as_array, as_integers, as_real, compute_into, 
 from .._bindings.numpy.engine import InUse, StreamBase
 from . import initial_state
 from .batch import Batch
-from .design import public_state
+from .sizes import public_state
 
 if TYPE_CHECKING:
     from .base import Recurrent
@@ -30,8 +30,8 @@ def check_streamable(layer: Recurrent, batch: Any) -> int:
             "a stream needs a layer that treats all sequences alike, with no default_lengths "
             "and at most one of initial_states"
         )
-    count, design = checks.integer("batch", batch, 0), layer._design
-    size = count * design.layers * (design.outputs + design.cells) * design.dtype.itemsize
+    count, sizes = checks.integer("batch", batch, 0), layer._sizes
+    size = count * sizes.layers * (sizes.outputs + sizes.cells) * sizes.dtype.itemsize
     checks.fits_memory(f"batch={count}", 2 * size)  # a chunk of steps makes the next state beside it
     return count
 
@@ -51,12 +51,12 @@ class Stream(StreamBase):
 
     def _new_state(self, state: Any, count: int) -> tuple[Array, Array | None]:
         # One sequence's state may come without its N axis, as an unbatched call returns it.
-        design = self._layer._design
-        parts = state if design.cells and isinstance(state, (tuple, list)) else [state]
+        sizes = self._layer._sizes
+        parts = state if sizes.cells and isinstance(state, (tuple, list)) else [state]
         unbatched = count == 1 and any(
             part is not None and as_real("state", part).ndim == 2 for part in parts
         )
-        h, c = design.new_state("state", state, count, not unbatched)
+        h, c = sizes.new_state("state", state, count, not unbatched)
         initial_state.fill(self._layer._current().arrays, state, h, c)
         return h, c
 
@@ -83,7 +83,7 @@ class Stream(StreamBase):
     def state(self) -> Any:
         """A copy: h, or (h, c) for an LSTM, each (L, N, size)."""
         with InUse(self):
-            h, c = self._layer._design.new_state("state", None, self.batch)
+            h, c = self._layer._sizes.new_state("state", None, self.batch)
             self._read(h, c)
             return public_state(h, c)
 
@@ -98,27 +98,27 @@ class Stream(StreamBase):
 
     def _checked_step(self, x: ArrayLike, out: Array | None, rows: Any) -> Array:
         with InUse(self):
-            weights, design = self._layer._current().packed, self._layer._design
+            weights, sizes = self._layer._current().packed, self._layer._sizes
             index, count = self._rows(rows, distinct=True)
             x = as_real("x", x)
-            if x.shape != (count, design.inputs) and (count != 1 or x.shape != (design.inputs,)):
-                raise ValueError(f"x must have shape ({count}, {design.inputs}), got {x.shape}")
-            source, shape = contiguous(x, design.dtype), (*x.shape[:-1], design.outputs)
+            if x.shape != (count, sizes.inputs) and (count != 1 or x.shape != (sizes.inputs,)):
+                raise ValueError(f"x must have shape ({count}, {sizes.inputs}), got {x.shape}")
+            source, shape = contiguous(x, sizes.dtype), (*x.shape[:-1], sizes.outputs)
             return compute_into(
-                out, shape, design.dtype, (source,), lambda y: self._step(weights, source, y, index)
+                out, shape, sizes.dtype, (source,), lambda y: self._step(weights, source, y, index)
             )
 
     def _checked_run(self, x: ArrayLike, lengths: Any, rows: Any, resets: Any) -> Array:
         with InUse(self):
-            weights, design = self._layer._current().packed, self._layer._design
+            weights, sizes = self._layer._current().packed, self._layer._sizes
             index, count = self._rows(rows, distinct=True)
             x = as_real("x", x)
-            batch = Batch(x, design, self._layer.batch_first, lengths, None)
+            batch = Batch(x, sizes, self._layer.batch_first, lengths, None)
             if batch.count != count:
                 whose = "the stream's" if rows is None else "rows'"
                 raise ValueError(f"x must hold {whose} {count} sequences, got shape {x.shape}")
-            resets, y = batch.resets(resets, self._layer._options), batch.new(design.outputs)
-            self._run(weights, batch.layout, contiguous(x, design.dtype), y, resets, index)
+            resets, y = batch.resets(resets, self._layer._options), batch.new(sizes.outputs)
+            self._run(weights, batch.layout, contiguous(x, sizes.dtype), y, resets, index)
             return y
 
     def _checked_reset(self, rows: Any, state: Any) -> None:

@@ -17,8 +17,8 @@ from torch import Tensor
 from .._base import backends
 from .._bindings.numpy.engine import Backend, get_instruction_set
 from .._bindings.torch.door import StackRunner, dtype_of
-from ..recurrent import design as recurrent
 from ..recurrent.options import GRUOptions, LSTMOptions, RecurrentOptions, RNNOptions
+from ..recurrent.sizes import StackSizes, new_stack
 
 OPTIONS: dict[str, Any] = {"rnn": RNNOptions, "lstm": LSTMOptions, "gru": GRUOptions}
 
@@ -45,7 +45,7 @@ class ModuleDesign:
         self.text = text
         self.kind, self.backend, changed = json.loads(text)
         self.options = OPTIONS[self.kind](**changed)
-        sizes = recurrent.Design(self.options)
+        sizes = StackSizes(self.options)
         self.shapes = dict(sizes.shapes())
         self.directions, self.sweeps = sizes.directions, sizes.layers * sizes.directions
         self.features = sizes.inputs
@@ -83,7 +83,7 @@ class DesignRunner(StackRunner):
     ) -> None:
         self.design = design = design_from(text)
         name = (design.backend and backends.surviving(design.backend)) or default_backend
-        stack = recurrent.new_stack(
+        stack = new_stack(
             design.options, backend_for(dtype, precision, name), backend_for(dtype, first, name)
         )
         super().__init__(stack, dtype, list(design.shapes.values()))

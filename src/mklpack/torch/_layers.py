@@ -16,7 +16,7 @@ from .._base import backends, checks
 from .._base.arrays import as_integers, as_real
 from .._base.options import fraction
 from .._bindings.torch.door import Unfit, is_usual_call
-from ..recurrent.design import norm_start
+from ..recurrent.sizes import norm_start
 from . import _autograd, _equations, _operator, _private, _sequences
 from ._call import BATCH_FIRST, TIME_FIRST, Call, Results
 from ._design import OPTIONS, describe, design_from, runner_for

@@ -39,7 +39,17 @@ def infer(case, precision):
         call("activation", KINDS[type(layer)], 1, 0, x, y, x.size, DEFAULT)
     else:
         statistics = (arrays[name].astype(np.float64) for name in ("running_mean", "running_var"))
-        call("batch_norm", x, y, *norm_shape(x), arrays["weight"], arrays["bias"], *statistics, layer.eps, DEFAULT)
+        call(
+            "batch_norm",
+            x,
+            y,
+            *norm_shape(x),
+            arrays["weight"],
+            arrays["bias"],
+            *statistics,
+            layer.eps,
+            DEFAULT,
+        )
     return named([y])
 
 

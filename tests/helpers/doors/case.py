@@ -1,4 +1,4 @@
-"""A case is a PyTorch layer with an input. The other doors translate it, and in float64 it is the reference."""
+"""A case is a PyTorch layer with an input. The other doors translate it; in float64 it is the reference."""
 
 import copy
 import functools

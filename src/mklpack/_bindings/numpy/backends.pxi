@@ -1,7 +1,6 @@
 # The kernel builds, and the backends that are made of them.
 
 NATIVE, MKL = c.MP_NATIVE, c.MP_MKL
-FULL, BFLOAT16, INT8, INT16 = c.MP_FULL, c.MP_BFLOAT16, c.MP_INT8, c.MP_INT16
 
 ACTIVATIONS = {
     "identity": c.ACT_IDENTITY, "relu": c.ACT_RELU, "tanh": c.ACT_TANH, "sqrt": c.ACT_SQRT, "abs": c.ACT_ABS,

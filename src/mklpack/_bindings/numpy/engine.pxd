@@ -8,14 +8,14 @@ cdef class Backend:
     cdef c.Backend backend
 
 
-cdef class Stack:
+cdef class RecurrentStack:
     cdef c.RecurrentStack* stack
     cdef c.Sizes sizes
 
 
 cdef class PackedStack:
     cdef c.RecurrentWeights* weights
-    cdef readonly Stack stack
+    cdef readonly RecurrentStack stack
     cdef readonly tuple arrays
     cdef double size  # of all the arrays
 

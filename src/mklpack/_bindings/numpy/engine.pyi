@@ -9,10 +9,6 @@ _Code = tuple[int, float, float]
 
 NATIVE: int
 MKL: int
-FULL: int
-BFLOAT16: int
-INT8: int
-INT16: int
 PLAIN: int
 LOGARITHM: int
 FROM_OUTPUT: int
@@ -62,7 +58,7 @@ def reason_to_leave(
     groups: int = ...,
     transposed: bool = ...,
 ) -> str | None: ...
-def set_host_products_are_tuned(tuned: bool) -> None: ...
+def set_host_products_are_tuned(tuned: bool) -> bool: ...
 def host_products_are_tuned() -> bool: ...
 
 class PackedMatrix:
@@ -123,7 +119,7 @@ class BatchNormPass:
     ) -> None: ...
     def update(self, running: RunningStatistics, momentum: float | None, unbiased: bool) -> None: ...
 
-class Stack:
+class RecurrentStack:
     def __init__(
         self,
         backend: Backend,
@@ -157,11 +153,11 @@ class Stack:
     ) -> tuple[int, float, int]: ...
 
 class PackedStack:
-    stack: Stack
+    stack: RecurrentStack
     arrays: tuple[Array, ...]
-    def __init__(self, stack: Stack, arrays: tuple[Array, ...]) -> None: ...
+    def __init__(self, stack: RecurrentStack, arrays: tuple[Array, ...]) -> None: ...
 
-class BatchLayout:
+class ArrayLayout:
     def __init__(
         self,
         count: int,
@@ -176,7 +172,7 @@ class EngineTape: ...
 
 def forward(
     weights: PackedStack,
-    layout: BatchLayout,
+    layout: ArrayLayout,
     x: Array,
     y: Array,
     h: Array,
@@ -191,7 +187,7 @@ def forward(
 def backward(
     weights: PackedStack,
     record: EngineTape,
-    layout: BatchLayout,
+    layout: ArrayLayout,
     dy: Array | None,
     dx: Array | None,
     dh: Array,
@@ -208,7 +204,7 @@ class StreamBase:
     def _run(
         self,
         weights: PackedStack,
-        layout: BatchLayout,
+        layout: ArrayLayout,
         x: Array,
         y: Array,
         resets: Array | None,

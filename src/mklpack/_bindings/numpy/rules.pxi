@@ -32,7 +32,10 @@ def reason_to_leave(host, kind, *, precision="float32", bint live=False, bint tr
 
 
 def set_host_products_are_tuned(bint tuned):
+    """Returns what it was before."""
+    cdef bint before = c.mp_host_products_are_tuned()
     c.mp_set_host_products_are_tuned(tuned)
+    return before
 
 
 def host_products_are_tuned():

@@ -9,7 +9,7 @@ cdef double HOLD_GIL_WORK = 2e5
 
 
 @cython.auto_pickle(False)
-cdef class Stack:
+cdef class RecurrentStack:
     """A recurrent layer's options, on a backend. `first_input` is the backend of the first layer's input product."""
 
     def __cinit__(self, Backend backend not None, Backend first_input not None, *, bytes kind not None, Size inputs,
@@ -70,7 +70,7 @@ cdef cnp.ndarray addresses_of(tuple arrays):
 cdef class PackedStack:
     """A stack's contiguous arrays, in the order of its state dict, and their packed copy. None may change."""
 
-    def __cinit__(self, Stack stack not None, tuple arrays not None):
+    def __cinit__(self, RecurrentStack stack not None, tuple arrays not None):
         self.stack, self.arrays, self.size = stack, arrays, sum([array.size for array in arrays])
         cdef cnp.ndarray addresses = addresses_of(arrays)
         cdef const void** pointers = <const void**>data_of(addresses)
@@ -88,7 +88,7 @@ cdef class PackedStack:
 
 
 @cython.auto_pickle(False)
-cdef class BatchLayout:
+cdef class ArrayLayout:
     """Where a batch's steps are in its arrays. An axis is -1 if they lack it; with `starts`, both are the rows."""
 
     cdef c.Batch batch
@@ -125,7 +125,7 @@ cdef class EngineTape:
         c.mp_tape_free(self.tape)
 
 
-def forward(PackedStack weights not None, BatchLayout layout not None, cnp.ndarray x not None, cnp.ndarray y not None,
+def forward(PackedStack weights not None, ArrayLayout layout not None, cnp.ndarray x not None, cnp.ndarray y not None,
             cnp.ndarray h not None, cnp.ndarray cell, cnp.ndarray resets, cnp.ndarray cells=None, bint training=False,
             double dropout=0, double recurrent_dropout=0, uint64_t seed=0):
     """Fills y and `cells`, and updates the contiguous states in place. In training it returns an EngineTape."""
@@ -150,7 +150,7 @@ def forward(PackedStack weights not None, BatchLayout layout not None, cnp.ndarr
     return record
 
 
-def backward(PackedStack weights not None, EngineTape record not None, BatchLayout layout not None, cnp.ndarray dy,
+def backward(PackedStack weights not None, EngineTape record not None, ArrayLayout layout not None, cnp.ndarray dy,
              cnp.ndarray dx, cnp.ndarray dh not None, cnp.ndarray dcell, tuple parameters):
     """Fills dx and `parameters`, and turns the final state's gradient into the initial one's."""
     cdef const c.Sizes* sizes = &weights.stack.sizes

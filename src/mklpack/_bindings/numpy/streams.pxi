@@ -111,7 +111,7 @@ cdef class StreamBase:
         call.y = c.Series(<char*>data_of(y), 0, sizes.outputs * sizes.itemsize, 0)
         return self.advance(weights, &call, index, False)
 
-    cdef int take_steps(self, PackedStack weights, BatchLayout layout, cnp.ndarray x, cnp.ndarray y,
+    cdef int take_steps(self, PackedStack weights, ArrayLayout layout, cnp.ndarray x, cnp.ndarray y,
                         cnp.ndarray resets, cnp.ndarray index) except -1:
         cdef c.RecurrentCall call
         c.start_forward(&call, 0, 0)
@@ -122,7 +122,7 @@ cdef class StreamBase:
     def _step(self, PackedStack weights not None, cnp.ndarray x not None, cnp.ndarray y not None, cnp.ndarray index):
         self.take_step(weights, x, y, index)
 
-    def _run(self, PackedStack weights not None, BatchLayout layout not None, cnp.ndarray x not None,
+    def _run(self, PackedStack weights not None, ArrayLayout layout not None, cnp.ndarray x not None,
              cnp.ndarray y not None, cnp.ndarray resets, cnp.ndarray index):
         self.take_steps(weights, layout, x, y, resets, index)
 
@@ -178,7 +178,7 @@ cdef class StreamBase:
         memcpy(shape, cnp.PyArray_DIMS(x), ndim * sizeof(cnp.npy_intp))
         shape[ndim - 1] = sizes.outputs
         cdef cnp.ndarray y = new_array(ndim, shape, cnp.PyArray_TYPE(x))
-        cdef BatchLayout layout = BatchLayout.__new__(BatchLayout, count, shape[step_axis], step_axis, sequence_axis)
+        cdef ArrayLayout layout = ArrayLayout.__new__(ArrayLayout, count, shape[step_axis], step_axis, sequence_axis)
         self.take_steps(weights, layout, x, y, None, None)
         return y
 

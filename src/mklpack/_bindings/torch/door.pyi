@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..numpy.engine import Stack
+from ..numpy.engine import RecurrentStack
 
 # The stubs of each operator lie beside its .pxi file.
 from .convolution import *  # noqa: F403
@@ -53,7 +53,7 @@ class BoundStack:
     def forward(self, x: Tensor, h: Tensor | None, cell: Tensor | None, call: Call) -> Results: ...
 
 class StackRunner:
-    def __init__(self, stack: Stack, dtype: torch.dtype, shapes: list[tuple[int, ...]]) -> None: ...
+    def __init__(self, stack: RecurrentStack, dtype: torch.dtype, shapes: list[tuple[int, ...]]) -> None: ...
     def check(
         self, weights: list[Tensor], x: Tensor, h: Tensor | None, cell: Tensor | None, call: Call
     ) -> None: ...

@@ -13,7 +13,9 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy, memset
 from libc.time cimport time, time_t
-from mklpack._bindings.numpy.engine cimport Backend, Stack, activation_of, check_status, default_backend, own_threads
+from mklpack._bindings.numpy.engine cimport (
+    Backend, RecurrentStack, activation_of, check_status, default_backend, own_threads,
+)
 from mklpack._bindings.interface cimport Size
 
 import os

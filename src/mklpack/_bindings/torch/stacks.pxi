@@ -148,13 +148,13 @@ cdef class BoundStack:
 cdef class StackRunner:
     """A stack for tensors of one dtype. `shapes` are those of its weights, in order."""
 
-    cdef Stack stack
+    cdef RecurrentStack stack
     cdef c.Sizes sizes
     cdef object dtype
     cdef list shapes
     cdef bint widened
 
-    def __init__(self, Stack stack not None, dtype, list shapes not None):
+    def __init__(self, RecurrentStack stack not None, dtype, list shapes not None):
         self.stack, self.sizes, self.dtype, self.shapes = stack, stack.sizes, dtype, shapes
 
     def check(self, list weights, x, h, cell, call):

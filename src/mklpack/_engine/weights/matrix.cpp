@@ -80,7 +80,7 @@ bool pack_blocks(const Matrix& w, Range blocks) {
     return true;
 }
 
-Matrix mp_matrix(Backend backend, Rows b, int transposed, Size k, Size units, Size gates) {
+Matrix plain_matrix(Backend backend, Rows b, int transposed, Size k, Size units, Size gates) {
     Matrix w{backend, k, units, gates, 0, 0, 0, nullptr, b, transposed};
     cut_into_blocks(w);
     return w;
@@ -98,14 +98,14 @@ int pack_matrices(Matrix* const* matrices, Size count, Team& team) {
     return failed ? MP_NO_MEMORY : team.stopped ? MP_STOPPED : MP_OK;
 }
 
-int mp_matrix_pack(Matrix* matrix, const Threads* threads) {
+int pack_matrix(Matrix* matrix, const Threads* threads) {
     ScopedTeam team(threads, mp_threads_for(packing_work * values_in(*matrix)), false);
     const int status = pack_matrices(&matrix, 1, team);
-    if (status) mp_matrix_free(matrix);
+    if (status) free_pack(matrix);
     return status;
 }
 
-void mp_matrix_free(Matrix* matrix) {
+void free_pack(Matrix* matrix) {
     mp_block_free(matrix->packed);
     matrix->packed = nullptr;
 }

@@ -3,6 +3,12 @@
 
 #include "_engine/rows.h"
 
+// A live matrix, which multiplies straight from b in full precision: the quickest way for a few rows.
+Matrix plain_matrix(Backend backend, Rows b, int transposed, Size k, Size units, Size gates);
+// Packs it, in the backend's precision. b is not read after this.
+int pack_matrix(Matrix* matrix, const Threads* threads);
+void free_pack(Matrix* matrix);
+
 inline Size itemsize_of(const Matrix& w) { return w.backend.kernels->itemsize; }
 inline double values_in(const Matrix& w) { return double(w.k) * double(w.units) * double(w.gates); }
 

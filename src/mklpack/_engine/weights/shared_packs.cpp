@@ -110,7 +110,7 @@ bool leave(IsIt is_it) {
         if (!*link) return false;
         if (--(*link)->users == 0) unused.reset(std::exchange(*link, (*link)->next));
     }
-    if (unused) mp_matrix_free(&unused->matrix);
+    if (unused) free_pack(&unused->matrix);
     return true;
 }
 
@@ -170,5 +170,5 @@ void give_back_pack(Matrix& matrix) {
     using namespace shared_packs;
     const auto has_it = [&](const Entry& entry) { return entry.matrix.packed == matrix.packed; };
     if (matrix.packed && is_large(matrix) && leave(has_it)) matrix.packed = nullptr;
-    else mp_matrix_free(&matrix);
+    else free_pack(&matrix);
 }

@@ -4,11 +4,11 @@
 #include "_engine/weights/once.h"
 
 WeightMatrix mp_weight_matrix(Backend backend, Rows values, int transposed, Size inputs, Size outputs) {
-    return {mp_matrix(backend, values, transposed, inputs, outputs, 1), nullptr, 0, 0};
+    return {plain_matrix(backend, values, transposed, inputs, outputs, 1), nullptr, 0, 0};
 }
 
 int mp_weight_matrix_pack(WeightMatrix* weights, const Threads* threads) {
-    return mp_matrix_pack(&weights->matrix, threads);
+    return pack_matrix(&weights->matrix, threads);
 }
 
 size_t mp_weight_matrix_bytes(const WeightMatrix* weights) {
@@ -16,8 +16,8 @@ size_t mp_weight_matrix_bytes(const WeightMatrix* weights) {
 }
 
 void mp_weight_matrix_free(WeightMatrix* weights) {
-    mp_matrix_free(&weights->matrix);
-    if (weights->for_backward) mp_matrix_free(weights->for_backward);
+    free_pack(&weights->matrix);
+    if (weights->for_backward) free_pack(weights->for_backward);
     delete weights->for_backward;
     weights->for_backward = nullptr;
 }
@@ -36,14 +36,14 @@ bool matrix_for_backward(const WeightMatrix& weights, const Threads* threads, Ma
     const Matrix& w = weights.matrix;
     Backend backend = w.backend;
     backend.format = backend.full, backend.weight_bytes = itemsize_of(w);
-    found = mp_matrix(backend, w.plain, !w.transposed, w.units, w.k, 1);
+    found = plain_matrix(backend, w.plain, !w.transposed, w.units, w.k, 1);
     if (!w.packed) return true;
 
     WeightMatrix& shared = const_cast<WeightMatrix&>(weights);
     const Matrix* packed = made_once(shared.for_backward, shared.packing_process, [&]() -> Matrix* {
         const Threads to_the_end{threads->count, threads->lender, nullptr};
         std::unique_ptr<Matrix> made(new (std::nothrow) Matrix(found));
-        return made && mp_matrix_pack(made.get(), &to_the_end) == MP_OK ? made.release() : nullptr;
+        return made && pack_matrix(made.get(), &to_the_end) == MP_OK ? made.release() : nullptr;
     });
     if (packed) found = *packed;
     return packed;

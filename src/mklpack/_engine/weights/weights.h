@@ -29,9 +29,3 @@ int mp_weight_matrix_pack(WeightMatrix* weights, const Threads* threads);
 size_t mp_weight_matrix_bytes(const WeightMatrix* weights);
 /* Frees the packs. It takes live weights too, and a struct of zeros. */
 void mp_weight_matrix_free(WeightMatrix* weights);
-
-/* A matrix that multiplies straight from b, in full precision: the quickest way for a few rows. It needs no freeing. */
-Matrix mp_matrix(Backend backend, Rows b, int transposed, ptrdiff_t k, ptrdiff_t units, ptrdiff_t gates);
-/* Packs it, in the backend's precision. b is not read after this. */
-int mp_matrix_pack(Matrix* matrix, const Threads* threads);
-void mp_matrix_free(Matrix* matrix);

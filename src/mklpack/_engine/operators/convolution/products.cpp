@@ -22,8 +22,8 @@ Form::Form(const Geometry& geometry, const Backend& backend, const char* values)
 
 void Form::lay_out_chunks(Size matrices) {
     if (!packs_) return;
-    whole_chunk_ = mp_matrix(backend, {}, 0, k_, columns_for(units_in(0)), 1);
-    last_chunk_ = mp_matrix(backend, {}, 0, k_, columns_for(units_in(chunks_ - 1)), 1);
+    whole_chunk_ = plain_matrix(backend, {}, 0, k_, columns_for(units_in(0)), 1);
+    last_chunk_ = plain_matrix(backend, {}, 0, k_, columns_for(units_in(chunks_ - 1)), 1);
     matrix_bytes_ = std::max(lay_out(whole_chunk_), lay_out(last_chunk_));
     chunk_bytes_ = matrices * matrix_bytes_;
 }

@@ -39,7 +39,7 @@ Matrix Windows::live_matrix(Size group, Size chunk) const {
     const Size unit_bytes = (g_.transposed ? g_.taps : k_) * g_.item;
     char* data = const_cast<char*>(values_) + group * g_.group_weights() * g_.item + chunk * chunk_units_ * unit_bytes;
     const Rows weights{data, g_.transposed ? g_.group_units * unit_bytes : unit_bytes};
-    return mp_matrix(backend, weights, !g_.transposed, k_, columns_for(units_in(chunk)), 1);
+    return plain_matrix(backend, weights, !g_.transposed, k_, columns_for(units_in(chunk)), 1);
 }
 
 bool Windows::pack_chunk(Size group, Size chunk, char* packed) const {

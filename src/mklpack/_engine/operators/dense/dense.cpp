@@ -53,9 +53,3 @@ int mp_dense_backward(const WeightMatrix* weights, const DenseGradients* call, c
     if (!status && (call->dweight || call->dbias)) status = dense::parameter_gradients(w, *call, dz, threads);
     return status;
 }
-
-int mp_multiply(const Matrix* matrix, const Dense* d, const Threads* threads) {
-    const DenseCall call{d->rows, d->a, d->y.data ? d->y : d->c, d->c, d->bias,
-                         d->y.data ? d->activation : Activation{}, d->accumulate};
-    return multiply_rows(*matrix, call, d->descending, threads);
-}

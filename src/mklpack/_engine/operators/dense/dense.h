@@ -26,13 +26,3 @@ typedef struct {
 
 /* It computes in full precision, from the values that the weights were made of. */
 int mp_dense_backward(const WeightMatrix* weights, const DenseGradients* call, const Threads* threads);
-
-/* Replaced by mp_dense_forward. */
-typedef struct {
-    ptrdiff_t rows;
-    Rows a, c, y;
-    const void* bias;
-    Activation activation;
-    int accumulate, descending;
-} Dense;
-int mp_multiply(const Matrix* matrix, const Dense* dense, const Threads* threads);

@@ -16,8 +16,8 @@ bool is_matrix(int parameter) { return parameter == WEIGHT_IH || parameter == WE
 Matrix matrix_of(const RecurrentStack& stack, Backend backend, const void* array, Size columns, Slice slice,
                  Pass pass) {
     const Rows rows = submatrix({static_cast<char*>(const_cast<void*>(array)), columns * stack.itemsize}, slice.first);
-    return pass == FORWARD ? mp_matrix(backend, rows, true, columns, slice.units, slice.gates)
-                           : mp_matrix(backend, rows, false, slice.gates * slice.units, columns, 1);
+    return pass == FORWARD ? plain_matrix(backend, rows, true, columns, slice.units, slice.gates)
+                           : plain_matrix(backend, rows, false, slice.gates * slice.units, columns, 1);
 }
 
 Size gates_bytes(const RecurrentStack& stack, Size gates) {

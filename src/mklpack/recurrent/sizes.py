@@ -9,13 +9,15 @@ import numpy as np
 
 from .._base import backends
 from .._base.arrays import Array, as_real, check_shape, copy_of
-from .._bindings.numpy.engine import Backend, Stack
+from .._bindings.numpy.engine import Backend, RecurrentStack
 from .options import RecurrentOptions
 
 
-def new_stack(options: RecurrentOptions, backend: Backend, first_input: Backend | None = None) -> Stack:
+def new_stack(
+    options: RecurrentOptions, backend: Backend, first_input: Backend | None = None
+) -> RecurrentStack:
     """`first_input` is for the first layer's input product, if that has a precision of its own."""
-    return Stack(
+    return RecurrentStack(
         backend,
         first_input or backend,
         inputs=options.input_size or 0,
@@ -35,7 +37,7 @@ def norm_start(name: str) -> float | None:
     return 1.0 if name.startswith("gain_") else 0.0 if name.startswith("bias_cell") else None
 
 
-class Design:
+class StackSizes:
     """`inputs`, `outputs` and `cells` are the sizes of a row of x, h and c; without a c, 0."""
 
     def __init__(self, options: RecurrentOptions) -> None:
