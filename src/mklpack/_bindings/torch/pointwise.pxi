@@ -44,7 +44,7 @@ def activate(x, activation, bint in_place):
     if x.is_contiguous():
         y = x if in_place else new_output(x, shape)
     elif fills_its_memory(x):
-        y = x if in_place else with_huge_pages(x.new_empty_strided(shape, x.stride()))
+        y = x if in_place else with_few_faults(x.new_empty_strided(shape, x.stride()))
     else:
         stride = leading_stride(x, &length)
         if not stride or length < 64:  # shorter rows go mostly on their ends
