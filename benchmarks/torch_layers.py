@@ -59,6 +59,8 @@ def seconds_of(call: Callable[[], Any], count: int) -> float:
 def speed_up(plain: nn.Module, x: torch.Tensor, way: str) -> str:
     training = way == "training"
     ours = accelerate(copy.deepcopy(plain.train(training)), **WAYS[way])
+    if swap := installed_swap(ours):
+        swap.raw_input = False  # as in the middle of a model
     dy = torch.randn_like(plain(x))
     x = x.detach().requires_grad_(training)
 
@@ -72,7 +74,6 @@ def speed_up(plain: nn.Module, x: torch.Tensor, way: str) -> str:
         ratio = statistics.median(
             seconds_of(calls[0], count) / seconds_of(calls[1], count) for _ in range(ROUNDS)
         )
-    swap = installed_swap(ours)
     return f"{ratio:.2f}" if swap and swap.ran_in else f"({ratio:.2f})"
 
 

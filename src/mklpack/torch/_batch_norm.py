@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from .._bindings.torch.door import BatchNormCall, Unfit, is_smaller, need_gradient
@@ -14,7 +15,7 @@ from ._gradients import gradients_of
 from ._light import Activation, LightSwap, least_values, number
 from ._swap import AS_FAST, Swap
 
-_BUFFERS = "running_mean", "running_var", "num_batches_tracked"
+_MEAN, _VAR, _BATCHES = "running_mean", "running_var", "num_batches_tracked"
 
 
 class Statistics(NamedTuple):
@@ -56,6 +57,24 @@ class BatchNormSwap(LightSwap):
     weight_names = "weight", "bias"
     least, least_in_training = least_values("norm"), least_values("norm", training=True)
 
+    def forward(self, input: Any) -> Any:
+        module = self.module()
+        if is_dynamo_compiling() or module.training or not is_smaller(input, self.least):
+            return super().forward(input)
+        # A frame goes straight to PyTorch's function. That wins back the time of asking.
+        self.ran_in, self.reason = None, AS_FAST
+        try:
+            buffers, weights = module._buffers, module._parameters
+            mean, var, weight, bias = buffers[_MEAN], buffers[_VAR], weights["weight"], weights["bias"]
+        except KeyError:
+            mean = None
+        if mean is None or type(module).forward is not self._methods[0][1]:
+            return self.plain(input)
+        module._check_input_dim(input)
+        return functional.batch_norm(
+            input, mean, var, weight, bias, False, module.momentum or 0.0, module.eps
+        )
+
     def compute(self, module: Any, x: Any, after: Activation | None = None, in_place: bool = False) -> Any:
         weights = self.stored_weights(module)
         recording = need_gradient(list(weights.values()), x)
@@ -93,7 +112,7 @@ class BatchNormSwap(LightSwap):
 
 def _buffers(module: Any) -> list[Any]:
     try:
-        return [module._buffers[name] for name in _BUFFERS]
+        return [module._buffers[name] for name in (_MEAN, _VAR, _BATCHES)]
     except KeyError:
         raise Unfit from None
 

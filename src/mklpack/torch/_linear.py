@@ -15,6 +15,7 @@ from .._bindings.torch.door import (
     PackedLinear,
     Unfit,
     dtype_of,
+    is_usual_call,
     linear_backward,
     need_gradient,
     reason_to_leave_linear,
@@ -45,16 +46,23 @@ class LinearSwap(Swap):
     def forward(self, input: Any) -> Any:
         if is_dynamo_compiling():
             return self.traced(input)
-        # A call that is left goes straight to PyTorch's function. That wins back the time of asking.
+        # A frame-by-frame model feels every step, so the two commonest ways of a call are written out.
         module = self.module()
         weights = _private.stored_weights(module, _NAMES)
-        if weights and type(module).forward is self._methods[0][1]:
-            reason = reason_to_leave_linear(
-                input, weights[0], self.frozen, self.precision, self.raw_input, False
-            )
+        if weights and type(module).forward is self._methods[0][1] and not self.removed:
+            frozen = self.frozen
+            reason = reason_to_leave_linear(input, weights[0], frozen, self.precision, self.raw_input, False)
             if reason:
                 self.ran_in, self.reason = None, reason
                 return functional.linear(input, *weights)
+            if not torch.is_grad_enabled() and is_usual_call(module, self._methods, _private.PROBES):
+                try:
+                    if frozen:
+                        return self.packed(weights, rows_in(input)).forward(input)
+                    self.ran_in, self.reason = FULL, None
+                    return self.live.forward(input, weights)
+                except Unfit:  # it is raised again below, where it is dealt with
+                    pass
         return self.call(input, weights)
 
     def plain(self, *arguments: Any) -> Any:

@@ -23,7 +23,7 @@ from ._images import ImageConvolutions
 from ._light import NEEDS_GRADIENT, Activation, least_values
 from ._norm import InstanceNormSwap
 from ._pointwise import ACTIVATION_CLASSES, Described, activate, describe_activation, margins
-from ._swap import FULL, Swap, swap_of
+from ._swap import AS_FAST, FULL, Swap, swap_of
 
 
 class Role(Enum):
@@ -59,6 +59,7 @@ _CLASSES: dict[Role, tuple[type[nn.Module], ...]] = {
 _ROLES = {cls: role for role, classes in _CLASSES.items() for cls in classes}
 _FORWARDS = {cls: cls.forward for cls in _ROLES if Swap._is_original(cls.forward)}
 _LEAST_ACTIVATED = least_values("pointwise")
+_LEAST_JOINED = 1024  # values in an input. On fewer, looking at the layers costs more than joining saves.
 _ONLY_SWAPPED = Role.LINEAR, Role.CONVOLUTION, Role.BATCH_NORM, Role.NORM
 _KEEP_LAYOUT = Role.IMAGE_CONVOLUTION, Role.IMAGE_POOLING, Role.BATCH_NORM, Role.ACTIVATION
 _PADDING_MODES = {
@@ -110,6 +111,7 @@ class SequentialSwap(Swap):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.images = ImageConvolutions()
+        self.has_batch_norm = False  # folding one pays on any input
 
     @classmethod
     def recognises(cls, module: nn.Module) -> bool:
@@ -120,9 +122,12 @@ class SequentialSwap(Swap):
 
     def forward(self, input: Any) -> Any:
         if not is_dynamo_compiling():
-            if not torch.is_grad_enabled():
+            if torch.is_grad_enabled():
+                self.ran_in, self.reason = None, NEEDS_GRADIENT
+            elif is_smaller(input, _LEAST_JOINED) and not (self.frozen and self.has_batch_norm):
+                self.ran_in, self.reason = None, AS_FAST
+            else:
                 return self.call(input)
-            self.ran_in, self.reason = None, NEEDS_GRADIENT
         module = self.module()
         return type(module).forward(module, input)
 
@@ -133,6 +138,7 @@ class SequentialSwap(Swap):
 
     def install(self) -> None:
         super().install()
+        self.has_batch_norm = Role.BATCH_NORM in _roles_in(self.module())
         self.images.drop()
 
     def weights_were_set(self) -> None:

@@ -50,8 +50,9 @@ const char* dense_in_pytorch(const WorthQuestion& q) {
     if (q.precision != MP_FULL || q.rows == 0) return nullptr;
     // Fewer than four rows wait for the weights, and take about as long as four.
     const double work = weights_of(q) * double(std::max<ptrdiff_t>(q.rows, 4));
-    const bool is_brief = work < 1 << 18;  // the time of the call itself then tells
-    if (q.saves_more && is_brief && !q.training) return nullptr;
+    // Most of a frame's time goes on the call itself, and PyTorch's runs through far more code than ours.
+    const bool is_brief = work < 1 << 18;
+    if (is_brief && !q.training && (q.rows <= 8 || q.saves_more)) return nullptr;
     if (q.training && work < 1 << 20) return too_small;  // to pay for a node of the graph in Python
     if (mp_host_products_are_tuned()) return beats_tuned_product(q) ? nullptr : "MKL is as quick on this processor";
     if (will_train(q)) return q.rows < 4 || work < 1 << 22 ? too_small : nullptr;
