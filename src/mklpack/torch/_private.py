@@ -65,7 +65,7 @@ def _have_tangents(things: Any) -> bool:
     for each in tree_leaves(things):
         if isinstance(each, nn.Module) and _have_tangents(list(vars(each).values())):
             return True
-        if isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None:
+        if isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None:  # type: ignore[no-untyped-call]
             return True
     return False
 

@@ -179,9 +179,9 @@ def _mode_of(cell: Any) -> str:
 
 
 def _pytorchs_cell(mode: str, x: Tensor, h: Any, c: Any, *weights: Tensor) -> Any:
-    rows = torch.atleast_2d(x)
+    rows = x.reshape(-1, x.shape[-1])
     zeros = rows.new_zeros(len(rows), weights[1].shape[1])
-    h, c = (zeros if part is None else torch.atleast_2d(part) for part in (h, c))
+    h, c = (zeros if part is None else part.reshape(zeros.shape) for part in (h, c))
     shape = *x.shape[:-1], zeros.shape[1]
     if mode == "LSTM":
         return tuple(part.view(shape) for part in torch.lstm_cell(rows, (h, c), *weights))

@@ -222,7 +222,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
-def blank(cls: type[nn.Module]) -> nn.Module:
+def blank(cls: type[nn.Module]) -> Any:
     """An empty module, which becomes an accelerated one when it is given its state. Pickles name this."""
     module = object.__new__(cls)
     vars(module)["__setstate__"] = partial(fill, module)

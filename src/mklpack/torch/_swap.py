@@ -250,6 +250,7 @@ def swap_of(module: nn.Module) -> Swap | None:
     """The same, but only if the module's `forward` is that swap's, and nothing has wrapped or patched it."""
     attributes = module.__dict__
     swap: Swap | None = attributes.get(ATTRIBUTE)
-    if swap is None or getattr(attributes.get(swap.entry), "__self__", None) is not swap:
+    owner: object = swap and getattr(attributes.get(swap.entry), "__self__", None)
+    if swap is None or owner != swap:
         return None
     return swap if is_usual_call(module, swap._methods, ()) or not swap.changed_method() else None
