@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import pickle
 import warnings
 import weakref
@@ -18,7 +17,7 @@ from torch_twins import STRICT, agree, gradients, leaves, loss, twins
 from mklpack.torch import accelerate, restore
 from mklpack.torch._swap import installed_swap
 
-pytestmark = STRICT
+pytestmark = [STRICT, pytest.mark.usefixtures("untuned_host")]
 
 # Each has an input that is large enough for the engine to take.
 KINDS = {
@@ -93,14 +92,14 @@ def test_enable_grad_inside_inference_mode(case, frozen):
 
 
 @pytest.mark.parametrize("counted", ["forward", "backward"])
-@pytest.mark.filterwarnings("ignore:mklpack leaves")
 def test_a_checkpoint_with_a_flop_counter_on_one_pass(case, counted):
     def counter(name):
         return FlopCounterMode(display=False) if name == counted else contextlib.nullcontext()
 
     module, x = case
     ours, theirs = twins(module, frozen=True)
-    with counter("forward"):
+    with counter("forward"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "mklpack leaves .* dispatch mode")
         total = loss(checkpoint(ours, x, use_reentrant=False))
     with counter("backward"):
         total.backward()
@@ -175,10 +174,8 @@ def test_restore_gives_pytorchs_bits_and_frees_the_swaps(case):
     module, x = case
     ours, theirs = twins(module, precision="int8")
     ours(x)
-    swaps = [weakref.ref(swap) for part in ours.modules() if (swap := installed_swap(part))]
+    swaps = list(map(weakref.ref, filter(None, map(installed_swap, ours.modules()))))
     restore(ours)
     assert all(map(torch.equal, leaves(ours(x)), leaves(theirs(x))))
     assert [vars(part).keys() for part in ours.modules()] == [vars(part).keys() for part in theirs.modules()]
-    if any(swap() for swap in swaps):
-        gc.collect()
     assert not any(swap() for swap in swaps)

@@ -48,7 +48,6 @@ class Swap(Shadow):
     # Whether to warn when it is left to PyTorch. The loss of a precision is warned of in any kind.
     warns: ClassVar[bool] = False
     is_layer: ClassVar[bool] = True  # and not a container, which `print(model)` does not mark
-    least_size: ClassVar[int] = 0  # a first argument of fewer values goes straight to PyTorch
 
     settings = "frozen", "precision", "raw_input", "path", "removed"
 
@@ -103,8 +102,6 @@ class Swap(Shadow):
     # ---- The way of a call
 
     def call(self, *arguments: Any) -> Any:
-        if self.least_size and type(arguments[0]) is Tensor and arguments[0].numel() < self.least_size:
-            return self.decline(AS_FAST, *arguments)
         if self.removed:
             return self.plain(*arguments)
         module = self.module()

@@ -124,9 +124,9 @@ cdef class BoundStack:
         cdef Size row = width * runner.sizes.itemsize
         y = None
         if layout.step_axis == 1:  # PyTorch's is a transposed view, and programs count on its strides
-            y = x.new_empty_strided(layout.rows + (width,), (width, count * width, 1))
+            y = with_huge_pages(x.new_empty_strided(layout.rows + (width,), (width, count * width, 1)))
         elif not layout.cell:
-            y = new_like(x, layout.rows + (width,))
+            y = new_output(x, layout.rows + (width,))
         if y is not None:
             forward.y = c.Series(new_address(y), row if layout.batch.step_starts else count * row, row,
                                  runner.sizes.outputs * runner.sizes.itemsize)
@@ -189,7 +189,7 @@ cdef class StackRunner:
         self.read_states(dh, dcell, layout, backward.final, copies)
 
         like = weights[0]
-        dx = new_like(like, layout.rows + (self.sizes.inputs,)) if needed[0] else None
+        dx = new_output(like, layout.rows + (self.sizes.inputs,)) if needed[0] else None
         self.look(dx, None, &view, copies)
         backward.dx = layout.series(&view, 0)
         dh = self.new_state(like, layout, self.sizes.outputs if needed[1] else 0, &backward.initial[0])
