@@ -128,7 +128,7 @@ cdef class BoundStack:
         elif not layout.cell:
             y = new_output(x, layout.rows + (width,))
         if y is not None:
-            forward.y = c.Series(new_address(y), row if layout.batch.step_starts else count * row, row,
+            forward.y = c.Series(address(y), row if layout.batch.step_starts else count * row, row,
                                  runner.sizes.outputs * runner.sizes.itemsize)
         h = runner.new_state(x, layout, runner.sizes.outputs, &forward.final[0])
         cell = runner.new_state(x, layout, runner.sizes.cells, &forward.final[1])
@@ -272,7 +272,7 @@ cdef class StackRunner:
         if not size:
             return None
         tensor = new_like(like, layout.states + (size,))
-        state[0] = c.state_at(new_address(tensor), layout.batch.count, size * self.sizes.itemsize)
+        state[0] = c.state_at(address(tensor), layout.batch.count, size * self.sizes.itemsize)
         return tensor
 
     cdef inline look(self, tensor, tuple shape, View* view, list copies):

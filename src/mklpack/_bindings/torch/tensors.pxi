@@ -49,6 +49,11 @@ def need_gradient(list weights, *others):
     return needed and not is_inference_mode_enabled()
 
 
+cdef inline bint may_be_freed(tensor, const char* data) except -1:
+    """A view of a storage that was freed has its offset for an address. Most addresses are beyond any offset."""
+    return <size_t>data < (<size_t>1 << 40) and <size_t>data <= 16 * <size_t>tensor.storage_offset()
+
+
 cdef char* address(tensor) except NULL:
     """Of a plain tensor. An empty one has none, nor has one that only stands for values, or for a batch of them."""
     cdef size_t number = 0
@@ -60,8 +65,7 @@ cdef char* address(tensor) except NULL:
     if not number:
         raise unfit(tensor)
     cdef Placement placement
-    # A view of a storage that was freed has its offset for an address.
-    if number <= 16 * <size_t>tensor.storage_offset() and locate(tensor, &placement):
+    if may_be_freed(tensor, <char*>number) and locate(tensor, &placement):
         stored_bytes(tensor, &placement, tensor.element_size())
     return <char*>number
 
@@ -91,12 +95,6 @@ def rows_of(tensor):
     for axis in range(placement.axes - 1):
         rows *= placement.shape[axis]
     return rows
-
-
-cdef char* new_address(tensor) except NULL:
-    """`address`, for one that we have just made."""
-    cdef Placement placement
-    return placement.data if locate(tensor, &placement) and placement.data else address(tensor)
 
 
 cdef bint has_shape(tensor, tuple shape) except -1:
@@ -131,7 +129,7 @@ cdef look(tensor, dtype, Size itemsize, tuple shape, View* view, list copies):
     cdef Placement placement
     cdef Size axis
     place(tensor, dtype, shape, &placement)
-    if <size_t>placement.data <= 16 * <size_t>tensor.storage_offset():
+    if may_be_freed(tensor, placement.data):
         address(tensor)  # which says what is wrong, if it has no values
     if not 0 < placement.axes <= 4:
         raise Unfit
@@ -160,8 +158,10 @@ cdef char* dense_address(tensor, dtype, Size itemsize, tuple shape, list copies)
     """Of a tensor's values, or of a contiguous copy. `shape` may be None."""
     cdef Placement placement
     place(tensor, dtype, shape, &placement)
-    if not stored_bytes(tensor, &placement, itemsize):
-        raise Unfit
+    # To look at a passing tensor's storage would take as long as a small product.
+    if type(tensor) is Parameter or may_be_freed(tensor, placement.data):
+        if not stored_bytes(tensor, &placement, itemsize):
+            raise Unfit
     if is_dense(&placement) and not (<size_t>placement.data % itemsize or tensor.is_neg()):
         return placement.data
     copies.append(contiguous(tensor))
