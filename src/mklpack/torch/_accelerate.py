@@ -69,7 +69,7 @@ def accelerate(
                 swap = swap or kind(module)
                 swap.frozen, swap.precision, swap.path, swap.warned = frozen, narrow, names[0], warned
                 swap.raw_input = swap.ran_in = swap.reason = None
-                swap.packs.drop()
+                swap.weights_were_set()
                 swap.install()
                 served |= kind.is_layer or kind is FunctionalSwap
                 reason = swap.weights_obstacle()
@@ -125,8 +125,9 @@ def check_model(model: object) -> None:
 def _remove_swap(module: nn.Module) -> None:
     if swap := installed_swap(module):
         swap.removed = True
-        swap.packs.drop()
+        swap.weights_were_set()
         swap.remove()
+        swap.module = lambda: module  # as a bound method would hold it
         make_ordinary(module)
 
 
