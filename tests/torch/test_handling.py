@@ -207,8 +207,35 @@ def test_a_module_that_was_parametrized_first():
     agree(copy.deepcopy(ours)(X), theirs(X))
 
 
-def test_a_parametrized_module_is_copied_with_its_settings():
-    ours, theirs = twins(parametrizations.weight_norm(nn.LSTM(5, 5), "weight_hh_l0"), precision="int16")
+class Forwarding(nn.Module):
+    """As the wrappers of torch.compile and PEFT are."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(vars(self).get("_modules", {}).get("inner"), name)
+
+
+def test_a_wrapper_that_passes_attributes_on_is_copied_whole():
+    other = copy.deepcopy(Forwarding(accelerate(nn.GRU(5, 5))))
+    assert type(other) is Forwarding
+    assert installed_swap(other.inner).module() is other.inner
+
+
+@pytest.mark.parametrize("first", ["parametrize", "accelerate"])
+def test_a_parametrized_module_is_copied_with_its_settings(first):
+    norm = functools.partial(parametrizations.weight_norm, name="weight_hh_l0")
+    if first == "parametrize":
+        ours, theirs = twins(norm(nn.LSTM(5, 5)), precision="int16")
+    else:
+        ours, theirs = map(norm, twins(nn.LSTM(5, 5), precision="int16"))
+        with torch.no_grad():
+            ours(X)  # so that PyTorch keeps no weight that is part of a graph
     other = copy.deepcopy(ours)
     agree(other(X), theirs(X), 3e-4)
     assert (installed_swap(other).module(), installed_swap(other).ran_in) == (other, "int16")

@@ -48,6 +48,17 @@ class Attributes(dict[str, Any]):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        """A parametrized module copies itself by way of this, and its copy stays accelerated."""
+        shadow = self.get(ATTRIBUTE)
+        other = shadow and memo.get(id(shadow.module()))
+        if other is None or vars(other):
+            return copy.deepcopy(self.copy(), memo)
+        state = copy.deepcopy(self.copy(), memo)
+        vars(other).update(state)
+        copy.deepcopy(shadow, memo).install()
+        return vars(other)
+
 
 class HiddenCall:
     """What stands around a module's whole call for a time. It is hidden as a shadow is."""
@@ -121,6 +132,8 @@ class Shadow:
         # torch.compile takes like modules for one only if their `forward` is a method.
         shadows: dict[str, Any] = {self.entry: MethodType(_rebindable(type(self).forward), self)}
         shadows |= {name: partial(function, self) for name, function in _METHODS.items()}
+        if not hasattr(type(module), "__deepcopy__"):  # a wrapper that passes attributes on would offer it
+            del shadows["__deepcopy__"]
         for name, shadow in shadows.items():
             if not self.is_replaced(module, name):
                 self._attributes[name] = shadow
@@ -187,12 +200,8 @@ def _reduce(shadow: Shadow, protocol: int) -> tuple[Any, ...]:
 
 def _deepcopy(shadow: Shadow, memo: dict[int, Any]) -> Any:
     module = shadow.module()
-    if hasattr(type(module), "__deepcopy__"):  # as a parametrized module's has
-        other = type(module).__deepcopy__(module, memo)
-        copy.deepcopy(shadow, memo | {id(module): other}).install()
-    else:
-        other = memo[id(module)] = blank(type(module))
-        other.__setstate__(copy.deepcopy(_reduce(shadow, 0)[2], memo))
+    other = memo[id(module)] = type(module).__deepcopy__(module, memo)
+    copy.deepcopy(shadow, memo).install()
     return other
 
 

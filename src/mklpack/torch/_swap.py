@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._bindings.numpy import engine
-from .._bindings.torch.door import PackCache, Unfit, is_usual_call, obstacle
+from .._bindings.torch.door import PackCache, call_swap, compute_or_leave, is_usual_call, obstacle
 from . import _compiled, _private, _watch
 from ._shadows import ATTRIBUTE, Shadow
 
@@ -49,6 +49,7 @@ class Swap(Shadow):
     warns: ClassVar[bool] = False
     is_layer: ClassVar[bool] = True  # and not a container, which `print(model)` does not mark
 
+    probes = _private.PROBES
     settings = "frozen", "precision", "raw_input", "path", "removed"
 
     def __init__(self, module: nn.Module) -> None:
@@ -101,23 +102,25 @@ class Swap(Shadow):
 
     # ---- The way of a call
 
-    def call(self, *arguments: Any) -> Any:
+    call = (
+        call_swap  # (*arguments): `compute`, compiled for the usual case, and otherwise one of the next two
+    )
+
+    def call_with_care(self, *arguments: Any) -> Any:
         if self.removed:
             return self.plain(*arguments)
+        if self.is_layer and (watch := _watch.current()):
+            return watch.run_swap(self, arguments)
         module = self.module()
-        reason = None
-        if not is_usual_call(module, self._methods, _private.PROBES):
-            if self.is_layer and (watch := _watch.current()):
-                return watch.run_swap(self, arguments)
-            reason = self.obstacle(module, arguments)
+        reason = self.obstacle(module, arguments)
         if reason is None:
-            self.ran_in, self.reason = FULL, None
-            try:
-                return self.compute(module, *arguments)
-            except Unfit as unfit:
-                reason = str(unfit)
-        elif reason is _private.UNDER_OWN_MODE:
+            return compute_or_leave(self, module, arguments)
+        if reason is _private.UNDER_OWN_MODE:
             return _private.outside_own_mode(self.call, *arguments)
+        return self.leave(reason, *arguments)
+
+    def leave(self, reason: str, *arguments: Any) -> Any:
+        """As `decline`, with a warning if there is a reason and the call turns out to be right."""
         result = self.decline(reason or _UNUSUAL, *arguments)
         if reason:
             self.warn_left(reason)

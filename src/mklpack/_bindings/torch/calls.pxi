@@ -65,7 +65,7 @@ def are_parameters(list tensors not None):
     return True
 
 
-def is_usual_call(module, list methods not None, tuple probes not None):
+cpdef bint is_usual_call(module, list methods, tuple probes) except -1:
     """Whether no probe answers true, and the module has these methods by these names. The first may be shadowed."""
     cdef Size i
     for i in range(len(methods)):
@@ -76,3 +76,24 @@ def is_usual_call(module, list methods not None, tuple probes not None):
         if probe():
             return False
     return True
+
+
+def call_swap(swap, *arguments):
+    """`Swap.call`, of torch/_swap.py. Between two frames of a model all this code is cold, so there is little of it."""
+    module = swap.module()
+    if swap.removed or not is_usual_call(module, swap._methods, swap.probes):
+        return swap.call_with_care(*arguments)
+    return compute_or_leave(swap, module, arguments)
+
+
+cpdef compute_or_leave(swap, module, tuple arguments):
+    swap.ran_in, swap.reason = "float32", None
+    try:
+        if len(arguments) == 1:
+            return swap.compute(module, arguments[0])
+        if len(arguments) == 2:
+            return swap.compute(module, arguments[0], arguments[1])
+        return swap.compute(module, *arguments)
+    except Unfit as unfit:
+        reason = str(unfit)
+    return swap.leave(reason, *arguments)
