@@ -102,15 +102,20 @@ def _interceptor() -> str | None:
     return "it runs under autocast" + _OUTSIDE if torch.is_autocast_enabled("cpu") else None
 
 
+def in_checkpoint() -> bool:
+    """Whether `torch.utils.checkpoint` is making a call, or repeating one."""
+    hooks = _saved_tensor_hooks(False)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
 def as_at_first(module: nn.Module, reason: str | None) -> str | None:
     """`reason` for leaving a call; or if `torch.utils.checkpoint` is repeating it, the first one's.
 
     Both must save the same tensors, though a mode may have been in force for only one.
     """
-    hooks = (reason or _left_in_checkpoints) and _saved_tensor_hooks(False)
-    if not hooks or getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint":
+    if not ((reason or _left_in_checkpoints) and in_checkpoint()):
         return reason
-    known = inspect.getclosurevars(inspect.unwrap(hooks[0])).nonlocals
+    known = inspect.getclosurevars(inspect.unwrap(_saved_tensor_hooks(False)[0])).nonlocals
     if "target_frame_ref" in known:
         return _left_in_checkpoints.get(id(known["target_frame_ref"]()), {}).get(id(module))
     if reason and "frame" in known:

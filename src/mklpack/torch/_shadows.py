@@ -200,6 +200,9 @@ def _reduce(shadow: Shadow, protocol: int) -> tuple[Any, ...]:
 
 def _deepcopy(shadow: Shadow, memo: dict[int, Any]) -> Any:
     module = shadow.module()
+    if not hasattr(type(module), "__deepcopy__"):  # it has lost its last parametrization
+        del vars(module)["__deepcopy__"]
+        return copy.deepcopy(module, memo)
     other = memo[id(module)] = type(module).__deepcopy__(module, memo)
     copy.deepcopy(shadow, memo).install()
     return other

@@ -39,6 +39,9 @@ def parametrized_weight(module: nn.Module) -> Weight | None:
     norm = chain._modules.get("0")
     if type(norm) is not _WeightNorm or _has_hooks(chain) or _has_hooks(norm) or _calling.has_global_hooks():
         return None
+    # A checkpoint must save the same tensors twice, though a FLOP counter's hooks may be there only once.
+    if torch.is_grad_enabled() and not is_dynamo_compiling() and _private.in_checkpoint():
+        return None
     values, gains = chain._parameters.get("original1"), chain._parameters.get("original0")
     return None if values is None or gains is None else Weight(values, gains, norm.dim)  # type: ignore[arg-type]
 
