@@ -178,9 +178,11 @@ def print_peaks(title: str, path: Path, feed: Feed, precisions: list[str], folde
     """Each session runs in a process of its own."""
     np.savez(folder / "feed.npz", **feed)
     command = [sys.executable, Path(__file__).with_name("onnx_peak.py"), path, folder / "feed.npz"]
-    plain, *ours = (int(subprocess.check_output([*command, name])) for name in (PLAIN, *precisions))
-    figures = (f"{name} {peak / plain:4.2f}x" for name, peak in zip(precisions, ours, strict=True))
-    print(f"{title:17} {PLAIN} {plain / 1e6:6.0f} MB", *figures, sep="  ", flush=True)
+    figures = []
+    for name in PLAIN, *precisions:
+        peak, added = map(int, subprocess.check_output([*command, name]).split())
+        figures.append(f"{name} {peak / 1e6:5.0f} MB, of which the runs add {added / 1e6:4.0f}")
+    print(f"{title:17}", *figures, sep="  ", flush=True)
 
 
 def main() -> None:

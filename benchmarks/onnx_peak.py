@@ -1,6 +1,7 @@
-"""Prints the bytes that runs of an ONNX file add to a process at their peak. onnx_files.py starts it.
+"""Prints a process's peak bytes while it runs an ONNX file, and how many of them the runs add.
 
-Its arguments are the file, its inputs as an .npz file, and a precision, or "onnxruntime" for a plain session.
+onnx_files.py starts it with the file, its inputs as an .npz file, and a precision, or "onnxruntime" for a
+plain session.
 """
 
 import re
@@ -28,7 +29,7 @@ def main(path: str, inputs: str, precision: str) -> None:
     before = memory("VmRSS")
     for _ in range(2):  # the second allocates by what the first needed
         session.run(None, feed)
-    print(memory("VmHWM") - before)
+    print(memory("VmHWM"), memory("VmHWM") - before)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from onnx_sessions import (
     options_with,
     plain,
 )
+from onnx_texts import agreeing, parsed
 
 from mklpack.onnx import accelerate
 
@@ -77,6 +78,14 @@ def test_a_bias_and_an_activation_go_into_the_product(best_engine, name, paramet
     assert operators(check(convolution(after=[activate]), {"X": floats(2, 67, 5)}, "Convolution")) == [
         "Convolution"
     ]
+
+
+def test_a_transposed_operand_is_turned_first():
+    stored = {"B": floats(K, M, scale=0.1)}
+    gemm = parsed("(float[] x) => (float[] y) { y = Gemm<transA = 1>(x, B) }", **stored)
+    assert agreeing(gemm, {"x": floats(K, 3)}) == ["Transpose", "Dense"]
+    text = "(float[?, ?, ?] x) => (float[] y) { t = Transpose<perm = [0, 2, 1]>(x)  y = MatMul(t, B) }"
+    assert agreeing(parsed(text, **stored), {"x": floats(2, K, 3)}) == ["Transpose", "Dense"]
 
 
 def test_their_fusions_are_kept():
@@ -192,7 +201,6 @@ def test_a_wrong_input_raises_their_kind_of_error():
         (make_node("MatMul", ["X", "W"], ["Y"]), floats(3, 4), floats(2, 3), "too small"),
         (make_node("MatMul", ["X", "W"], ["Y"]), floats(2, K, M), floats(2, 3, K), "not a matrix"),
         (make_node("MatMul", ["W", "X"], ["Y"]), floats(M, K), floats(K, 2), "not constant"),
-        (make_node("Gemm", ["X", "W"], ["Y"], transA=1), floats(K, M), floats(K, 2), "transposed"),
         (make_node("Conv", ["X", "W"], ["Y"]), floats(64, 64, 3, 3), floats(1, 64, 4, 4), "one axis"),
     ],
 )

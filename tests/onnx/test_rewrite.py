@@ -8,6 +8,7 @@ import pytest
 from onnx_sessions import assert_same_outputs, floats, operators, options_with, plain
 from onnx_texts import agreeing, parsed
 
+from mklpack._bindings.numpy.engine import PRECISIONS
 from mklpack.onnx import _rewrite, accelerate
 from mklpack.onnx._rewrite import rewrite
 
@@ -140,6 +141,18 @@ def test_operands_with_one_axis(one_axis, small_products_are_taken):
     )
     feed = {name: row[0] if name in one_axis else row for name, row in (STATES | {"x": floats(1, K)}).items()}
     assert sorted(agreeing(model, feed)) == ["Cell", "Dense"]
+
+
+@pytest.mark.parametrize(("x", "precision"), [("Tanh(raw)", "int8"), ("Neg(raw)", "int16")])
+def test_the_h_that_a_caller_feeds_with_c_is_not_taken_for_raw_features(x, precision):
+    cell = CELL.format(x="x", sizes="", between="")
+    states = "h = Gather(state, zero)  c = Gather(state, one)"
+    text = f"(float[1, {H}] raw, float[2, 1, {H}] state) => (float[] h2) {{ x = {x}  {states} {cell} }}"
+    stored = WEIGHTS | {"W": WEIGHTS["W"][:H], "zero": np.int64(0), "one": np.int64(1)}
+    (node,) = rewrite(ir.from_proto(parsed(text, **stored)), "int8").nodes
+    assert [value.name for value in node.inputs[:5]] == ["x", "h", "c", "W", "R"]
+    codes = [node.attributes[name].value for name in ("input_precision", "precision")]
+    assert codes == [PRECISIONS[precision], PRECISIONS["int8"]]
 
 
 def test_a_cell_in_a_loop_whose_c_is_read_before_its_h_is_made():

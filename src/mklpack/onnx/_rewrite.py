@@ -129,7 +129,9 @@ def _apply(model: ir.Model, swaps: dict[ir.Node, Swap]) -> list[ir.Node]:
         assert anchor.graph is not None
         anchor.graph.insert_after(anchor, node)
         for value in inputs_of(node):
-            if value.graph is None:  # weights that a rule has derived
+            if value.graph is None and (helper := value.producer()):  # a node that a rule has added
+                anchor.graph.insert_before(node, helper)
+            elif value.graph is None:  # weights that it has derived
                 model.graph.register_initializer(value)
         nodes.append(node)
         replacements.update({old: new for old, new in zip(swap.outputs, outputs, strict=True) if old})

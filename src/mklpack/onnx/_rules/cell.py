@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 
+from .._values import source_of
 from .activations import cell_activation_attributes
 from .cell_equations import Cell, find_cell
 from .cell_weights import joined
 from .context import Context
 from .swap import Precision, Swap, numbered
+
+_CUTS = ("Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze")
 
 
 def swap_cell(node: ir.Node, context: Context) -> Swap | None:
@@ -19,6 +23,8 @@ def swap_cell(node: ir.Node, context: Context) -> Swap | None:
     cell = find_cell(new_h, ["lstm", "gru"], lambda value: not context.is_raw(value), context)
     if cell is None:
         return None
+    if _is_kept_with_c(cell.x, cell) and not _is_kept_with_c(cell.h, cell):
+        cell = find_cell(new_h, ["lstm"], partial(_is_kept_with_c, cell=cell), context) or cell
     outputs = [new_h, cell.new_c] if cell.new_c else [new_h]
     made, own = {value for each in cell.nodes for value in each.outputs}, set(cell.nodes)
     if not made.isdisjoint([cell.x, cell.h, cell.c]) or any(
@@ -55,6 +61,15 @@ def describe(cell: Cell, context: Context) -> tuple[list[ir.Value | None], dict[
     inputs, hidden = (len(product.weights.inputs) for product in products[:2])
     wanted = context.wanted(*(product.node for product in products))
     precision = Precision.of_cell(wanted, inputs, hidden, raw=context.is_raw(cell.x))
-    if cell.kind == "lstm" and inputs == hidden and context.is_raw(cell.h):  # either may be the input
+    either_is_input = cell.kind == "lstm" and inputs == hidden and not _is_kept_with_c(cell.h, cell)
+    if either_is_input and context.is_raw(cell.h):
         precision = precision._replace(name=precision.of_input or precision.name)
     return [tensor for tensor, _ in matrices + biases], attributes, precision
+
+
+def _is_kept_with_c(operand: ir.Value, cell: Cell) -> bool:
+    """Tell whether this operand of an LSTM alone is cut from the same tensor as c. Then it is h."""
+    if cell.c is None:
+        return False
+    own, x, h, c = (source_of(value, *_CUTS) for value in (operand, cell.x, cell.h, cell.c))
+    return own is c and x is not h

@@ -18,7 +18,8 @@ def swap_dense(node: ir.Node, context: Context) -> Swap:
     matrix, dims = context.weight(stored), context.dims(stored)
     if len(dims) != 2:
         raise Left("the weights are not a matrix")
-    if any(given.get(name) for name in ("transA", "transBatchA", "transBatchB")):
+    rank = (2 if node.op_type.endswith("Gemm") else context.rank(operand)) if given.get("transA") else None
+    if given.get("transBatchA") or given.get("transBatchB") or (given.get("transA") and (rank or 0) < 2):
         raise Left("its first operand is transposed")
     transposed = bool(given.get("transB"))
     k, units = reversed(dims) if transposed else dims
@@ -37,7 +38,7 @@ def swap_dense(node: ir.Node, context: Context) -> Swap:
 
     raw = context.is_raw(operand)
     precision = Precision(*engine.choose_precision("dense", context.wanted(node), k, units, raw=raw))
-    saves_more = bool(absorbed) or len(stored.uses()) > 1
+    saves_more = (bool(absorbed) and not rank) or len(stored.uses()) > 1
     if reason := engine.reason_to_leave(
         "onnxruntime", "dense", precision=precision.name, saves_more=saves_more, inputs=k, outputs=units
     ):
@@ -49,4 +50,8 @@ def swap_dense(node: ir.Node, context: Context) -> Swap:
         "beta": beta,
         **activation_attributes("activation", activation),
     }
+    if rank:  # ONNX Runtime's product reads its operand transposed. Ours needs that done first.
+        turned = ir.Value(name=f"mklpack/operand_of/{result.name}")
+        order = {"perm": [*range(rank - 2), rank - 1, rank - 2]}
+        operand = ir.node("Transpose", [operand], order, outputs=[turned], name=turned.name).outputs[0]
     return Swap("Dense", [operand, matrix, addend], [result], attributes, precision, absorbed)
