@@ -124,7 +124,7 @@ cdef class BoundStack:
         cdef Size row = width * runner.sizes.itemsize
         y = None
         if layout.step_axis == 1:  # PyTorch's is a transposed view, and programs count on its strides
-            y = with_huge_pages(x.new_empty_strided(layout.rows + (width,), (width, count * width, 1)))
+            y = with_few_faults(x.new_empty_strided(layout.rows + (width,), (width, count * width, 1)))
         elif not layout.cell:
             y = new_output(x, layout.rows + (width,))
         if y is not None:
