@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx_sessions import RECENT, assert_same_error, floats, options_with, plain
-from onnx_texts import agreeing, parsed
+from onnx_texts import agreeing, outcomes_of_changed_nodes, parsed
 
 from mklpack.onnx import accelerate
 
@@ -100,3 +100,11 @@ def test_shapes_that_do_not_broadcast_raise_their_kind_of_error():
     model = after_convolution(FORMULAS["a mask"])
     for mask in floats(2, 1, 8), floats(3, 1, 9):
         assert_same_error(accelerate(model, options_with()), plain(model), feed(2, 9, mask=mask), "broadcast")
+
+
+def test_a_changed_node_never_crashes(tmp_path):
+    formula = "a, b = Split<axis = 1>(c)  m = ReduceMean<axes = [2]>(a)  d = Sub(b, m)  y = Mul(d, mask)"
+    outcomes = outcomes_of_changed_nodes(
+        after_convolution(formula), feed(2, 9), "Formula", tmp_path / "a.onnx"
+    )
+    assert outcomes == {"ran", "refused"}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx_sessions import RECENT, assert_same_error, floats, options_with, plain
-from onnx_texts import agreeing, parsed
+from onnx_texts import agreeing, outcomes_of_changed_nodes, parsed
 
 from mklpack.onnx import accelerate
 
@@ -212,3 +212,14 @@ def test_weights_handed_through_two_loops_and_out_again():
         }"""
     model = parsed(text.replace("n, ,", 'n, "",'), n=np.int64(2), M=floats(130, 130, scale=0.1))
     assert "Dense" in agreeing(model, {"x": floats(3, 130)})
+
+
+def test_no_sequences():
+    empty = {name: each[:, :0] if each.ndim == 3 else each[:0] for name, each in feed().items() if each.ndim}
+    outputs = accelerate(loop("LSTM", "before")).run(None, feed(**empty))
+    assert [each.shape for each in outputs] == [(T, 0, H), (0, H), (0, H)]
+
+
+def test_a_changed_node_never_crashes(tmp_path):
+    outcomes = outcomes_of_changed_nodes(loop("LSTM", "before"), feed(), "CellLoop", tmp_path / "a.onnx")
+    assert outcomes == {"ran", "refused"}

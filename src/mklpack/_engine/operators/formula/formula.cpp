@@ -82,7 +82,7 @@ public:
         }
         for (int i = 0; i < count; ++i) {
             if (is_number(i) || !operands_of(steps[i])) continue;
-            blocks[i] = int(std::find_if(busy_until, busy_until + count, [&](int end) { return end < i; }) - busy_until);
+            for (blocks[i] = 0; busy_until[blocks[i]] >= i;) ++blocks[i];
             busy_until[blocks[i]] = last_reader[i];
             block_count = std::max(block_count, blocks[i] + 1);
             const bool transcendental = steps[i].kind == FORMULA_ACTIVATE || steps[i].kind == FORMULA_SINE;
