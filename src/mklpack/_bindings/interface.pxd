@@ -165,10 +165,15 @@ cdef extern from "_engine/engine.h" nogil:
         MP_RECURRENT, MP_DENSE, MP_CONVOLUTION, MP_NORM, MP_POINTWISE, MP_POOLING
         MP_PYTORCH, MP_ONNX_RUNTIME
 
+    ctypedef struct ConvolutionDescription:
+        Size channels, units, taps, stride, dilation, groups
+        bint transposed
+
     ctypedef struct PrecisionQuestion:
         int kind, asked
         Size inputs, outputs
         bint raw, even_if_slower
+        const ConvolutionDescription* convolution
 
     ctypedef struct PrecisionAnswer:
         int precision

@@ -88,7 +88,8 @@ class _Convolving(Swap):
         channels, units, taps = weight.shape[1], weight.shape[0] // groups, weight.shape[2]
         if transposed:
             channels, units = units, channels
-        precision, reason = self.choose_precision("convolution", dtype, channels * taps, units)
+        window = taps, stride, dilation, transposed
+        precision, reason = self.choose_precision("convolution", dtype, channels * taps, units, window=window)
         options = ConvolutionOptions(stride, 0, dilation, groups, 0 if transposed else None)
         return Pack(PackedConvolution(weight, options, precision), precision, reason)
 

@@ -168,7 +168,7 @@ class Swap(Shadow):
         return weights
 
     def choose_precision(
-        self, kind: str, dtype: torch.dtype, inputs: int, outputs: int, raw: bool | None = None
+        self, kind: str, dtype: torch.dtype, inputs: int, outputs: int, raw: bool | None = None, **more: Any
     ) -> tuple[str, str | None]:
         """For `pack`: what the engine's rule gives a product, and the reason if that is wider than asked."""
         if self.precision is None:
@@ -180,7 +180,7 @@ class Swap(Shadow):
             )
             return FULL, reason
         raw = self.raw_input is not False if raw is None else raw
-        return engine.choose_precision(kind, self.precision, inputs, outputs, raw=raw)
+        return engine.choose_precision(kind, self.precision, inputs, outputs, raw=raw, **more)
 
     def _make_pack(self, sources: list[Tensor], key: tuple[Any, ...]) -> Pack:
         with torch.no_grad():

@@ -13,10 +13,20 @@ cdef text_or_none(const char* text):
     return text.decode() if text else None
 
 
-def choose_precision(kind, asked, Size inputs, Size outputs, *, bint raw=False, bint even_if_slower=False):
-    """A product's precision, and the reason if that is wider than the one asked for."""
+def choose_precision(kind, asked, Size inputs, Size outputs, *, bint raw=False, bint even_if_slower=False,
+                     window=None):
+    """A product's precision, and the reason if that is wider than the one asked for.
+
+    A convolution also gives its `window`: (taps, stride, dilation, transposed).
+    """
+    cdef c.ConvolutionDescription group
     cdef c.PrecisionQuestion question = c.PrecisionQuestion(
-        KINDS[kind], PRECISIONS[asked], inputs, outputs, raw, even_if_slower)
+        KINDS[kind], PRECISIONS[asked], inputs, outputs, raw, even_if_slower, NULL)
+    if window is not None:
+        group.taps, group.stride, group.dilation, group.transposed = window
+        if min(group.taps, group.stride, group.dilation, inputs, outputs) > 0:
+            group.channels, group.units, group.groups = inputs // group.taps, outputs, 1
+            question.convolution = &group
     cdef c.PrecisionAnswer answer = c.mp_choose_precision(&question)
     return text_or_none(c.mp_precision_name(answer.precision)), text_or_none(answer.reason)
 

@@ -1,12 +1,8 @@
 # Convolution along one axis, from live weights or packed ones.
 
 cdef extern from "_engine/engine.h" nogil:
-    ctypedef struct ConvolutionDescription:
-        Size channels, units, taps, stride, dilation, groups
-        bint transposed
-
     ctypedef struct ConvolutionWeights:
-        ConvolutionDescription description
+        c.ConvolutionDescription description
         int backend
         Size itemsize
         const void* values
@@ -28,7 +24,7 @@ cdef extern from "_engine/engine.h" nogil:
 
     int mp_convolution_pack(ConvolutionWeights*, int precision, const c.Threads*)
     void mp_convolution_free(ConvolutionWeights*)
-    Size mp_convolution_outputs(const ConvolutionDescription*, Size length, Size before, Size after)
+    Size mp_convolution_outputs(const c.ConvolutionDescription*, Size length, Size before, Size after)
     int mp_convolution_forward(const ConvolutionWeights*, const ConvolutionCall*, const c.Threads*)
 
 cdef enum:
@@ -105,7 +101,7 @@ cdef class ConvolutionOptions:
             raise Unfit
         cdef Size first = shape[0], second = <Size>shape[1] * self.groups
         memset(weights, 0, sizeof(ConvolutionWeights))
-        weights.description = ConvolutionDescription(
+        weights.description = c.ConvolutionDescription(
             first if self.transposed else second, second if self.transposed else first, shape[2], self.stride,
             self.dilation, self.groups, self.transposed)
         weights.backend, weights.itemsize = default_backend(), 4 if dtype is float32 else 8
@@ -114,7 +110,7 @@ cdef class ConvolutionOptions:
             raise Unfit("its weights are not contiguous, and PyTorch lays its result out to match")
         return dtype
 
-    cdef size_call(self, const ConvolutionDescription* layer, ConvolutionCall* call):
+    cdef size_call(self, const c.ConvolutionDescription* layer, ConvolutionCall* call):
         """From the call's length, its padding and its outputs."""
         cdef Size before = self.before, after = self.after, more = (layer.taps - 1) * layer.dilation
         if self.same:
@@ -164,7 +160,7 @@ cdef Signal signal_of(tensor, dtype, Size itemsize, list copies) except *:
                   placement.strides[last] * itemsize)
 
 
-cdef need_gain(const ConvolutionDescription* layer, const ConvolutionCall* call, int precision, bint saves_more):
+cdef need_gain(const c.ConvolutionDescription* layer, const ConvolutionCall* call, int precision, bint saves_more):
     cdef c.WorthQuestion question
     memset(&question, 0, sizeof(question))
     question.host, question.kind, question.precision = c.MP_PYTORCH, c.MP_CONVOLUTION, precision
@@ -195,7 +191,7 @@ def convolve(x, weight, gains, bias, ConvolutionOptions options not None, before
         dtype = options.describe(weight, &live, copies)
         if gains is not None:
             live.gains = dense_address(gains, dtype, live.itemsize, (weight.shape[0], 1, 1), copies)
-    cdef ConvolutionDescription* layer = &weights.description
+    cdef c.ConvolutionDescription* layer = &weights.description
     cdef Size itemsize = weights.itemsize
     cdef tuple shape = shape_of(x)
     if len(shape) not in (2, 3) or shape[-2] != layer.channels or layer.transposed != options.transposed:

@@ -34,7 +34,7 @@ def reason_to_leave_linear(x, weight, bint frozen, precision, raw, bint saves_mo
     cdef c.PrecisionQuestion asked
     if precision is not None:
         asked = c.PrecisionQuestion(c.MP_DENSE, PRECISIONS[precision], question.inputs, question.outputs,
-                                    raw is not False, False)
+                                    raw is not False, False, NULL)
         question.precision = c.mp_choose_precision(&asked).precision
     cdef const char* reason = c.mp_reason_to_leave(&question)
     return reason.decode("ascii") if reason else None

@@ -14,6 +14,16 @@ bool can_gain(const PrecisionQuestion& q) {
     return q.outputs >= least_outputs && double(q.inputs) * double(q.outputs) >= least_weights;
 }
 
+PrecisionAnswer for_a_product(const PrecisionQuestion& q) {
+    if (q.asked == MP_FULL) return {MP_FULL, nullptr};
+    if (!q.even_if_slower && !can_gain(q)) return {MP_FULL, "it is too small to gain from narrowing"};
+    // A row of whole numbers has one scale, and among raw features the large leave no levels for the small.
+    if (q.raw && q.asked != MP_BFLOAT16) return {q.asked == MP_INT8 ? MP_INT16 : MP_FULL, "its input is raw features"};
+    if (q.asked == MP_INT8 && q.inputs > most_int8_inputs)
+        return {MP_INT16, "a sum of over 131,072 inputs could overflow in int8"};
+    return {q.asked, nullptr};
+}
+
 }  // namespace
 }  // namespace precision_rule
 
@@ -23,12 +33,8 @@ const char* mp_precision_name(int precision) {
 }
 
 PrecisionAnswer mp_choose_precision(const PrecisionQuestion* question) {
-    const PrecisionQuestion& q = *question;
-    if (q.asked == MP_FULL) return {MP_FULL, nullptr};
-    if (!q.even_if_slower && !precision_rule::can_gain(q)) return {MP_FULL, "it is too small to gain from narrowing"};
-    // A row of whole numbers has one scale, and among raw features the large leave no levels for the small.
-    if (q.raw && q.asked != MP_BFLOAT16) return {q.asked == MP_INT8 ? MP_INT16 : MP_FULL, "its input is raw features"};
-    if (q.asked == MP_INT8 && q.inputs > precision_rule::most_int8_inputs)
-        return {MP_INT16, "a sum of over 131,072 inputs could overflow in int8"};
-    return {q.asked, nullptr};
+    const PrecisionAnswer answer = precision_rule::for_a_product(*question);
+    if (!question->convolution) return answer;
+    const int quickest = mp_convolution_precision(question->convolution, answer.precision);
+    return quickest == answer.precision ? answer : PrecisionAnswer{quickest, "it is as quick in this precision"};
 }

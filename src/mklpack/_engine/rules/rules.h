@@ -16,6 +16,7 @@ typedef struct {
     ptrdiff_t inputs, outputs; /* the terms of one sum, and the sums that share them: of one group, and all its taps */
     int raw;                   /* its inputs are features of any size, not a layer's outputs */
     int even_if_slower;        /* the user asked for this very product, not for a model that has it */
+    const ConvolutionDescription* convolution; /* or NULL */
 } PrecisionQuestion;
 
 typedef struct {

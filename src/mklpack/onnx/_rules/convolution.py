@@ -105,9 +105,9 @@ def _precision(
     operand, groups, (first, second, taps) = inputs_of(node)[0], geometry["groups"], dims
     inputs, outputs = (first, second * groups) if geometry["transposed"] else (second * groups, first)
     of_group = inputs // groups * taps, outputs // groups
-    precision = Precision(
-        *engine.choose_precision("convolution", context.wanted(node), *of_group, raw=context.is_raw(operand))
-    )
+    window = taps, geometry["stride"], geometry["dilation"], bool(geometry["transposed"])
+    wanted, raw = context.wanted(node), context.is_raw(operand)
+    precision = Precision(*engine.choose_precision("convolution", wanted, *of_group, raw=raw, window=window))
     sizes = {name: geometry[name] for name in ("stride", "dilation", "groups", "transposed")}
     sizes.update(inputs=inputs, outputs=outputs, taps=taps, rows=(context.shape(operand) or [0])[-1] or 0)
     if reason := engine.reason_to_leave(

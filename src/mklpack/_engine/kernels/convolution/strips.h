@@ -25,15 +25,30 @@ MKLPACK_INLINE Vec<T> even_lanes(Vec<T> low, Vec<T> high, std::index_sequence<i.
 #endif
 }
 
+// With a few frames, the long loop is the one over the channels.
+template <class T>
+MKLPACK_INLINE void copy_column(Rows from, Size count, Rows to) {
+    if (from.stride == sizeof(T) && to.stride == sizeof(T)) return void(memcpy(to.data, from.data, count * sizeof(T)));
+    _Pragma("GCC unroll 4")
+    for (Size i = 0; i < count; ++i) *row_of<T>(to, i) = *row_of<const T>(from, i);
+}
+
 template <class T>
 void read_strip(Strided x, Size channels, Size frames, Rows strip) {
     constexpr Size item = sizeof(T);
     if (x.channel == item && x.frame != item && lesser(channels, frames) >= lanes<T>)
         return transpose_matrix<T>(Rows{const_cast<char*>(x.data), x.frame}, frames, channels, strip);
+    if (frames < lanes<T>) {
+        for (Size i = 0; i < frames; ++i) {
+            const Rows column{const_cast<char*>(x.data) + i * x.frame, x.channel};
+            copy_column<T>(column, channels, {strip.data + i * item, strip.stride});
+        }
+        return;
+    }
     for (Size c = 0; c < channels; ++c) {
         const char* from = x.data + c * x.channel;
         T* to = row_of<T>(strip, c);
-        if (x.frame != item || frames < lanes<T>) {
+        if (x.frame != item) {
             Size i = 0;
             for (; x.frame == 2 * item && i + lanes<T> < frames; i += lanes<T>) {
                 const T* pairs = values_at<T>(from) + 2 * i;
@@ -97,6 +112,21 @@ void finish_strip(Rows sums, Size units, Size frames, const Finish& finish, Rows
     else finish_rows<T, false>(sums, units, frames, finish, y);
 }
 
+template <class T>
+void finish_frames(Rows sums, Size frames, Size units, const Finish& finish, Rows y) {
+    const Finish f = finish;
+    for (Size frame = 0; frame < frames; ++frame) {
+        T* row = row_of<T>(sums, frame);
+        for_vectors<T>(units, [&](Size u, auto count) MKLPACK_LAMBDA {
+            Vec<T> sum = load(row + u);
+            if (f.unit_scales) sum *= load(values_at<T>(f.unit_scales) + u, count);
+            store(row + u, sum + (f.bias ? load(values_at<T>(f.bias) + u, count) : Vec<T>{}));
+        });
+        for (Size u = 0; f.addend.data && u < units; ++u) row[u] += row_of<const T>(f.addend, u)[frame];
+        copy_column<T>({row_of<char>(sums, frame), sizeof(T)}, units, {y.data + frame * Size(sizeof(T)), y.stride});
+    }
+}
+
 // For a strip in which each tap's values are contiguous.
 template <class T>
 MKLPACK_INLINE void transpose_into_windows(Taps from, Size channels, Size taps, Size outputs, Rows windows) {
@@ -123,18 +153,21 @@ template <class T>
 void make_windows(Taps from, Size channels, Size taps, Size outputs, Rows windows) {
     constexpr Size item = sizeof(T);
     const bool runs = from.tap == item && taps > 1;
-    if (from.output == item && 2 * outputs >= lanes<T> && !(runs && 2 * taps >= lanes<T>))
+    if (from.output == item && (runs ? outputs >= lanes<T> && 2 * taps < lanes<T> : 2 * outputs >= lanes<T>))
         return transpose_into_windows<T>(from, channels, taps, outputs, windows);
     for (Size output = 0; output < outputs; ++output) {
         const char* source = from.data + output * from.output;
         T* to = row_of<T>(windows, output);
         if (runs && taps <= lanes<T>) {
+            _Pragma("GCC unroll 4")
             for (Size c = 0; c < channels; ++c) store(to + c * taps, load(values_at<T>(source + c * from.channel)));
             continue;
         }
-        for (Size c = 0; c < channels; ++c, source += from.channel, to += taps) {
-            if (runs) for (Size i = 0; i < taps; i += lanes<T>) store(to + i, load(values_at<T>(source) + i));
-            else for (Size i = 0; i < taps; ++i) to[i] = *values_at<T>(source + i * from.tap);
+        for (Size c = 0; runs && c < channels; ++c, source += from.channel, to += taps)
+            for (Size i = 0; i < taps; i += lanes<T>) store(to + i, load(values_at<T>(source) + i));
+        for (Size tap = 0; !runs && tap < taps; ++tap) {
+            const Rows column{const_cast<char*>(source) + tap * from.tap, from.channel};
+            copy_column<T>(column, channels, {reinterpret_cast<char*>(to + tap), taps * item});
         }
     }
 }

@@ -12,6 +12,7 @@ const ConvolutionKernels* convolution_kernels() {
         read_strip<T>,
         scale_strip<T>,
         finish_strip<T>,
+        finish_frames<T>,
         direct_sum<T>,
         make_windows<T>,
         overlap_add<T>,

@@ -59,6 +59,8 @@ struct ConvolutionKernels {
     // Multiplies each channel by its scale.
     void (*scale)(Rows strip, ptrdiff_t channels, ptrdiff_t frames, const char* scales);
     void (*finish)(Rows sums, ptrdiff_t units, ptrdiff_t frames, const Finish& finish, Rows y);
+    // The same for a few frames, whose sums have a row each, of whole vectors. It changes them.
+    void (*finish_frames)(Rows sums, ptrdiff_t frames, ptrdiff_t units, const Finish& finish, Rows y);
     void (*direct_sum)(const DirectSum& sum);
     // windows (outputs, channels * taps). Up to a vector more is written after each row.
     void (*windows)(Taps from, ptrdiff_t channels, ptrdiff_t taps, ptrdiff_t outputs, Rows windows);

@@ -29,7 +29,6 @@ constexpr Size least_toom_cook_window = 48, least_narrow_toom_cook_inputs = 48;
 // Transformed weights are about twice as many, and live ones must be transformed in every call.
 constexpr Size least_toom_cook_steps = 36, least_live_toom_cook_steps = 56;
 constexpr Size most_unpacked_steps = 12;
-constexpr Size most_int8_inputs = Size(1) << 17;
 
 bool is_whole_numbers(int precision) { return precision == MP_INT16 || precision == MP_INT8; }
 
@@ -49,7 +48,10 @@ bool suits_direct_sums(const Geometry& g, int precision) {
 }
 
 Choice choose(const Geometry& g, Size steps, int precision, bool live) {
-    if (g.group_weights() < least_product_weights) return Choice::direct;
+    if (g.group_weights() < least_product_weights) {
+        const bool fills_no_vector = steps < 8 && g.groups == 1 && g.group_channels * g.taps >= least_product_channels;
+        return fills_no_vector ? Choice::windows : Choice::direct;
+    }
     if (steps < least_direct_steps) return Choice::windows;
     if (g.group_units * (g.transposed ? g.taps : 1) < least_product_columns) return Choice::direct;
     if (suits_toom_cook(g)) {
@@ -57,12 +59,6 @@ Choice choose(const Geometry& g, Size steps, int precision, bool live) {
         return steps >= least ? Choice::toom_cook : Choice::windows;
     }
     return suits_direct_sums(g, precision) ? Choice::direct : Choice::windows;
-}
-
-// Toom-Cook in int16 is about as quick as the plain sum in int8, and in float32 as that in bfloat16.
-int toom_cook_precision(const Geometry& g, int precision) {
-    const bool wide = g.group_channels * g.step_frames >= least_narrow_toom_cook_inputs;
-    return is_whole_numbers(precision) && wide ? MP_INT16 : MP_FULL;
 }
 
 // MKL's narrow products are slow but on Intel, and on the short sums of Toom-Cook.
@@ -85,12 +81,10 @@ int pack(const ConvolutionWeights& weights, int precision, ConvolutionPacks& pac
     if (if_short == Choice::direct) return MP_OK;
 
     ScopedTeam team(threads, mp_threads_for(packing_work * double(count)), false);
-    if (precision == MP_INT8 && g.group_channels * g.taps > most_int8_inputs) precision = MP_INT16;
-    const int which = backend_of_packs(weights.backend, precision, if_long);
-    packs.windows.emplace(g, mp_backend(which, g.item, precision), values, true);
+    const Backend backend = mp_backend(backend_of_packs(weights.backend, precision, if_long), g.item, precision);
+    packs.windows.emplace(g, backend, values, true);
     const int status = packs.windows->pack(team);
     if (status || if_long != Choice::toom_cook) return status;
-    const Backend backend = mp_backend(which, g.item, toom_cook_precision(g, precision));
     return packs.toom_cook.emplace(g, backend, values, *packs.windows).pack(team);
 }
 
@@ -130,7 +124,18 @@ Block scales_of(const ConvolutionWeights& weights, const Job& job, Team& team) {
 }  // namespace
 }  // namespace convolution
 
-int mp_convolution_pack(ConvolutionWeights* weights, int precision, const Threads* threads) {
+int mp_convolution_precision(const ConvolutionDescription* description, int asked) {
+    using namespace convolution;
+    const Geometry g(*description, sizeof(float));
+    const Choice if_long = choose(g, PTRDIFF_MAX, asked, false);
+    if (if_long == Choice::windows) return asked;
+    // Toom-Cook is quicker in int16 than the plain sum is in int8, and in float32 than that is in bfloat16.
+    const bool wide = g.group_channels * g.step_frames >= least_narrow_toom_cook_inputs;
+    return if_long == Choice::toom_cook && is_whole_numbers(asked) && wide ? MP_INT16 : MP_FULL;
+}
+
+int mp_convolution_pack(ConvolutionWeights* weights, int asked, const Threads* threads) {
+    const int precision = mp_convolution_precision(&weights->description, asked);
     weights->packs = new (std::nothrow) ConvolutionPacks;
     const int status = weights->packs ? convolution::pack(*weights, precision, *weights->packs, threads) : MP_NO_MEMORY;
     if (status) mp_convolution_free(weights);

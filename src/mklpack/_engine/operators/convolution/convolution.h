@@ -20,8 +20,9 @@ typedef struct {
     struct ConvolutionPacks* packs;
 } ConvolutionWeights;
 
-/* Packs the values for sequences of any length, and never reads them again. The precision is the narrowest that may be
- * used: a call takes a wider one where that is quicker. */
+/* The precision that a layer computes in, at any length, if it is asked for this one. A wider one may be quicker. */
+int mp_convolution_precision(const ConvolutionDescription* description, int asked);
+/* Packs the values in that precision, for sequences of any length, and never reads them again. */
 int mp_convolution_pack(ConvolutionWeights* weights, int precision, const Threads* threads);
 void mp_convolution_free(ConvolutionWeights* weights);
 

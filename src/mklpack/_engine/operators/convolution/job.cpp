@@ -57,6 +57,9 @@ void Job::read(Size sequence, Size channel, Size channels, Size first, Size apar
     // Whole blocks may overhang even the padding. There they read zeros.
     const Size begin = lying_before(0), end = lying_before(length), beyond = first + end * apart;
     Size from = 0, to = frames;
+    // Short rows are quickest cleared all at once.
+    const bool cleared = call.input_activation.kind == ACT_IDENTITY && strip.stride < line_bytes && end - begin < frames;
+    if (cleared) copy_row(strip.data, nullptr, channels * strip.stride);
     copy(begin, end, first + begin * apart, 1);
     switch (call.padding) {
         case MP_PAD_REFLECT:
@@ -75,8 +78,7 @@ void Job::read(Size sequence, Size channel, Size channels, Size first, Size apar
             from = begin, to = end;
     }
     activate(call.input_activation, submatrix(strip, 0, from * item), channels, to - from);
-    clear(0, from);
-    clear(to, frames);
+    if (!cleared) clear(0, from), clear(to, frames);
     if (transposed && scales) kernels.scale(strip, channels, frames, scales + channel * item);
 }
 

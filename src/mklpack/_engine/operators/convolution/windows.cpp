@@ -71,8 +71,15 @@ void Windows::multiply(Size group, Size chunk, char* packed, Size rows, Matrices
 }
 
 void Windows::scatter(const Job& job, const Piece& piece, Size chunk, const Workspace& space) const {
+    const Size first_unit = piece.group * g_.group_units + chunk * chunk_units_;
+    if (!g_.transposed && piece.steps < backend.kernels->lanes) {
+        const Rows y = job.y_at(piece.sequence, first_unit, piece.first);
+        job.kernels.finish_frames(space.results.at(0, piece.row), piece.steps, units_in(chunk),
+                                  job.finish_at(piece.sequence, first_unit, piece.first), y);
+        return job.activate(job.call.activation, y, units_in(chunk), piece.steps);
+    }
     const Rows strip{space.strips, stride_for(piece.steps * g_.step_outputs * g_.item + line_bytes)};
-    const Size first_unit = piece.group * g_.group_units + chunk * chunk_units_, most = rows_that_fit(strip.stride);
+    const Size most = rows_that_fit(strip.stride);
     for (Size unit = 0; unit < units_in(chunk); unit += most) {
         const Size units = std::min(most, units_in(chunk) - unit);
         const Rows results = submatrix(space.results.first, piece.row, columns_for(unit) * g_.item);
