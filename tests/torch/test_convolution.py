@@ -50,6 +50,7 @@ def hooked_weight_norm(module, **options):
 
 MODULES = {
     "plain": lambda: nn.Conv1d(48, 40, 3, padding=1),
+    "strided": lambda: nn.Conv1d(48, 40, 5, 3),
     "same": lambda: nn.Conv1d(48, 40, 5, padding="same", dilation=2, bias=False),
     "reflect": lambda: nn.Conv1d(48, 40, 4, padding="same", padding_mode="reflect"),
     "circular": lambda: nn.Conv1d(48, 40, 4, 2, 3, padding_mode="circular"),
@@ -114,17 +115,27 @@ def test_gradients_are_pytorchs(name, frozen):
         assert_like(mine, right)
 
 
-@pytest.mark.parametrize("name", ["plain", "transposed weight norm", "hook", "masked subclass"])
-@pytest.mark.parametrize(("precision", "tolerance"), [("int16", 1e-3), ("bfloat16", 1e-2), ("int8", 5e-2)])
-def test_a_precision_holds_with_and_without_no_grad(name, precision, tolerance):
-    plain, fast = twins(name, precision=precision)
+ERRORS = {"float32": (0, 2e-6), "int16": (2e-5, 5e-4), "bfloat16": (5e-4, 5e-3), "int8": (3e-3, 3e-2)}
+
+
+@pytest.mark.parametrize("asked", ["int16", "bfloat16", "int8"])
+@pytest.mark.parametrize(
+    "name", ["strided", "depthwise", "transposed weight norm", "hook", "masked subclass"]
+)
+def test_the_precision_is_as_reported_at_any_length_and_without_no_grad(name, asked):
+    plain, fast = twins(name, precision=asked)
     installed_swap(fast).raw_input = False
-    x = torch.randn(2, 48, 20)
-    with torch.no_grad():
-        y = fast(x)
-    assert ran_in(fast) == precision and (y - plain(x)).abs().max() > 1e-5
-    assert_like(y, plain(x), tolerance)
-    assert torch.equal(fast(x), y) and ran_in(fast) == precision
+    transformed = "float32" if asked == "bfloat16" else "int16"
+    expected = {"strided": asked, "depthwise": "float32"}.get(name, transformed)
+    for length in 8, 300:
+        x = torch.randn(2, 48, length)
+        with torch.no_grad():
+            y, right = fast(x), plain(x)
+        assert ran_in(fast) == expected and bool(installed_swap(fast).reason) == (expected != asked)
+        least, most = ERRORS[expected]
+        assert least <= (y - right).norm() / right.norm() < most
+        if expected != "float32":
+            assert torch.equal(fast(x), y) and ran_in(fast) == expected
 
 
 @EACH_MODULE
@@ -264,7 +275,9 @@ def test_errors_are_pytorchs(fault, frozen):
     assert str(ours.value) == str(theirs.value)
 
 
-@pytest.mark.parametrize("name", ["reflect", "transposed", "weight norm by taps", "hook", "causal subclass"])
+@pytest.mark.parametrize(
+    "name", ["strided", "reflect", "transposed weight norm", "weight norm by taps", "hook", "causal subclass"]
+)
 def test_compile_keeps_the_precision_and_the_gradient(name):
     torch.compiler.reset()
     plain, fast = twins(name, precision="int8")

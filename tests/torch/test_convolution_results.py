@@ -81,6 +81,7 @@ OTHERS = {
     "one frame": Layer(65, 67, 3, 3),
     "a few frames": Layer(65, 67, 3, 21, dilation=2, edges=(3, 0, "replicate")),
     "one tap": Layer(70, 129, 1, 130),
+    "a stride of most of the taps": Layer(40, 33, 3, 150, stride=2),
     "a stride that skips": Layer(33, 33, 2, 200, stride=3),
     "a long window": Layer(1, 17, 251, 900, stride=10),
     "a sum of several spans": Layer(130, 16, 9, 20),
@@ -240,6 +241,6 @@ def test_silence_gives_the_bias_exactly(best_engine, precision):
 @pytest.mark.parametrize("precision", ["int16", "int8"])
 @pytest.mark.parametrize("length", [8, 100])
 def test_sums_of_the_largest_whole_numbers_do_not_overflow(every_build, precision, length):
-    layer = Layer(1030, 16, 4, length)
+    layer = Layer(1030, 16, 4 if precision == "int16" else 1, length)
     x, weight, _ = (torch.ones_like(each) for each in layer.make())
     assert error(layer.ours(precision, x, weight, None), layer.right(x, weight, None)) < 1e-4

@@ -184,7 +184,6 @@ cdef extern from "_engine/engine.h" nogil:
         bint live, training, saves_more
         Size rows, inputs, outputs, taps, stride, dilation, groups
         bint transposed
-        Size sequences
 
     const char* mp_precision_name(int precision)
     PrecisionAnswer mp_choose_precision(const PrecisionQuestion*)

@@ -39,7 +39,14 @@ class Backend:
     def __init__(self, which: int, itemsize: int, precision: int = ...) -> None: ...
 
 def choose_precision(
-    kind: str, asked: str, inputs: int, outputs: int, *, raw: bool = ..., even_if_slower: bool = ..., window: tuple[int, int, int, bool] | None = ...
+    kind: str,
+    asked: str,
+    inputs: int,
+    outputs: int,
+    *,
+    raw: bool = ...,
+    even_if_slower: bool = ...,
+    window: tuple[int, int, int, bool] | None = ...,
 ) -> tuple[str, str | None]: ...
 def reason_to_leave(
     host: str,

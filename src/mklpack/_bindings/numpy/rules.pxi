@@ -37,7 +37,7 @@ def reason_to_leave(host, kind, *, precision="float32", bint live=False, bint tr
     """Why such a call is not worth taking from that runtime, or None if it is."""
     cdef c.WorthQuestion question = c.WorthQuestion(
         HOSTS[host], KINDS[kind], PRECISIONS[precision], live, training, saves_more, rows, inputs, outputs, taps,
-        stride, dilation, groups, transposed, 0)
+        stride, dilation, groups, transposed)
     return text_or_none(c.mp_reason_to_leave(&question))
 
 

@@ -164,7 +164,7 @@ cdef need_gain(const c.ConvolutionDescription* layer, const ConvolutionCall* cal
     cdef c.WorthQuestion question
     memset(&question, 0, sizeof(question))
     question.host, question.kind, question.precision = c.MP_PYTORCH, c.MP_CONVOLUTION, precision
-    question.saves_more, question.sequences, question.rows = saves_more, call.count, call.length
+    question.saves_more, question.rows = saves_more, call.length
     question.inputs, question.outputs, question.taps = layer.channels, layer.units, layer.taps
     question.stride, question.dilation, question.groups = layer.stride, layer.dilation, layer.groups
     question.transposed = layer.transposed

@@ -40,8 +40,7 @@ typedef struct {
     ptrdiff_t rows;            /* of a product; a convolution's input steps; the values of any other operator */
     ptrdiff_t inputs, outputs; /* channels, of all groups */
     ptrdiff_t taps, stride, dilation, groups;
-    int transposed;      /* a convolution */
-    ptrdiff_t sequences; /* in a convolution's batch */
+    int transposed; /* a convolution */
 } WorthQuestion;
 
 /* NULL if the call is worth taking. */

@@ -66,14 +66,9 @@ const char* dense_in_pytorch(const WorthQuestion& q) {
 const char* convolution_in_either(const WorthQuestion& q) {
     if (q.training) return "it needs a backward pass";
     if (q.precision != MP_FULL || q.saves_more) return nullptr;
-    const double values = double(std::max<ptrdiff_t>(q.sequences, 1)) * double(q.rows) * double(q.inputs);
-    if (q.taps == 1 && q.stride == 1 && q.groups == 1 && q.inputs > 96) {
-        const bool few_outputs = q.outputs <= 16 && (q.rows == 0 || values >= 1 << 14);
-        if (few_outputs || q.rows >= 400) return "it has one tap, and is then as quick without mklpack";
-    }
-    // We take each sequence by itself, which tells on a few frames and few weights.
-    const bool light = weights_of(q) * double(q.taps) <= double(q.groups) * double(q.groups) * 4096;
-    return light && q.rows <= 4 && q.sequences > 1 && values > 1 << 13 ? "its many sequences are too short" : nullptr;
+    if (q.taps > 1 || q.stride > 1 || q.groups > 1 || q.inputs <= 96) return nullptr;
+    const bool few_outputs = q.outputs <= 16 && (q.rows == 0 || double(q.rows) * double(q.inputs) >= 1 << 14);
+    return few_outputs || q.rows >= 400 ? "it has one tap, and is then as quick without mklpack" : nullptr;
 }
 
 // ---- Norms, activations and pooling ----

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -107,7 +108,8 @@ def _precision(
     of_group = inputs // groups * taps, outputs // groups
     window = taps, geometry["stride"], geometry["dilation"], bool(geometry["transposed"])
     wanted, raw = context.wanted(node), context.is_raw(operand)
-    precision = Precision(*engine.choose_precision("convolution", wanted, *of_group, raw=raw, window=window))
+    ask = partial(engine.choose_precision, "convolution", wanted, *of_group, raw=raw)
+    precision = Precision(*ask(window=window), allowed=ask()[0])
     sizes = {name: geometry[name] for name in ("stride", "dilation", "groups", "transposed")}
     sizes.update(inputs=inputs, outputs=outputs, taps=taps, rows=(context.shape(operand) or [0])[-1] or 0)
     if reason := engine.reason_to_leave(

@@ -16,6 +16,7 @@ class Precision(NamedTuple):
     name: str
     reason: str | None  # why it, or that of the input, is wider than was asked
     of_input: str | None = None  # of a recurrent node's first product
+    allowed: str | None = None  # what a convolution is given, and a file may round it to; it may choose wider
 
     @classmethod
     def of_cell(cls, wanted: str, inputs: int, hidden: int, raw: bool) -> Precision:
@@ -25,7 +26,7 @@ class Precision(NamedTuple):
         return cls(name, reason or input_reason, of_input)
 
     def attributes(self) -> dict[str, int]:
-        names = {"precision": self.name, "input_precision": self.of_input}
+        names = {"precision": self.allowed or self.name, "input_precision": self.of_input}
         return {key: engine.PRECISIONS[name] for key, name in names.items() if name}
 
 

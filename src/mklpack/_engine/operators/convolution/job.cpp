@@ -58,7 +58,8 @@ void Job::read(Size sequence, Size channel, Size channels, Size first, Size apar
     const Size begin = lying_before(0), end = lying_before(length), beyond = first + end * apart;
     Size from = 0, to = frames;
     // Short rows are quickest cleared all at once.
-    const bool cleared = call.input_activation.kind == ACT_IDENTITY && strip.stride < line_bytes && end - begin < frames;
+    const bool short_and_padded = strip.stride < line_bytes && end - begin < frames;
+    const bool cleared = short_and_padded && call.input_activation.kind == ACT_IDENTITY;
     if (cleared) copy_row(strip.data, nullptr, channels * strip.stride);
     copy(begin, end, first + begin * apart, 1);
     switch (call.padding) {
