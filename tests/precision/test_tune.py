@@ -82,6 +82,16 @@ def test_a_plan_is_as_narrow_as_the_tolerance_allows(door, tolerance, plan):
 
 
 @both_doors
+def test_every_kind_of_product_is_tuned(door):
+    def forward(m, x):
+        return m.head(m.gru(m.conv(m.first(x).relu().transpose(1, 2)).tanh().permute(2, 0, 1))[0])
+
+    model = Net(forward, first=dense(), conv=nn.Conv1d(256, 64, 5), gru=nn.GRU(64, 128), head=dense(128))
+    plan, _ = door(model, [(torch.randn(1, 60, 256),)], tolerance=0.5)
+    assert plan == dict.fromkeys(["first", "conv", "gru", "head"], "int8")
+
+
+@both_doors
 def test_what_decides_a_length_is_not_narrowed(door):
     model, inputs = speech()
     model.durations.weight.data *= 1e-6  # so no example would show a change

@@ -103,8 +103,8 @@ class _Subject:
         return run
 
     def layers(self) -> list[Layer]:
-        # Whatever any precision narrows, bfloat16 does: it takes raw features too.
-        self._latest = session_for(self.source, {"": "bfloat16"}, _options())
+        # Under int8, even a product that is kept wider gets int16.
+        self._latest = session_for(self.source, {"": "int8"}, _options())
         layers, seen = [], set[str]()
         for group in records_by_node(self._latest).values():
             if group[0].precision not in (None, "float32"):

@@ -90,7 +90,7 @@ class _Subject:
 
     def layers(self) -> list[Layer]:
         """Those that the examples never call stay in float32, since nothing is known of their errors."""
-        model = accelerate(stand_in(self.model), precision="bfloat16")  # which takes raw features too
+        model = accelerate(stand_in(self.model), precision="int8")
         for arguments, keywords in [example.fresh() for example in self.examples]:
             model(*arguments, **keywords)
         return [
