@@ -197,6 +197,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     warnings.simplefilter("ignore")  # the exporter's
+    # The exporter lacks Tensor.mT, which the published models use on three axes.
+    torch.onnx.register_custom_op_symbolic("aten::mT", lambda g, x: g.op("Transpose", x, perm_i=[0, 2, 1]), 9)
     logging.disable(logging.WARNING)  # the quantiser's
 
     for group in args.groups:
