@@ -1,18 +1,17 @@
 // One step of a recurrent cell, in place of the two products and the dozen small nodes that an exporter spells out.
 #include "_bindings/onnxruntime/cell.h"
 
-#include "_bindings/onnxruntime/transpose.h"
 
 namespace operators {
 namespace cell_node {
 namespace {
 
-std::unique_ptr<Layer> pack(const Node& node) {
+std::unique_ptr<PackedLayer> pack(const Node& node) {
     LayerOptions options(node);
     options.design.bias = true;
     const std::vector<Size> places = read_places(node, "gate", options.kind.gates);
     const Size rows = options.rows(), hidden = options.design.hidden;
-    Parameters parameters;
+    LayerParameters parameters;
     for (const size_t side : {0, 1}) {
         const Tensor weights = node.weights(WEIGHTS + side);
         const bool by_row = node.flag(side ? "hidden_transposed" : "input_transposed");
@@ -21,7 +20,8 @@ std::unique_ptr<Layer> pack(const Node& node) {
         if (k == 0) throw Error{ort::invalid_argument, "W is empty"};
         weights.need_shape({by_row ? rows : k, by_row ? k : rows});
         std::vector<float> turned(by_row ? 0 : size_t(weights.size()));
-        if (!by_row) transpose(*options.backend.kernels, weights.floats(), rows, k, rows, turned.data(), k);
+        if (!by_row)
+            options.backend.kernels->transpose(rows_of(weights.floats(), rows), k, rows, rows_of(turned.data(), k));
         parameters.add(by_row ? weights.floats() : turned.data(), places, hidden * k);
     }
     for (const size_t side : {0, 1}) {
@@ -29,7 +29,7 @@ std::unique_ptr<Layer> pack(const Node& node) {
         if (bias.size() != rows) bias.need_shape({rows});
         parameters.add(bias.floats(), places, hidden);
     }
-    return std::make_unique<Layer>(options, parameters, node.threads());
+    return std::make_unique<PackedLayer>(options, parameters, node.threads());
 }
 
 class CellKernel : public Kernel {
@@ -37,7 +37,7 @@ public:
     explicit CellKernel(const Node& node) : layer_(packed_cell(node)) {}
 
     void compute(const Call& call) const override {
-        const Layer& layer = *layer_;
+        const PackedLayer& layer = *layer_;
         RecurrentCall forward{};
         Size& count = forward.batch.count = forward.batch.steps = 1;
         const Rows x = rows_of_operand(call.input(X), layer.inputs, count);
@@ -52,7 +52,7 @@ public:
     }
 
 private:
-    const std::shared_ptr<const Layer> layer_;
+    const std::shared_ptr<const PackedLayer> layer_;
 };
 
 }  // namespace
@@ -69,8 +69,8 @@ std::vector<Input> inputs_and(std::initializer_list<Input> more) {
     return inputs;
 }
 
-std::shared_ptr<const Layer> packed_cell(const Node& node) {
-    return node.shared<Layer>([&] { return pack(node); });
+std::shared_ptr<const PackedLayer> packed_cell(const Node& node) {
+    return node.shared<PackedLayer>([&] { return pack(node); });
 }
 
 void broadcast(const Tensor& tensor, size_t axis, Size& count) {

@@ -1,7 +1,7 @@
 // What the operators for one step of a cell and for a Loop of them share.
 #pragma once
 
-#include "_bindings/onnxruntime/layer.h"
+#include "_bindings/onnxruntime/packed_layer.h"
 
 namespace operators {
 namespace cell_node {
@@ -12,7 +12,7 @@ enum { X, H, C, WEIGHTS, BIASES = WEIGHTS + 2, INPUTS = BIASES + 2 };
 // Those inputs, and then some more.
 std::vector<Input> inputs_and(std::initializer_list<Input> more);
 
-std::shared_ptr<const Layer> packed_cell(const Node& node);
+std::shared_ptr<const PackedLayer> packed_cell(const Node& node);
 
 // Throws unless the length of that axis and `count` are equal, or either is 1. `count` becomes the other.
 void broadcast(const Tensor& tensor, size_t axis, Size& count);

@@ -28,7 +28,7 @@ public:
         : layer_(cell_node::packed_cell(node)), repeats_output_(node.flag("repeats_output")) {}
 
     void compute(const Call& call) const override {
-        const Layer& layer = *layer_;
+        const PackedLayer& layer = *layer_;
         const Tensor x = call.input(X), mask = call.input(MASK);
         const Size steps = read_steps(call.input(STEPS)), input_bytes = layer.inputs * item, row = layer.hidden * item;
         need_steps(x, steps, layer.inputs);
@@ -104,7 +104,7 @@ private:
         }
     }
 
-    const std::shared_ptr<const Layer> layer_;
+    const std::shared_ptr<const PackedLayer> layer_;
     const bool repeats_output_;  // at a masked step Y has the step before it, and at first the filler; else the filler
 };
 

@@ -10,10 +10,9 @@ py.extension_module(
   'dense.cpp',
   'formula.cpp',
   'guard.cpp',
-  'layer.cpp',
+  'packed_layer.cpp',
   'recurrent.cpp',
   include_directories: source_root,
-  cpp_args: ['-DMKLPACK_ISA=onnx_side', '-DMKLPACK_VECTOR_BYTES=16'],
   link_with: engine,
   link_args: '-Wl,-z,nodelete',  # sessions may outlive the options that loaded it
   install_rpath: '$ORIGIN',

@@ -1,5 +1,5 @@
 // RNN, LSTM and GRU, and ONNX Runtime's DynamicQuantizeLSTM. The inputs and outputs are theirs.
-#include "_bindings/onnxruntime/layer.h"
+#include "_bindings/onnxruntime/packed_layer.h"
 
 namespace operators {
 namespace recurrent_node {
@@ -49,7 +49,7 @@ const float* read_weights(const Node& node, size_t index, size_t scale_index, co
 }
 
 // With `coupled`, the forget gate is one minus the input gate.
-std::unique_ptr<Layer> pack(LayerOptions options, bool coupled, const Node& node) {
+std::unique_ptr<PackedLayer> pack(LayerOptions options, bool coupled, const Node& node) {
     RecurrentDescription& design = options.design;
     const Size directions = 1 + design.bidirectional, hidden = design.hidden, rows = options.rows();
     const Tensor w = node.weights_of_any_type(W), b = node.weights(B), p = node.weights(P);
@@ -65,7 +65,7 @@ std::unique_ptr<Layer> pack(LayerOptions options, bool coupled, const Node& node
     const float* input_weights = read_weights(node, W, W_SCALE, {directions, rows, design.inputs}, spare[0]);
     const float* hidden_weights = read_weights(node, R, R_SCALE, {directions, rows, hidden}, spare[1]);
     const std::vector<Size> gates = read_places(node, "gate", options.kind.gates);
-    Parameters parameters;
+    LayerParameters parameters;
     const auto add = [&](const float* all, Size index, const std::vector<Size>& places, Size each) {
         float* added = parameters.add(all + index * Size(places.size()) * each, places, each).data();
         // 1 - sigmoid(z) is sigmoid(-z).
@@ -77,7 +77,7 @@ std::unique_ptr<Layer> pack(LayerOptions options, bool coupled, const Node& node
         for (Size side = 0; design.bias && side < 2; ++side) add(b.floats(), 2 * d + side, gates, hidden);
         if (design.peepholes) add(p.floats(), d, read_places(node, "peephole", 3), hidden);
     }
-    return std::make_unique<Layer>(options, parameters, node.threads());
+    return std::make_unique<PackedLayer>(options, parameters, node.threads());
 }
 
 // Empty if the node has none.
@@ -100,11 +100,11 @@ public:
         design.bidirectional = node.flag("bidirectional");
         design.reverse = node.flag("reverse") && !design.bidirectional;
         design.clip = std::max(0.f, node.real("clip"));
-        layer_ = node.shared<Layer>([&] { return pack(options_, coupled_, node); });
+        layer_ = node.shared<PackedLayer>([&] { return pack(options_, coupled_, node); });
     }
 
     void compute(const Call& call) const override {
-        const Layer& layer = *layer_;
+        const PackedLayer& layer = *layer_;
         const Tensor x = call.input(X);
         x.need_axes(3);
         const Size steps = x.dims[0], count = x.dims[1], directions = layer.directions, hidden = layer.hidden;
@@ -141,7 +141,7 @@ public:
 
 private:
     // ONNX's Y is (T, directions, N, H). Its first three axes may come in any order, which saves a Transpose.
-    Series make_y(const Call& call, const Layer& layer, Size steps, Size count) const {
+    Series make_y(const Call& call, const PackedLayer& layer, Size steps, Size count) const {
         const Size direction_axis = 3 - step_axis_ - sequence_axis_;
         Dims shape(4, layer.hidden);
         shape[size_t(step_axis_)] = steps;
@@ -156,7 +156,7 @@ private:
     LayerOptions options_;
     const bool coupled_;
     const Size step_axis_, sequence_axis_;
-    std::shared_ptr<const Layer> layer_;
+    std::shared_ptr<const PackedLayer> layer_;
 };
 
 }  // namespace recurrent_node

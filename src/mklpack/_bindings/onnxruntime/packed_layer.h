@@ -5,7 +5,7 @@
 
 namespace operators {
 
-struct Kind {
+struct CellKind {
     const char* name;
     Size gates, states;
 };
@@ -16,7 +16,7 @@ struct LayerOptions {
 
     Size rows() const { return kind.gates * design.hidden; }
 
-    const Kind& kind;
+    const CellKind& kind;
     Backend backend;
     const Format* input_format;
     RecurrentDescription design{};
@@ -26,7 +26,7 @@ struct LayerOptions {
 std::vector<Size> read_places(const Node& node, const std::string& name, Size count);
 
 // A layer's parameters in the engine's order, each with its gates in ours.
-class Parameters {
+class LayerParameters {
 public:
     // `places` has the place in `from` of each of our gates. From NULL, zeros.
     std::vector<float>& add(const float* from, const std::vector<Size>& places, Size gate_values);
@@ -36,9 +36,9 @@ private:
     std::vector<std::vector<float>> arrays_;
 };
 
-class Layer {
+class PackedLayer {
 public:
-    Layer(const LayerOptions& options, const Parameters& parameters, const Threads* threads);
+    PackedLayer(const LayerOptions& options, const LayerParameters& parameters, const Threads* threads);
     void forward(const RecurrentCall& call, const Threads* threads) const;
 
     const Size directions, inputs, hidden, states;

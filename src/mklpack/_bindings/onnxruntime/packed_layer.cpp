@@ -1,12 +1,12 @@
-#include "_bindings/onnxruntime/layer.h"
+#include "_bindings/onnxruntime/packed_layer.h"
 
 namespace operators {
 namespace {
 
-constexpr Kind kinds[] = {{"rnn", 1, 1}, {"gru", 3, 1}, {"lstm", 4, 2}};
+constexpr CellKind kinds[] = {{"rnn", 1, 1}, {"gru", 3, 1}, {"lstm", 4, 2}};
 
-const Kind& kind_named(const std::string& name) {
-    for (const Kind& kind : kinds)
+const CellKind& kind_named(const std::string& name) {
+    for (const CellKind& kind : kinds)
         if (name == kind.name) return kind;
     throw Error{ort::invalid_argument, "kind must be rnn, gru or lstm"};
 }
@@ -34,7 +34,7 @@ std::vector<Size> read_places(const Node& node, const std::string& name, Size co
     return places;
 }
 
-std::vector<float>& Parameters::add(const float* from, const std::vector<Size>& places, Size gate_values) {
+std::vector<float>& LayerParameters::add(const float* from, const std::vector<Size>& places, Size gate_values) {
     std::vector<float>& array = arrays_.emplace_back(places.size() * size_t(gate_values));
     float* to = array.data();
     for (size_t gate = 0; from && gate < places.size(); ++gate)
@@ -42,13 +42,13 @@ std::vector<float>& Parameters::add(const float* from, const std::vector<Size>& 
     return array;
 }
 
-std::vector<const void*> Parameters::pointers() const {
+std::vector<const void*> LayerParameters::pointers() const {
     std::vector<const void*> all;
     for (const std::vector<float>& array : arrays_) all.push_back(array.data());
     return all;
 }
 
-Layer::Layer(const LayerOptions& options, const Parameters& parameters, const Threads* threads)
+PackedLayer::PackedLayer(const LayerOptions& options, const LayerParameters& parameters, const Threads* threads)
     : directions(1 + options.design.bidirectional),
       inputs(options.design.inputs),
       hidden(options.design.hidden),
@@ -59,7 +59,7 @@ Layer::Layer(const LayerOptions& options, const Parameters& parameters, const Th
     need_memory(weights_ != nullptr);
 }
 
-void Layer::forward(const RecurrentCall& call, const Threads* threads) const {
+void PackedLayer::forward(const RecurrentCall& call, const Threads* threads) const {
     if (call.batch.steps > 0 && call.batch.count > 0)
         need_memory(mp_recurrent_forward(weights_.get(), &call, nullptr, nullptr, threads) == MP_OK);
 }
