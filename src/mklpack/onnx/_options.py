@@ -48,7 +48,7 @@ def copier(options: SessionOptions | None) -> Callable[[], SessionOptions]:
     Options cannot be copied, nor their entries listed. But a session hands out copies of its own.
     """
     if options is None:
-        return SessionOptions
+        return lambda: SessionOptions()
     # A profile is named by the time, so ours must be gone before that of the real session is begun.
     master = _least_session(options).session_options
     profiles, master.enable_profiling = master.enable_profiling, False

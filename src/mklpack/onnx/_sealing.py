@@ -115,7 +115,8 @@ def _place_weights(
         is_matrix = _is_large_matrix(original, uses)
         stored = store(original.numpy(), uses) if is_only_ours and is_matrix else None
         tensor = original if stored is None else ir.Tensor(stored)
-        value.const_value, value.type, value.shape = tensor, ir.TensorType(tensor.dtype), tensor.shape
+        value.const_value = tensor
+        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
 
         graphs = {node.graph for node, _ in uses}
         if once and is_matrix and (len(graphs) > 1 or not is_only_ours):
@@ -155,7 +156,7 @@ def _rounding(use: _Use, axes: int, planned: bool) -> Rounding | None:
         case "Convolution", 1:
             unit_axes = 1 - axes if given.get("transposed") else 1
             if precision and planned:
-                precision = "int16"  # it computes in that on long inputs, whatever it is asked for
+                precision = "int16"  # the plan may have been measured with it computing in that
         case "Recurrent", 1:
             precision, unit_axes = input_precision, 2
         case "Recurrent", 2:

@@ -34,17 +34,18 @@ std::vector<Size> read_places(const Node& node, const std::string& name, Size co
     return places;
 }
 
-std::vector<float>& LayerParameters::add(const float* from, const std::vector<Size>& places, Size gate_values) {
-    std::vector<float>& array = arrays_.emplace_back(places.size() * size_t(gate_values));
-    float* to = array.data();
-    for (size_t gate = 0; from && gate < places.size(); ++gate)
-        to = std::copy_n(from + places[gate] * gate_values, gate_values, to);
-    return array;
+float* LayerParameters::add(const float* from, const std::vector<Size>& places, Size gate_values) {
+    const Size gate_bytes = times(gate_values, item);
+    char* array = arrays_.emplace_back(new_block(Size(places.size()), gate_bytes)).get();
+    need_memory(array != nullptr);
+    for (Size gate = 0; gate < Size(places.size()); ++gate)
+        copy_row(array + gate * gate_bytes, from ? bytes(from) + places[gate] * gate_bytes : nullptr, gate_bytes);
+    return reinterpret_cast<float*>(array);
 }
 
 std::vector<const void*> LayerParameters::pointers() const {
     std::vector<const void*> all;
-    for (const std::vector<float>& array : arrays_) all.push_back(array.data());
+    for (const Block& array : arrays_) all.push_back(array.get());
     return all;
 }
 

@@ -29,11 +29,11 @@ std::vector<Size> read_places(const Node& node, const std::string& name, Size co
 class LayerParameters {
 public:
     // `places` has the place in `from` of each of our gates. From NULL, zeros.
-    std::vector<float>& add(const float* from, const std::vector<Size>& places, Size gate_values);
+    float* add(const float* from, const std::vector<Size>& places, Size gate_values);
     std::vector<const void*> pointers() const;
 
 private:
-    std::vector<std::vector<float>> arrays_;
+    std::vector<Block> arrays_;
 };
 
 class PackedLayer {

@@ -67,7 +67,7 @@ std::unique_ptr<PackedLayer> pack(LayerOptions options, bool coupled, const Node
     const std::vector<Size> gates = read_places(node, "gate", options.kind.gates);
     LayerParameters parameters;
     const auto add = [&](const float* all, Size index, const std::vector<Size>& places, Size each) {
-        float* added = parameters.add(all + index * Size(places.size()) * each, places, each).data();
+        float* added = parameters.add(all + index * Size(places.size()) * each, places, each);
         // 1 - sigmoid(z) is sigmoid(-z).
         if (coupled) std::transform(added, added + each, added + each, std::negate<>());
     };
