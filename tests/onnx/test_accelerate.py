@@ -146,6 +146,23 @@ def test_a_scan_whose_shapes_only_onnx_runtime_can_infer():
     check_left(model, feeds, "Scan whose body does not declare")
 
 
+@RECENT
+def test_a_loop_that_never_runs_and_whose_shapes_only_onnx_runtime_can_infer():
+    nodes = [
+        make_node("MatMul", ["X", "M"], ["z"]),
+        make_node("Tanh", ["z"], ["t"]),
+        make_node("Gelu", ["t"], ["y"], domain="com.microsoft"),
+    ]
+    typed, feeds = helper.make_tensor_value_info, {"X": floats(2, 3, 130), "n": np.array(0)}
+    go = typed("go", TensorProto.BOOL, [])
+    body = helper.make_graph(
+        nodes, "body", [typed("i", TensorProto.INT64, []), go], [go, typed("y", 1, None)]
+    )
+    model = model_of([make_node("Loop", ["n", ""], ["Y"], body=body)], {"M": floats(130, 130)}, feeds)
+    model.graph.input[0].CopyFrom(typed("X", TensorProto.FLOAT, [2, 3, 130]))
+    check(model, feeds, "Dense")
+
+
 def test_free_lengths_after_our_node_get_no_names():
     model = model_of([CELL, make_node("Neg", ["Y"], ["Z"])], WEIGHTS, FEEDS)
     assert described(check(model, FEEDS, "Recurrent").get_outputs()) == described(plain(model).get_outputs())

@@ -20,13 +20,17 @@ BINDINGS = Path(__file__).parents[2] / "src/mklpack/_bindings/onnxruntime"
 def test_a_released_file_gives_its_originals_numbers(engine, path, load):
     session = load(path)
     with np.load(path.with_suffix(".npz")) as stored:
-        results = session.run(None, {each.name: stored[f"input {each.name}"] for each in session.get_inputs()})
+        results = session.run(
+            None, {each.name: stored[f"input {each.name}"] for each in session.get_inputs()}
+        )
         for output, got in zip(session.get_outputs(), results, strict=True):
             assert_close(got, stored[f"output {output.name}"], stored["tolerance"])
 
 
 def test_the_files_have_this_format_and_each_operator():
-    nodes = [node for path in FILES for node in ir.load(path).graph.all_nodes() if node.domain == _sealing.DOMAIN]
+    nodes = [
+        node for path in FILES for node in ir.load(path).graph.all_nodes() if node.domain == _sealing.DOMAIN
+    ]
     sources = "".join(path.read_text() for path in BINDINGS.glob("*.cpp"))
     assert {node.op_type for node in nodes} == set(re.findall(r'const Operator \w+\{\s*"(\w+)"', sources))
     assert max(node.attributes["version"].value for node in nodes) == _sealing.FORMAT_VERSION
