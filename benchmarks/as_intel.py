@@ -28,7 +28,9 @@ def main(command: list[str]) -> int:
         compiler = [os.environ.get("CC", "cc"), "-shared", "-fPIC", "-x", "c", "-", "-o", str(library)]
         subprocess.run(compiler, input=ANSWERS, text=True, check=True)
         preloaded = f"{library} {os.environ.get('LD_PRELOAD', '')}".strip()
-        return subprocess.run(command, env=os.environ | {"LD_PRELOAD": preloaded}, check=False).returncode
+        # The second has mklpack's benchmarks take only the calls that it would take on such a processor.
+        environment = os.environ | {"LD_PRELOAD": preloaded, "MKLPACK_BENCH_AS_INTEL": "1"}
+        return subprocess.run(command, env=environment, check=False).returncode
 
 
 if __name__ == "__main__":

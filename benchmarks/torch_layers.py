@@ -19,6 +19,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from torch import nn
 
+from mklpack.bench.runtimes.with_accelerate import follow_as_intel
 from mklpack.torch import accelerate
 from mklpack.torch._swap import installed_swap
 
@@ -106,6 +107,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", default=["linear", "others"])
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
+    follow_as_intel()
     torch.set_num_threads(options.threads)
     for name, make in {"linear": linears, "others": others}.items():
         if name in options.tables:

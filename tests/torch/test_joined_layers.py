@@ -36,7 +36,7 @@ def images():
     first = nn.Conv2d(1, 12, 3, padding=1), nn.ReLU(True), nn.MaxPool2d(2)
     second = nn.Conv2d(12, 20, 3, padding=1, padding_mode="reflect", bias=False), nn.BatchNorm2d(20), nn.ELU()
     third = nn.Conv2d(20, 20, 3, groups=4), nn.BatchNorm2d(20), nn.Conv2d(20, 9, 2), nn.AvgPool2d(2)
-    return nn.Sequential(*first, *second, *third, nn.Conv2d(9, 9, 1)), torch.randn(2, 1, 50, 141)
+    return nn.Sequential(*first, *second, *third, nn.Conv2d(9, 9, 1)), torch.randn(2, 1, 80, 141)
 
 
 every_stack = pytest.mark.parametrize("make", [dense, signal, images])

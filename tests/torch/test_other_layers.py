@@ -399,7 +399,7 @@ def test_pooling_with_any_window(native):
             x = x.contiguous(memory_format=torch.channels_last)
         assert_same(ours(x), theirs(x))
         taken += ran_on_engine(ours)
-    assert taken > 50
+    assert taken > 40
 
 
 @pytest.mark.parametrize(

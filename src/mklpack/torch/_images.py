@@ -17,6 +17,11 @@ from . import _private
 from ._batch_norm import Statistics, folded
 
 
+def gains_by_turning(layer: nn.Conv2d) -> bool:
+    """With one tap PyTorch rearranges nothing, and a few channels do not fill a vector."""
+    return layer.kernel_size != (1, 1) and layer.out_channels >= 8
+
+
 class ImageConvolutions:
     def __init__(self) -> None:
         self._packs: weakref.WeakKeyDictionary[nn.Module, PackCache] = weakref.WeakKeyDictionary()

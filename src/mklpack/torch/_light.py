@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._bindings.numpy.engine import reason_to_leave
-from .._bindings.torch.door import Unfit, is_smaller, need_gradient
+from .._bindings.torch.door import AsFast, Unfit, layout_of, is_smaller, need_gradient
 from ._gradients import differentiable
 from ._swap import AS_FAST, Swap
 
@@ -48,11 +48,12 @@ class LightSwap(Swap):
 
     weight_names: ClassVar[tuple[str, ...]] = ()
     least: int  # values in an input
+    least_unless_contiguous = 0
 
     def forward(self, input: Any) -> Any:
         # Written out, since a small call would feel each further step.
         if not is_dynamo_compiling():
-            if not is_smaller(input, self.least):
+            if not is_smaller(input, self.least, self.least_unless_contiguous):
                 return self.call(input)
             self.ran_in, self.reason = None, AS_FAST
         module = self.module()
@@ -73,6 +74,7 @@ class FunctionSwap(LightSwap):
     """For a module that only calls a Function."""
 
     function: Function
+    left: Any = None  # the layout of the last input that was not worth taking. Finding that out takes time.
 
     def function_of(self, module: nn.Module) -> Function:
         raise NotImplementedError
@@ -88,9 +90,15 @@ class FunctionSwap(LightSwap):
 
     def compute(self, module: Any, x: Any, **fusion: Any) -> Any:
         """`fusion` is for a function that can work in place, or apply the activation that follows it."""
+        if self.left and not fusion and self.left == layout_of(x):
+            return self.decline(AS_FAST, x)
         function, weights = self.function, self.stored_weights(module)
         if not need_gradient(list(weights.values()), x):
-            return function.ours(x, **self.options(module, x), **weights, **fusion)
+            try:
+                return function.ours(x, **self.options(module, x), **weights, **fusion)
+            except AsFast:
+                self.left = layout_of(x)
+                raise
         if not self.frozen or not self.can_repeat(options := self.options(module, x)):
             return self.decline(NEEDS_GRADIENT, x)
 

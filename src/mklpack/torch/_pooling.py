@@ -56,6 +56,9 @@ def _avg_pool(
 _WINDOW = "kernel_size", "stride", "padding", "ceil_mode"
 _OF_MAX, _OF_MEAN = (*_WINDOW, "dilation", "return_indices"), (*_WINDOW, "count_include_pad")
 _LEAST = least_values("pooling", saves_more=True)
+_LEAST_WITH_CHANNELS_LAST = [
+    least_values("pooling", saves_more=slow, transposed=True) for slow in (False, True)
+]
 _FORMS: dict[type[nn.Module], tuple[Function, tuple[str, ...]]] = {
     nn.MaxPool1d: (
         Function(functional.max_pool1d, partial(_max_pool, 1), least_values("pooling"), 0.1),
@@ -76,6 +79,10 @@ def _form_of(module: nn.Module) -> tuple[Function, tuple[str, ...]]:
 
 class PoolingSwap(FunctionSwap):
     classes = tuple(_FORMS)
+
+    def install(self) -> None:
+        super().install()
+        self.least_unless_contiguous = _LEAST_WITH_CHANNELS_LAST[isinstance(self.module(), nn.MaxPool2d)]
 
     def function_of(self, module: nn.Module) -> Function:
         return _form_of(module)[0]

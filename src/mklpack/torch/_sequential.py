@@ -7,8 +7,9 @@ layers with no hooks and no `forward` of the user's, since then nobody can see w
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
-from enum import Enum, auto
+from enum import IntEnum, auto
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -19,14 +20,14 @@ from torch.compiler import is_dynamo_compiling
 from .._bindings.torch.door import Unfit, is_smaller
 from . import _calling, _watch
 from ._batch_norm import BatchNormSwap, Statistics
-from ._images import ImageConvolutions
+from ._images import ImageConvolutions, gains_by_turning
 from ._light import NEEDS_GRADIENT, Activation, least_values
 from ._norm import InstanceNormSwap
 from ._pointwise import ACTIVATION_CLASSES, Described, activate, describe_activation, margins
 from ._swap import AS_FAST, FULL, Swap, swap_of
 
 
-class Role(Enum):
+class Role(IntEnum):
     OTHER = auto()  # it is called as usual, and may keep its input or output
     NESTED = auto()
     IDENTITY = auto()
@@ -59,7 +60,6 @@ _CLASSES: dict[Role, tuple[type[nn.Module], ...]] = {
 _ROLES = {cls: role for role, classes in _CLASSES.items() for cls in classes}
 _FORWARDS = {cls: cls.forward for cls in _ROLES if Swap._is_original(cls.forward)}
 _LEAST_ACTIVATED = least_values("pointwise")
-_LEAST_JOINED = 1024  # values in an input. On fewer, looking at the layers costs more than joining saves.
 _ONLY_SWAPPED = Role.LINEAR, Role.CONVOLUTION, Role.BATCH_NORM, Role.NORM
 _KEEP_LAYOUT = Role.IMAGE_CONVOLUTION, Role.IMAGE_POOLING, Role.BATCH_NORM, Role.ACTIVATION
 _PADDING_MODES = {
@@ -111,7 +111,7 @@ class SequentialSwap(Swap):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.images = ImageConvolutions()
-        self.has_batch_norm = False  # folding one pays on any input
+        self.least = 0  # values in an input. On fewer, looking at the layers costs more than joining saves.
 
     @classmethod
     def recognises(cls, module: nn.Module) -> bool:
@@ -124,7 +124,7 @@ class SequentialSwap(Swap):
         if not is_dynamo_compiling():
             if torch.is_grad_enabled():
                 self.ran_in, self.reason = None, NEEDS_GRADIENT
-            elif is_smaller(input, _LEAST_JOINED) and not (self.frozen and self.has_batch_norm):
+            elif is_smaller(input, self.least):
                 self.ran_in, self.reason = None, AS_FAST
             else:
                 return self.call(input)
@@ -138,7 +138,7 @@ class SequentialSwap(Swap):
 
     def install(self) -> None:
         super().install()
-        self.has_batch_norm = Role.BATCH_NORM in _roles_in(self.module())
+        self.least = _least_to_join(self.module(), self.frozen)
         self.images.drop()
 
     def weights_were_set(self) -> None:
@@ -152,6 +152,16 @@ def _roles_in(container: nn.Sequential) -> Iterator[Role]:
             yield from _roles_in(layer)  # type: ignore[arg-type]
         elif role not in (Role.IDENTITY, Role.DROPOUT):
             yield role
+
+
+def _least_to_join(container: nn.Sequential, frozen: bool) -> int:
+    roles = set(_roles_in(container))
+    if Role.LINEAR in roles or Role.CONVOLUTION in roles:  # then whole calls are saved
+        return 0 if frozen and Role.BATCH_NORM in roles else 1024
+    # Otherwise only passes over memory are, and the first convolution says how long those will be.
+    first = next((each for each in container.modules() if isinstance(each, nn.Conv2d)), None)
+    growth = first.out_channels / max(first.in_channels, 1) / math.prod(first.stride) if first else 1
+    return int(4 * _LEAST_ACTIVATED / max(growth, 1))
 
 
 def _can_join(first: Role, second: Role) -> bool:
@@ -289,7 +299,7 @@ class _Run:
         if not self.swap.frozen:
             raise Unfit
         norm = self.norm_at(at + 1, nn.BatchNorm2d)
-        turns = self.is_turned or self.leads_to_another(at)
+        turns = self.is_turned or (gains_by_turning(self.steps[at].layer) and self.leads_to_another(at))
         if norm is None and not turns:
             raise Unfit
         y = self.swap.images.convolve(self.steps[at].layer, self.x, norm, turns, self.is_turned)

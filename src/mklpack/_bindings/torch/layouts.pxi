@@ -131,9 +131,31 @@ def laid_out(x, bint channels_last):
     return y
 
 
-def is_smaller(x, Size values):
+cdef need_long_rows(int kind, Size length):
+    """Raises AsFast if the engine's rule leaves rows so short to PyTorch, however many they are."""
+    cdef c.WorthQuestion question
+    memset(&question, 0, sizeof(question))
+    question.host, question.kind, question.rows, question.outputs = c.MP_PYTORCH, kind, 1 << 30, length
+    if c.mp_reason_to_leave(&question):
+        raise AsFast
+
+
+def layout_of(x):
+    """Its shape and strides, or None if it is no plain tensor on the CPU."""
+    cdef Placement placement
+    if not locate(x, &placement):
+        return None
+    placement.data = NULL
+    return (<char*>&placement)[:sizeof(placement)]
+
+
+def is_smaller(x, Size values, Size unless_contiguous=0):
     """Whether x is a plain tensor of fewer values, in float32's worth of bytes. A tracer does not see the question."""
+    cdef Size size
+    if not is_plain(x):
+        return False
     try:
-        return is_plain(x) and <Size>x.nbytes < 4 * values
+        size = x.nbytes
+        return size < 4 * values or (size < 4 * unless_contiguous and not x.is_contiguous())
     except RuntimeError:  # a sparse tensor has no such count
         return False

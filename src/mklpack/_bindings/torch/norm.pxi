@@ -113,6 +113,7 @@ def instance_norm(x, weight, bias, double eps, activation, bint in_place):
     if len(shape) < 3 or product_of(shape[2:]) < 2 or not eps > 0 or has_channels_last(x):
         raise Unfit
     cdef c.NormDescription norm = describe_norm(dtype, shape, weight, bias, eps, copies)
+    need_long_rows(c.MP_NORM, norm.inner)
     norm.activation = activation_of(activation)
     if not x.is_contiguous():
         x, in_place = laid_out(x, False), True

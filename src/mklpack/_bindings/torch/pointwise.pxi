@@ -47,8 +47,9 @@ def activate(x, activation, bint in_place):
         y = x if in_place else with_few_faults(x.new_empty_strided(shape, x.stride()))
     else:
         stride = leading_stride(x, &length)
-        if not stride or length < 64:  # shorter rows go mostly on their ends
+        if not stride:
             raise Unfit
+        need_long_rows(c.MP_POINTWISE, length)
         y = x if in_place else new_output(x, shape)
     cdef c.Rows target = c.dense(address(y), (stride if in_place else length) * itemsize)
     cdef c.Activation function = activation_of(activation)
@@ -70,8 +71,7 @@ def gate(x, Size axis):
     cdef char* source = address_as_is(x, dtype)
     cdef Size rows = product_of(shape[:axis]), length = product_of(shape[axis:]) // 2
     cdef Size half = length * itemsize_of(dtype)
-    if length < 16:
-        raise Unfit
+    need_long_rows(c.MP_POINTWISE, length)
     y = new_output(x, shape[:axis] + (shape[axis] // 2,) + shape[axis + 1:])
     cdef c.Rows target = c.dense(address(y), half)
     cdef c.Backend backend = own_kernels(dtype)

@@ -58,11 +58,11 @@ def pool(x, str kind, list windows, bint round_up):
     cdef c.WorthQuestion question
     memset(&question, 0, sizeof(question))
     question.host, question.kind, question.rows = c.MP_PYTORCH, c.MP_POOLING, product_of(shape)
-    question.inputs, question.outputs = pooling.depth, pooling.width.outputs
-    question.stride = pooling.width.stride
-    question.saves_more = len(windows) == 2 or pooling.kind != POOL_MAX  # PyTorch has one quick kernel
+    question.outputs, question.stride, question.transposed = pooling.width.outputs, pooling.width.stride, channels_last
+    # PyTorch is quick at the greatest along one axis, and at a mean with channels last.
+    question.saves_more = len(windows) == 2 if pooling.kind == POOL_MAX else not channels_last
     if c.mp_reason_to_leave(&question):
-        raise Unfit
+        raise AsFast
 
     y = new_laid_out(x, shape[:leading] + outputs, channels_last)
     cdef char* target = address(y)

@@ -73,15 +73,22 @@ const char* convolution_in_either(const WorthQuestion& q) {
 
 // ---- Norms, activations and pooling ----
 
-// `saves_more` is for those that PyTorch computes a value at a time, or nearly so.
+// `saves_more` is for those that PyTorch computes a value at a time, or nearly so. `outputs` is the length of a row.
+constexpr const char* short_rows = "its rows are too short to gain";
+
+// `transposed` is for channels last. With channels first, we pool at every column and then choose.
+const char* pooling_in_pytorch(const WorthQuestion& q) {
+    if (q.transposed) return q.rows < (q.saves_more ? 1 << 17 : 1 << 22) ? too_small : nullptr;
+    if (q.rows < (q.saves_more ? 1 << 14 : 1 << 19)) return too_small;
+    if (q.outputs && q.outputs < (q.saves_more ? 4 : 64)) return short_rows;
+    return q.stride > (q.saves_more ? 8 : 3) ? "its stride is too long to gain" : nullptr;
+}
+
 const char* light_operator(const WorthQuestion& q) {
     if (q.host != MP_PYTORCH || q.rows == 0) return nullptr;
-    if (q.training) return q.rows < 1 << 17 ? too_small : nullptr;
-    if (q.kind != MP_POOLING) return q.rows < (q.saves_more ? 1 << 13 : 1 << 15) ? too_small : nullptr;
-    if (q.rows < (q.saves_more ? 1 << 14 : 1 << 19)) return too_small;
-    // `inputs` is the depth, and `outputs` the length of a row. At a depth of 1, we pool at every column.
-    const bool is_slow = q.inputs == 1 && (q.outputs < 4 || q.stride > (q.saves_more ? 8 : 3));
-    return is_slow ? "its rows are too short, or its stride too long" : nullptr;
+    if (q.kind == MP_POOLING) return pooling_in_pytorch(q);
+    if (q.rows < (q.training ? 1 << 17 : q.saves_more ? 1 << 13 : 1 << 15)) return too_small;
+    return q.outputs && q.outputs < 32 ? short_rows : nullptr;
 }
 
 }  // namespace

@@ -138,7 +138,7 @@ class ChannelNorm(nn.Module):
         self.norm = nn.LayerNorm(channels)
 
     def forward(self, x: Tensor) -> Any:
-        return self.norm(x.mT).mT
+        return self.norm(x.transpose(1, 2)).transpose(1, 2)
 
 
 class KokoroText(nn.Module):
@@ -155,7 +155,7 @@ class KokoroText(nn.Module):
         self.phonemes, self.lengths = torch.randint(178, (batch, steps)), torch.full((batch,), steps)
 
     def forward(self) -> Tensor:
-        x = self.convolutions(self.vectors(self.phonemes).mT).mT
+        x = self.convolutions(self.vectors(self.phonemes).transpose(1, 2)).transpose(1, 2)
         y, _ = self.lstm(pack_padded_sequence(x, self.lengths, batch_first=True, enforce_sorted=False))
         return pad_packed_sequence(y, batch_first=True)[0]
 
@@ -181,7 +181,7 @@ class PyanNet(nn.Module):
         for depth, (filters, norm) in enumerate(zip(self.filters, self.norms, strict=True)):
             x = filters(x) if depth else torch.abs(filters(x))
             x = functional.leaky_relu(norm(self.pool(x)))
-        x, _ = self.lstm(x.mT)
+        x, _ = self.lstm(x.transpose(1, 2))
         for layer in self.hidden:
             x = functional.leaky_relu(layer(x))
         return torch.log_softmax(self.speakers(x), dim=2)
@@ -215,7 +215,7 @@ class EasyOCR(nn.Module):
         self.lines = nn.Buffer(torch.randn(batch, 1, 64, 4 * steps + 4))
 
     def forward(self) -> Any:
-        x = self.features(self.lines).mean(dim=2).mT
+        x = self.features(self.lines).mean(dim=2).transpose(1, 2)
         for lstm, join in zip(self.lstms, self.joins, strict=True):
             x = join(lstm(x)[0])
         return self.characters(x)
