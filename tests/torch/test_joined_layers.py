@@ -13,10 +13,15 @@ from torch.nn.utils.parametrizations import weight_norm
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from mklpack.torch import _functional, _light, accelerate, restore
+from mklpack.torch import _functional, _light, _sequential, accelerate, restore
 from mklpack.torch._swap import installed_swap
 
 pytestmark = pytest.mark.usefixtures("untuned_host")
+
+
+@pytest.fixture(autouse=True)
+def small_stacks_are_joined(monkeypatch):
+    monkeypatch.setattr(_sequential, "_LEAST_JOINED", 0)
 
 
 def dense():
@@ -36,7 +41,7 @@ def images():
     first = nn.Conv2d(1, 12, 3, padding=1), nn.ReLU(True), nn.MaxPool2d(2)
     second = nn.Conv2d(12, 20, 3, padding=1, padding_mode="reflect", bias=False), nn.BatchNorm2d(20), nn.ELU()
     third = nn.Conv2d(20, 20, 3, groups=4), nn.BatchNorm2d(20), nn.Conv2d(20, 9, 2), nn.AvgPool2d(2)
-    return nn.Sequential(*first, *second, *third, nn.Conv2d(9, 9, 1)), torch.randn(2, 1, 80, 141)
+    return nn.Sequential(*first, *second, *third, nn.Conv2d(9, 9, 1)), torch.randn(2, 1, 50, 141)
 
 
 every_stack = pytest.mark.parametrize("make", [dense, signal, images])
@@ -138,6 +143,15 @@ class Counter(TorchFunctionMode):
         if function.__name__ != "__get__":
             self.calls += (function,)
         return function(*arguments, **keywords or {})
+
+
+@torch.no_grad()
+def test_only_a_stack_with_a_large_result_is_joined(monkeypatch):
+    monkeypatch.undo()
+    stack = accelerate(nn.Sequential(nn.Conv1d(1, 64, 3), nn.ELU()))
+    for length, is_joined in ((100, False), (3000, True)):
+        stack(torch.randn(1, 1, length))
+        assert ran_on_engine(stack) == is_joined
 
 
 @torch.no_grad()

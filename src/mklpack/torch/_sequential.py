@@ -60,6 +60,8 @@ _CLASSES: dict[Role, tuple[type[nn.Module], ...]] = {
 _ROLES = {cls: role for role, classes in _CLASSES.items() for cls in classes}
 _FORWARDS = {cls: cls.forward for cls in _ROLES if Swap._is_original(cls.forward)}
 _LEAST_ACTIVATED = least_values("pointwise")
+# Values in the largest result. On fewer, looking at the layers takes longer than the passes that are saved.
+_LEAST_JOINED = 1 << 17
 _ONLY_SWAPPED = Role.LINEAR, Role.CONVOLUTION, Role.BATCH_NORM, Role.NORM
 _KEEP_LAYOUT = Role.IMAGE_CONVOLUTION, Role.IMAGE_POOLING, Role.BATCH_NORM, Role.ACTIVATION
 _PADDING_MODES = {
@@ -111,7 +113,7 @@ class SequentialSwap(Swap):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.images = ImageConvolutions()
-        self.least = 0  # values in an input. On fewer, looking at the layers costs more than joining saves.
+        self.least = 0  # values in an input
 
     @classmethod
     def recognises(cls, module: nn.Module) -> bool:
@@ -138,30 +140,36 @@ class SequentialSwap(Swap):
 
     def install(self) -> None:
         super().install()
-        self.least = _least_to_join(self.module(), self.frozen)
+        self.least = int(_LEAST_JOINED / _growth_in(self.module()))
         self.images.drop()
 
     def weights_were_set(self) -> None:
         self.images.drop()
 
 
-def _roles_in(container: nn.Sequential) -> Iterator[Role]:
+def _layers_in(container: nn.Sequential) -> Iterator[Any]:
     for layer in container._modules.values():
+        yield from _layers_in(layer) if isinstance(layer, nn.Sequential) else [layer]
+
+
+def _roles_in(container: nn.Sequential) -> Iterator[Role]:
+    for layer in _layers_in(container):
         role = next((role for role, classes in _CLASSES.items() if isinstance(layer, classes)), Role.OTHER)
-        if role is Role.NESTED:
-            yield from _roles_in(layer)  # type: ignore[arg-type]
-        elif role not in (Role.IDENTITY, Role.DROPOUT):
+        if role not in (Role.IDENTITY, Role.DROPOUT):
             yield role
 
 
-def _least_to_join(container: nn.Sequential, frozen: bool) -> int:
-    roles = set(_roles_in(container))
-    if Role.LINEAR in roles or Role.CONVOLUTION in roles:  # then whole calls are saved
-        return 0 if frozen and Role.BATCH_NORM in roles else 1024
-    # Otherwise only passes over memory are, and the first convolution says how long those will be.
-    first = next((each for each in container.modules() if isinstance(each, nn.Conv2d)), None)
-    growth = first.out_channels / max(first.in_channels, 1) / math.prod(first.stride) if first else 1
-    return int(4 * _LEAST_ACTIVATED / max(growth, 1))
+def _growth_in(container: nn.Sequential) -> float:
+    """About how many times larger than its input the largest result of a layer is."""
+    size = largest = 1.0
+    for layer in _layers_in(container):
+        if isinstance(layer, nn.Linear) and layer.in_features:
+            size *= layer.out_features / layer.in_features
+        elif isinstance(layer, (nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d)) and layer.in_channels:
+            stride = max(math.prod(layer.stride), 1)
+            size *= layer.out_channels / layer.in_channels * (stride if layer.transposed else 1 / stride)
+        largest = max(largest, size)
+    return largest
 
 
 def _can_join(first: Role, second: Role) -> bool:
