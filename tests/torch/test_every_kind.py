@@ -149,7 +149,7 @@ def test_a_weight_whose_storage_was_freed_raises(case):
     weight.data = torch.rand(16 + weight.numel())[16:].view_as(weight)
     module(x)
     weight.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="storage"):
+    with pytest.raises(RuntimeError, match=r"storage|not allocated"):
         module(x)
 
 

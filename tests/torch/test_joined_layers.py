@@ -140,7 +140,7 @@ class Counter(TorchFunctionMode):
     calls = ()
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
-        if function.__name__ != "__get__":
+        if function.__name__ not in ("__get__", "is_contiguous"):
             self.calls += (function,)
         return function(*arguments, **keywords or {})
 
@@ -262,7 +262,7 @@ def taken(monkeypatch):
 @torch.no_grad()
 def test_functional_calls_run_on_the_engine(taken, best_engine):
     ours, theirs = twins(Filter())
-    x = torch.randn(2, 1, 40000)
+    x = torch.randn(2, 1, 140000)
     assert_same(ours(x), theirs.double()(x.double()))
     assert taken == ["pad", "conv1d", "elu", "tanh", "glu", "avg_pool1d", "instance_norm"]
     assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
@@ -274,7 +274,7 @@ def test_functional_calls_run_on_the_engine(taken, best_engine):
 
 
 @torch.no_grad()
-def test_the_mode_is_kept_only_for_inputs_on_which_it_pays(taken, monkeypatch):
+def test_the_mode_is_kept_only_for_inputs_on_which_it_takes_a_call():
     model, modes = accelerate(Filter()), []
     model.head.register_forward_pre_hook(lambda *_: modes.append(torch._C._len_torch_function_stack()))
     for length in (100, 100, 90, 40000, 100, 40000):
@@ -282,6 +282,32 @@ def test_the_mode_is_kept_only_for_inputs_on_which_it_pays(taken, monkeypatch):
     for _ in range(2):
         model(torch.randn(1, 1, 40000), repeats=3000)
     assert modes == [1, 0, 0, 1, 0, 1, 1, 0]
+
+
+class Streaming(nn.Module):
+    """Filters a whole signal, and then takes it a frame at a time."""
+
+    def __init__(self):
+        super().__init__()
+        self.taps, self.cell = nn.Buffer(torch.randn(1, 1, 9)), nn.GRUCell(100, 8)
+        self.modes = []
+
+    def forward(self, x):
+        h = None
+        for frame in smoothed(x, self.taps).view(-1, 1, 100).tanh()[:300]:
+            h = self.cell(frame * 2, h)
+        self.modes.append(torch._C._len_torch_function_stack())
+        return h
+
+
+@torch.no_grad()
+def test_an_input_gives_the_same_bits_every_time_and_a_long_loop_sheds_the_mode(taken):
+    model = accelerate(Streaming())
+    inputs = [torch.randn(1, 1, length) for length in (30000, 20000, 500, 9000)]
+    first = [model(x) for x in inputs]
+    assert "conv1d" in taken
+    assert all(torch.equal(model(x), y) for x, y in zip(inputs, first, strict=True))
+    assert model.modes[0] == torch._C._len_torch_function_stack() == 0
 
 
 def test_an_error_leaves_no_mode_behind():
@@ -293,7 +319,7 @@ def test_an_error_leaves_no_mode_behind():
 @pytest.mark.parametrize("checkpointed", [None, "inside", "outside"])
 def test_functional_calls_in_training(checkpointed, taken):
     ours, theirs = twins(Classifier(checkpointed == "inside"))
-    x, targets = torch.randn(200, 64, requires_grad=True), torch.randint(1500, (200,))
+    x, targets = torch.randn(500, 64, requires_grad=True), torch.randint(1500, (500,))
     found = []
     for model in (ours, theirs):
         outside = checkpointed == "outside"

@@ -143,8 +143,10 @@ class _BatchNorm(torch.autograd.Function):
             except Unfit:  # batched gradients, for one
                 pass
 
+        mean, var = ctx.running
+
         def reference(x: Tensor, weight: Tensor | None) -> Tensor:
-            return functional.batch_norm(x, *ctx.running, weight, None, call.of_batch, 0, call.eps)
+            return functional.batch_norm(x, mean, var, weight, None, call.of_batch, 0, call.eps)
 
         dbias = dy.sum([0, *range(2, x.dim())]) if needed[2] else None
         return None, *gradients_of(reference, (x, weight), [dy], needed[:2]), dbias

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from .._bindings.torch.door import ConvolutionOptions, Unfit, convolve
 from . import _compiled
-from ._light import Function
+from ._light import Function, whole
 from ._weight_norm import Weight
 
 # The arguments of ConvolutionOptions: stride, padding, dilation, groups, output_padding and edges.
@@ -93,24 +93,25 @@ def _conv_transpose1d(
     return convolve(input, weight, None, bias, options)
 
 
-def _saving_on_sums(steps: int, input: Tensor, weight: Tensor) -> float:
+def _saving_on_sums(input: Tensor, weight: Any, *_: Any, **__: Any) -> float:
     """PyTorch is many times as slow on groups and on few channels, and no slower on one tap."""
+    if not isinstance(weight, Tensor) or weight.dim() != 3 or input.dim() < 2 or not input.numel():
+        return 0
     if weight.shape[0] * weight.shape[1] < 16 or min(weight.shape[:2]) == 1 < input.shape[-2]:
         nanoseconds = 0.3
     else:
         nanoseconds = 0.008 if weight.shape[2] > 1 else 0
-    return nanoseconds * steps * weight.numel()
+    return nanoseconds * input.numel() / input.shape[-2] * weight.numel()
 
 
-def _saving_of_conv1d(y: Tensor, input: Tensor, weight: Tensor, *_: Any, **__: Any) -> float:
-    return _saving_on_sums(y.numel() // y.shape[-2], input, weight)
-
-
-def _saving_of_conv_transpose1d(y: Tensor, input: Tensor, weight: Tensor, *_: Any, **__: Any) -> float:
-    return _saving_on_sums(input.numel() // input.shape[-2], input, weight)
+def _saving_of_conv1d(
+    input: Tensor, weight: Any, bias: Any = None, stride: Any = 1, *_: Any, **__: Any
+) -> float:
+    step = stride[0] if isinstance(stride, (tuple, list)) and stride else stride
+    return _saving_on_sums(input, weight) / max(whole(step), 1)
 
 
 FUNCTIONS = (
     Function(functional.conv1d, _conv1d, 0, 1, more_saving=_saving_of_conv1d),
-    Function(functional.conv_transpose1d, _conv_transpose1d, 0, 1, more_saving=_saving_of_conv_transpose1d),
+    Function(functional.conv_transpose1d, _conv_transpose1d, 0, 1, more_saving=_saving_on_sums),
 )

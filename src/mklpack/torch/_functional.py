@@ -1,11 +1,13 @@
 """Reaches the calls that a user's module makes to `torch.nn.functional`, which no swap of layers can.
 
 Only a function mode sees those, and it costs microseconds for each operation that it sees. So a module gets
-one only if its code names a function that the engine has, and keeps it only for inputs on which it pays.
+one only if its code names a function that the engine has, and keeps it only for inputs on which it takes
+a call. What it takes goes by counts and sizes, never by timing, so an input gives the same bits every time.
 """
 
 from __future__ import annotations
 
+import math
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -28,7 +30,9 @@ FUNCTIONS: dict[Any, Function] = {
 }
 # The others gain too little to be a reason for the mode.
 _NAMES = frozenset(function.theirs.__name__ for function in FUNCTIONS.values() if function.saving > 0.5)
-_NANOSECONDS_TO_SEE = 3000  # one operation
+# In nanoseconds: the cost of seeing one operation, the least that a call must save to be taken, and the loss
+# at which a mode gives up. If it cannot be taken off then and loses ten times that, it is not tried again.
+_COST_TO_SEE, _LEAST_SAVING, _MOST_LOSS = 3e3, 1e5, 3e5
 # These take a slower path, with other results in the padding, if any mode is in force.
 _WARY = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
 _OWN_COPYING = "__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__", "__prepare_scriptable__"
@@ -43,7 +47,8 @@ class FunctionalSwap(Swap):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self.futile_bytes = [-1, -1]  # without gradients and with: inputs up to this size do not pay
+        # Without gradients and with: the inputs that get no mode, and the smallest for which it took a call.
+        self.futile_bytes, self.fruitful_bytes = [-1.0, -1.0], [math.inf, math.inf]
 
     @classmethod
     def recognises(cls, module: nn.Module) -> bool:
@@ -76,9 +81,14 @@ class FunctionalSwap(Swap):
             return call()
         with _Mode(self.module()) as mode:
             result = call()
-        self.ran_in, self.reason = (FULL, None) if mode.balance > 0 else (None, AS_FAST)
-        if mode.balance <= 0:
-            self.futile_bytes[with_gradients] = 2 * size
+        self.ran_in, self.reason = (FULL, None) if mode.has_taken else (None, AS_FAST)
+        fruitful = self.fruitful_bytes[with_gradients]
+        if mode.balance < -10 * _MOST_LOSS and mode.has_taken:
+            self.futile_bytes[with_gradients] = size
+        elif mode.has_taken:
+            self.fruitful_bytes[with_gradients] = min(fruitful, size)
+        else:  # twice, or an input that grows would be tried at every call
+            self.futile_bytes[with_gradients] = min(2 * size, fruitful - 1)
         return result
 
 
@@ -94,15 +104,21 @@ class _Mode(_private.OwnMode):
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.balance = 0.0  # the nanoseconds that it has saved, less those that it has cost
+        self.has_taken = False
+
+    def __exit__(self, *exception: Any) -> None:
+        if self.is_on:
+            super().__exit__(*exception)  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self, theirs: Any, types: Any, arguments: tuple[Any, ...] = (), keywords: dict[str, Any] | None = None
     ) -> Any:
         keywords = keywords or {}
         if not is_dynamo_compiling():
-            self.balance -= _NANOSECONDS_TO_SEE
+            self.balance -= _COST_TO_SEE
+            self.is_spent = self.balance < -_MOST_LOSS
             function = FUNCTIONS.get(theirs)
-            if function is not None and arguments:
+            if function is not None and arguments and not self.is_spent:
                 try:
                     return self._take(function, arguments, keywords)
                 except (Unfit, TypeError):  # the second is for keywords that only PyTorch's function has
@@ -112,6 +128,11 @@ class _Mode(_private.OwnMode):
     def _take(self, function: Function, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         x = arguments[0]
         if type(x) is not Tensor or is_smaller(x, function.least):
+            raise Unfit
+        saving = function.saving * x.numel()
+        if function.more_saving:
+            saving += function.more_saving(*arguments, **keywords)
+        if saving < _LEAST_SAVING:
             raise Unfit
         tensors = [each for each in (*arguments, *keywords.values()) if isinstance(each, Tensor)]
         if _private.claim_on(self.module, tensors) or (need_gradient(tensors) and not function.records):
@@ -124,9 +145,7 @@ class _Mode(_private.OwnMode):
             watch.saw(function.theirs, arguments, keywords, result)
         else:
             result = function.ours(*arguments, **keywords)
-        self.balance += function.saving * max(x.numel(), result.numel())
-        if function.more_saving:
-            self.balance += function.more_saving(result, *arguments, **keywords)
+        self.balance, self.has_taken = self.balance + saving, True
         return result
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._bindings.numpy.engine import reason_to_leave
-from .._bindings.torch.door import AsFast, Unfit, layout_of, is_smaller, need_gradient
+from .._bindings.torch.door import AsFast, Unfit, is_smaller, layout_of, need_gradient
 from ._gradients import differentiable
 from ._swap import AS_FAST, Swap
 
@@ -32,10 +32,10 @@ class Function(NamedTuple):
     least: int  # an input of fewer values is left to PyTorch
     saving: float  # about how many nanoseconds it saves on each value of its input
     records: bool = False  # whether `ours` joins the autograd graph
-    more_saving: Callable[..., float] | None = None  # in a whole call, from its result and its arguments
+    more_saving: Callable[..., float] | None = None  # in a whole call, from its arguments
 
 
-def least_values(kind: str, **facts: bool) -> int:
+def least_values(kind: str, **facts: Any) -> int:
     """The fewest that the engine's rule takes. `saves_more` is for what PyTorch computes slowly."""
     sizes = range(1, 1 << 30)
     return sizes[
@@ -88,7 +88,7 @@ class FunctionSwap(LightSwap):
         self.function = self.function_of(self.module())
         self.least = self.function.least
 
-    def compute(self, module: Any, x: Any, **fusion: Any) -> Any:
+    def compute(self, module: Any, x: Any, **fusion: Any) -> Any:  # type: ignore[override]
         """`fusion` is for a function that can work in place, or apply the activation that follows it."""
         if self.left and not fusion and self.left == layout_of(x):
             return self.decline(AS_FAST, x)

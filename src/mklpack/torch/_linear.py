@@ -183,7 +183,11 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return _apply((_shared.forward(x, weights), None), x, *weights)
 
 
+def _saving_on_sums(input: Tensor, weight: Any, bias: Any = None) -> float:
+    return 0.002 * input.numel() * len(weight) if isinstance(weight, Tensor) and weight.dim() == 2 else 0
+
+
 _compiled.REFERENCES["linear"] = lambda _, *inputs: functional.linear(*inputs)
 
-FUNCTIONS = (Function(functional.linear, _linear, 0, 1, records=True),)
+FUNCTIONS = (Function(functional.linear, _linear, 0, 1, records=True, more_saving=_saving_on_sums),)
 KINDS: tuple[type[Swap], ...] = (LinearSwap,)

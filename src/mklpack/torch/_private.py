@@ -73,6 +73,9 @@ def _have_tangents(things: Any) -> bool:
 class OwnMode(torch.overrides.TorchFunctionMode):
     """A function mode of mklpack's. A swapped module steps out of it, as it slows each look at a tensor."""
 
+    is_spent = False  # then the next such module leaves it off, as a mode cannot take itself off
+    is_on = True
+
 
 UNDER_OWN_MODE = "it runs under mklpack's own function mode"
 
@@ -82,7 +85,9 @@ def outside_own_mode(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     finally:
-        torch._C._push_on_torch_function_stack(mode)
+        mode.is_on = not mode.is_spent
+        if mode.is_on:
+            torch._C._push_on_torch_function_stack(mode)
 
 
 def claim_on(module: nn.Module, arguments: Any) -> str | None:

@@ -46,7 +46,7 @@ class Role(IntEnum):
 _CLASSES: dict[Role, tuple[type[nn.Module], ...]] = {
     Role.NESTED: (nn.Sequential,),
     Role.IDENTITY: (nn.Identity,),
-    Role.DROPOUT: (nn.Dropout, nn.Dropout1d, nn.Dropout2d),
+    Role.DROPOUT: (nn.Dropout,),
     Role.ACTIVATION: ACTIVATION_CLASSES,
     Role.PADDING: (nn.ReflectionPad1d, nn.ReplicationPad1d, nn.CircularPad1d, nn.ConstantPad1d, nn.ZeroPad1d),
     Role.LINEAR: (nn.Linear,),
@@ -82,27 +82,24 @@ _END = Step(Role.OTHER, None, None)
 
 def _steps(container: nn.Module) -> Iterator[Step]:
     """What it calls now, with the layers of a nested one in its place, and less those that do nothing."""
+    layer: Any
     for layer in container._modules.values():
         cls, swap = type(layer), None
         role = _ROLES.get(cls)
         if role is None and isinstance(layer, _CLASSES[Role.CONVOLUTION]):  # as weight norm makes
             role = Role.CONVOLUTION
-        if role is None or not _calling.is_called_directly(layer):  # type: ignore[arg-type]
+        if role is None or not _calling.is_called_directly(layer):
             role = Role.OTHER
         elif "forward" in layer.__dict__:
-            if (swap := swap_of(layer)) is None:  # type: ignore[arg-type]
+            if (swap := swap_of(layer)) is None:
                 role = Role.OTHER
-        elif role in _ONLY_SWAPPED or cls.forward is not _FORWARDS.get(cls):  # type: ignore[union-attr, arg-type]
+        elif role in _ONLY_SWAPPED or cls.forward is not _FORWARDS.get(cls):
             role = Role.OTHER
 
         if role is Role.NESTED:
-            yield from _steps(layer)  # type: ignore[arg-type]
-        elif role is not Role.IDENTITY and not _is_idle_dropout(role, layer):
+            yield from _steps(layer)
+        elif role is not Role.IDENTITY and not (role is Role.DROPOUT and not layer.training):
             yield Step(Role.OTHER if role is Role.DROPOUT else role, layer, swap)
-
-
-def _is_idle_dropout(role: Role, layer: Any) -> bool:
-    return role is Role.DROPOUT and type(layer) is nn.Dropout and not layer.training
 
 
 class SequentialSwap(Swap):

@@ -13,5 +13,5 @@ set_threads = with_torch.set_threads
 def prepare(case: Case, data: Data, entrant: Entrant, threads: int) -> Call:
     """The first call compiles, and is the one that is checked, not timed."""
     model = torch_models.make_model(case)
-    model.compile()  # type: ignore[no-untyped-call]
+    model.compile()
     return torch_models.call_model(model, case)
