@@ -238,8 +238,11 @@ def test_a_call_that_would_gain_nothing_is_left_in_silence():
     fast, x = accelerate(copy.deepcopy(plain), precision="int16"), torch.randn(1, 128, 500)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert torch.equal(fast(x), plain(x))
-    assert ran_in(fast) is None and "one tap" in installed_swap(fast).reason
+        for _ in range(3):
+            assert torch.equal(fast(x), plain(x))
+            assert ran_in(fast) is None and "one tap" in installed_swap(fast).reason
+    assert_like(fast(x[..., :9]), plain(x[..., :9]))
+    assert ran_in(fast) == "float32"
 
 
 BAD_CALLS = {

@@ -122,8 +122,8 @@ def test_each_form(every_build, precision):
         assert error(layer.ours(precision, *arrays), layer.right(*arrays)) < TOLERANCES[precision], name
 
 
-@pytest.mark.parametrize("precision", ["int16", "bfloat16", "int8"])
-def test_narrow_products_where_mkl_is_tuned(best_engine, precision):
+@pytest.mark.parametrize("precision", ["float32", "int16", "bfloat16", "int8"])
+def test_products_where_mkl_is_tuned(best_engine, precision):
     before = core.host_products_are_tuned()
     core.set_host_products_are_tuned(True)
     try:

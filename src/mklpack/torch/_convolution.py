@@ -36,6 +36,18 @@ class _Convolving(Swap):
     """What the kinds share."""
 
     has_products = True
+    last_futile: tuple[Any, str] | None = None  # the form of the last call that would gain nothing, and why
+
+    def form_of(self, settings: Settings, x: Any, weight: Tensor) -> tuple[Any, ...]:
+        """All that decides whether a call gains."""
+        if (
+            type(x) is not Tensor
+            or type(weight) is not nn.Parameter
+            or x.is_nested
+            or x.layout is not torch.strided
+        ):
+            return ()
+        return settings, x.shape, x.stride(), weight.shape, self.precision, self.raw_input
 
     def settings_of(self, module: Any) -> Settings:
         edges = None
@@ -55,6 +67,8 @@ class _Convolving(Swap):
             reason, warns = _NEEDS_GRADIENT, False
         except Unfit as unfit:
             reason, warns = str(unfit), type(unfit) is not AsFast
+            if not warns and weight.gains is None and (form := self.form_of(settings, x, weight.values)):
+                self.last_futile = form, reason
         self.ran_in, self.reason = None, reason or "the engine does not take these arguments"
         y = by_pytorch(settings, weight.axis, *inputs)
         if reason and warns:
@@ -117,9 +131,14 @@ class ConvolutionSwap(_Convolving):
     def compute(self, module: Any, x: Any, settings: Settings | None = None) -> Any:
         settings = settings or self.settings_of(module)
         stored = _private.stored_weights(module, ("weight", "bias"))
-        # The shortest way to PyTorch, which a model that trains frame by frame would feel.
+        # The shortest way to PyTorch, which a model that works frame by frame would feel.
+        reason = None
         if stored and need_gradient(stored) and (not self.frozen or self._is_brief(module, x, stored[0])):
-            self.ran_in, self.reason = None, _NEEDS_GRADIENT
+            reason = _NEEDS_GRADIENT
+        elif stored and self.last_futile and self.last_futile[0] == self.form_of(settings, x, stored[0]):
+            reason = self.last_futile[1]
+        if stored and reason:
+            self.ran_in, self.reason = None, reason
             return by_pytorch(settings, 0, x, stored[0], None, stored[1] if len(stored) > 1 else None)
         weights = _stored_weights(module, stored) or (Weight(module.weight), module.bias)
         return self.convolve(settings, x, *weights)

@@ -61,9 +61,10 @@ Choice choose(const Geometry& g, Size steps, int precision, bool live) {
     return suits_direct_sums(g, precision) ? Choice::direct : Choice::windows;
 }
 
-// MKL's narrow products are slow but on Intel, and on the short sums of Toom-Cook.
+// No layer may be slower than its host's own. MKL's narrow products are too slow on the short sums of Toom-Cook; and
+// where it is not tuned, only the multiplications that Toom-Cook saves make up for its float32 ones.
 int backend_of_packs(int backend, int precision, Choice if_long) {
-    const bool suits_mkl = precision == MP_FULL || (mp_host_products_are_tuned() && if_long != Choice::toom_cook);
+    const bool suits_mkl = if_long == Choice::toom_cook ? precision == MP_FULL : mp_host_products_are_tuned();
     return suits_mkl ? backend : MP_NATIVE;
 }
 
