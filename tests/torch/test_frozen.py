@@ -120,7 +120,7 @@ def test_one_value_that_pytorch_counts_is_noticed(make):
 @pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 @pytest.mark.parametrize(
     ("where", "rows", "calls"),
-    [((101,), 160, 1), ((slice(None), 37), 20, 1), ((101, 37), 512, 1), ((101, 37), 1, 1500)],
+    [((101,), 160, 1), ((slice(None), 37), 20, 1), ((101, 37), 512, 1), ((101, 37), 1, 2200)],
     ids=["row", "column", "value", "value, frame by frame"],
 )
 @torch.no_grad()

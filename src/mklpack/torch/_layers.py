@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .._base import backends, checks
 from .._base.arrays import as_integers, as_real
 from .._base.options import fraction
-from .._bindings.torch.door import Unfit, is_usual_call
+from .._bindings.torch.door import Unfit, is_usual_call, parts_of
 from ..recurrent.sizes import norm_start
 from . import _autograd, _equations, _operator, _private, _sequences
 from ._call import BATCH_FIRST, TIME_FIRST, Call, Results
@@ -123,7 +123,7 @@ class Recurrent(nn.Module):
             weights = _private.stored_weights(self, self._names)
             if weights and type(x) is Tensor and is_usual_call(self, [], _private.PROBES):
                 try:
-                    h, c = _sequences.parts_of(state, len(self._state_sizes) == 2)
+                    h, c = parts_of(state, len(self._state_sizes) == 2)
                     call = BATCH_FIRST if self.batch_first else TIME_FIRST
                     y, h, c = _autograd.run(runner_for(self._design, x), weights, x, h, c, call)
                     return y, h if c is None else (h, c)

@@ -6,11 +6,11 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
-from .._bindings.torch.door import Derived, Unfit, are_parameters, dtype_of, need_gradient, rows_of
+from .._bindings.torch.door import Derived, Unfit, are_parameters, dtype_of, need_gradient, parts_of, rows_of
 from . import _autograd, _compiled, _private, _sequences
 from ._call import BATCH_FIRST, CELL, TIME_FIRST, Call, Results
 from ._design import OPTIONS, describe, design_from, runner_for
@@ -35,6 +35,11 @@ def _design(mode: str, inputs: int, hidden: int, layers: int, bias: bool, both: 
         raise Unfit(str(error)) from None
 
 
+def _cell_designs(kind: str, inputs: int, hidden: int, nonlinearity: str = "") -> list[str]:
+    """Without biases, and with."""
+    return [_design(f"{kind}_{nonlinearity}", inputs, hidden, 1, bias, False, 0) for bias in (False, True)]
+
+
 def _run_live(design: str, weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call) -> Results:
     return _autograd.run(runner_for(design, x), weights, x, h, c, call)
 
@@ -50,10 +55,13 @@ class _StackSwap(Swap):
     warns = True
 
     def run(self, design: str, weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call) -> Results:
-        if not self.wants_pack(weights):
-            return _run_live(design, weights, x, h, c, call)
+        # Weights that are computed for each call are quicker read than compared, but for a precision.
+        if not (self.frozen and (self.precision or are_parameters(weights))):
+            return _autograd.run(runner_for(design, x), weights, x, h, c, call)
         (packed,) = self.packed(weights, rows_of(x), (design,))
-        return self.run_packed(packed, design, weights, x, h, c, call)
+        if is_grad_enabled():
+            return self.run_packed(packed, design, weights, x, h, c, call)
+        return packed.forward(x, h, c, call)  # type: ignore[no-any-return]
 
     def run_with_dropout(
         self, share: float, design: str, weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call
@@ -61,14 +69,10 @@ class _StackSwap(Swap):
         runner_for(design, x).check(weights, x, h, c, call)
         layers = design_from(design).layers
         runs: list[Any] = [_run_live] * len(layers)
-        if self.wants_pack(weights):
+        if self.frozen and (self.precision or are_parameters(weights)):
             packs = self.packed(weights, rows_of(x), tuple(text for text, _ in layers))
             runs = [functools.partial(self.run_packed, packed) for packed in packs]
         return _sequences.with_dropout(runs, layers, share, weights, x, h, c, call)
-
-    def wants_pack(self, weights: list[Tensor]) -> bool:
-        """Weights that are computed for each call are quicker read than compared, but for a precision."""
-        return self.frozen and (self.precision is not None or are_parameters(weights))
 
     def run_packed(
         self, packed: Any, design: str, weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call
@@ -118,20 +122,22 @@ class RecurrentSwap(_StackSwap):
             h, c = self._sorted_state(module, input, hx)
         else:
             packed, x, call = None, input, BATCH_FIRST if module.batch_first else TIME_FIRST
-            h, c = _sequences.parts_of(hx, module.mode == "LSTM")
+            h, c = parts_of(hx, module.mode == "LSTM")
         design = self._design.of(module)
         weights = _private.recurrent_weights(module)
         dropout = module.dropout if module.training and module.num_layers > 1 else 0.0
         if not dropout:
-            return _sequences.returned(self.run(design, weights, x, h, c, call), packed)
-        if not 0 < dropout <= 1:
+            y, h, c = self.run(design, weights, x, h, c, call)
+        elif 0 < dropout <= 1:
+            y, h, c = self.run_with_dropout(dropout, design, weights, x, h, c, call)
+        else:
             raise Unfit
-        return _sequences.returned(self.run_with_dropout(dropout, design, weights, x, h, c, call), packed)
+        return (y, h if c is None else (h, c)) if packed is None else _sequences.returned((y, h, c), packed)
 
     @staticmethod
     def _sorted_state(module: Any, packed: PackedSequence, hx: Any) -> tuple[Any, Any]:
         hx = None if hx is None else module.permute_hidden(hx, packed.sorted_indices)
-        h, c = _sequences.parts_of(hx, module.mode == "LSTM")
+        h, c = parts_of(hx, module.mode == "LSTM")
         if c is not None:
             # PyTorch's LSTM does not check the state of a packed batch, and a wrong one can crash it.
             batch = packed.data, packed.batch_sizes
@@ -145,19 +151,24 @@ class CellSwap(_StackSwap):
     classes = nn.RNNCell, nn.LSTMCell, nn.GRUCell
     names = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._has_c = isinstance(module, nn.LSTMCell)
+        own = ("nonlinearity",) if isinstance(module, nn.RNNCell) else ()
+        kind = "RNN" if own else "LSTM" if self._has_c else "GRU"
+        self._designs = Derived(functools.partial(_cell_designs, kind), ("input_size", "hidden_size", *own))
+
     def forward(self, input: Any, hx: Any = None) -> Any:
         return self.traced(input, hx) if is_dynamo_compiling() else self.call(input, hx)
 
     def compute(self, module: Any, x: Any, hx: Any) -> Any:
-        h, c = _sequences.parts_of(hx, isinstance(module, nn.LSTMCell))
-        return self.in_graph(x, h, c, *_private.weights(module, self.names))
+        h, c = parts_of(hx, self._has_c)
+        weights = _private.stored_weights(module, self.names) or _private.weights(module, self.names)
+        _, h, c = self.run(self._designs.of(module)[len(weights) > 2], weights, x, h, c, CELL)
+        return h if c is None else (h, c)
 
     def in_graph(self, x: Any, h: Any, c: Any, *weights: Tensor) -> Any:
-        module = self.module()
-        design = _design(
-            _mode_of(module), module.input_size, module.hidden_size, 1, len(weights) > 2, False, 0
-        )
-        _, h, c = self.run(design, list(weights), x, h, c, CELL)
+        _, h, c = self.run(self._designs.of(self.module())[len(weights) > 2], list(weights), x, h, c, CELL)
         return h if c is None else (h, c)
 
     def traced(self, x: Any, hx: Any) -> Any:

@@ -10,17 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from .._bindings.torch.door import Unfit
 from ._call import Call, Results
-
-
-def parts_of(state: Any, has_c: bool) -> tuple[Any, Any]:
-    """h and c."""
-    if state is None or not has_c:
-        return state, None
-    if not isinstance(state, (tuple, list)) or len(state) != 2 or state[0] is None or state[1] is None:
-        raise Unfit
-    return state[0], state[1]
 
 
 def reorder(part: Any, indices: Tensor | None) -> Any:

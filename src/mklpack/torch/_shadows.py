@@ -165,12 +165,15 @@ def _rebindable(forward: Callable[..., Any]) -> Callable[..., Any]:
     def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         return forward(owner if isinstance(owner, Shadow) else owner._mklpack, *args, **kwargs)
 
-    def quicker(owner: Any, /, input: Any) -> Any:
+    # These two are quicker.
+    def of_input(owner: Any, /, input: Any) -> Any:
         return forward(owner if isinstance(owner, Shadow) else owner._mklpack, input)
 
-    return wraps(forward)(
-        quicker if list(inspect.signature(forward).parameters) == ["self", "input"] else method
-    )
+    def of_input_and_state(owner: Any, /, input: Any, hx: Any = None) -> Any:
+        return forward(owner if isinstance(owner, Shadow) else owner._mklpack, input, hx)
+
+    forms: dict[str, Any] = {"self input": of_input, "self input hx": of_input_and_state}
+    return wraps(forward)(forms.get(" ".join(inspect.signature(forward).parameters), method))
 
 
 # ---- The other methods that are shadowed

@@ -15,7 +15,14 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._bindings.numpy import engine
-from .._bindings.torch.door import PackCache, call_swap, compute_or_leave, is_usual_call, obstacle
+from .._bindings.torch.door import (
+    PackCache,
+    call_swap,
+    compute_or_leave,
+    is_usual_call,
+    obstacle,
+    packed_for_swap,
+)
 from . import _compiled, _private, _watch
 from ._shadows import ATTRIBUTE, Shadow
 
@@ -155,17 +162,10 @@ class Swap(Shadow):
             arguments = arguments[:-1]
         return getattr(type(module), self.entry)(module, *arguments)
 
-    def packed(self, sources: list[Tensor], rows: int, key: Any = None) -> Any:
-        """The weights that `pack(sources, key)` gives, for the present values of `sources`.
-
-        `rows` is how many rows each weight meets in this call. `key` is all else that the pack depends on,
-        apart from `precision` and `raw_input`.
-        """
-        precision = self.precision
-        work = (rows + 1) // 2 if precision else rows  # a narrow row takes less time
-        key = key, precision, self.raw_input
-        weights, self.ran_in, self.reason = self.packs.get(sources, key, work, self._make_pack)
-        return weights
+    # (sources, rows, key=None): the weights that `pack(sources, key)` gives, for the present values of
+    # `sources`. `rows` is how many rows each weight meets in this call. `key` is all else that the pack
+    # depends on, apart from `precision` and `raw_input`.
+    packed = packed_for_swap
 
     def choose_precision(
         self, kind: str, dtype: torch.dtype, inputs: int, outputs: int, raw: bool | None = None, **more: Any

@@ -58,6 +58,15 @@ def are_same(list first not None, second):
     return True
 
 
+def parts_of(state, bint has_c):
+    """h and c, from a recurrent module's state."""
+    if state is None or not has_c:
+        return state, None
+    if not isinstance(state, (tuple, list)) or len(state) != 2 or state[0] is None or state[1] is None:
+        raise Unfit
+    return state[0], state[1]
+
+
 def are_parameters(list tensors not None):
     for tensor in tensors:
         if type(tensor) is not Parameter:

@@ -17,7 +17,7 @@ cdef extern from *:
 cdef enum:
     LINE_BYTES = 64
     ROWS_FOR_ALL = 2048  # a call compares its rows' share of the lines; and all, if that is over a quarter
-    LEAST_LINES = 6  # of each tensor
+    LEAST_LINES = 4  # of each tensor
     # Weights that stay in the cache are compared whole by a call that has enough rows,
     SMALL_LINES = 256
     SMALL_LINES_FOR_A_ROW = 48
@@ -194,7 +194,7 @@ cdef class PackCache:
     cdef object lock
     cdef Size lock_forks
 
-    def get(self, list sources not None, key, Size rows, make):
+    cpdef get(self, list sources, key, Size rows, make):
         """What `make(sources, key)` gives for the present values of `sources`.
 
         Each weight meets `rows` rows in the call that wants it, which says how long a check that call can afford.
@@ -239,3 +239,13 @@ cdef class PackCache:
     def expect_change(self):
         """Has the next calls compare every value."""
         self.last_thorough_turn = self.turn + CALLS_AFTER_BACKWARD
+
+
+def packed_for_swap(swap, list sources not None, Size rows, key=None):
+    """`Swap.packed`, of torch/_swap.py."""
+    precision = swap.precision
+    if precision is not None:  # a narrow row takes less time
+        rows = (rows + 1) // 2
+    pack = (<PackCache?>swap.packs).get(sources, (key, precision, swap.raw_input), rows, swap._make_pack)
+    swap.ran_in, swap.reason = pack[1], pack[2]
+    return pack[0]
