@@ -50,14 +50,14 @@ class Attributes(dict[str, Any]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
         """A parametrized module copies itself by way of this, and its copy stays accelerated."""
-        shadow = self.get(ATTRIBUTE)
+        shadow: Any = self.get(ATTRIBUTE)
         other = shadow and memo.get(id(shadow.module()))
         if other is None or vars(other):
             return copy.deepcopy(self.copy(), memo)
         state = copy.deepcopy(self.copy(), memo)
         vars(other).update(state)
         copy.deepcopy(shadow, memo).install()
-        return vars(other)
+        return attributes_of(other)
 
 
 class HiddenCall:
