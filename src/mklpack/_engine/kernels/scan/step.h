@@ -91,29 +91,45 @@ private:
     }
 
     template <bool rate_per_state>
-    static void update(const ScanDescription& d, const States span, Size count, Run& run) {
+    static void update(const ScanDescription& d, const States& span, Size count, Run& run) {
+        V sums[most_channels];
+        Size i = 0;
+        for (; i + band <= count; i += band) update_channels<rate_per_state, band>(d, span, run, i, sums + i);
+        for (; i < count; ++i) update_channels<rate_per_state, 1>(d, span, run, i, sums + i);
+        for (; i % lanes<T>; ++i) sums[i] = V{};
+        for (i = 0; i < count; i += lanes<T>) add_to(run.y + i, sums_of_lanes<T>(sums + i));
+    }
+
+    // Several channels at once, so that their chains of arithmetic overlap. The lanes of each sum add up to an output.
+    template <bool rate_per_state, Size channels>
+    static MKLPACK_INLINE void update_channels(const ScanDescription& d, const States span, const Run& run, Size first,
+                                               V* sums) {
         const Size stride = d.states;
         const bool log_rates = d.log_rates;
-        for (Size first = 0; first < count; first += lanes<T>) {
-            V sums[lanes<T>] = {};
-            for (Size i = first; i < lesser(count, first + lanes<T>); ++i) {
-                const V drive = splat(run.drive[i]), factor = splat(rate_per_state ? run.dt[i] : run.decay[i]);
-                V sum{};
-                for_vectors<T>(span.count, [&](Size s, auto used) MKLPACK_LAMBDA {
-                    V decay = factor;
-                    if constexpr (rate_per_state) {
-                        const V given = load(span.rates + i * stride + s, used);
-                        decay = exp(factor * (log_rates ? -exp(given) : given));
-                    }
-                    const V before = span.before ? load(span.before + i * stride + s, used) : V{};
-                    const V h = fma(decay, before, drive * load(span.b + s));
-                    if (span.after) store(span.after + i * stride + s, h, used);
-                    sum = fma(h, load(span.c + s), sum);
-                });
-                sums[i - first] = sum;
+        V sum[channels] = {};
+        for_vectors<T>(span.count, [&](Size s, auto used) MKLPACK_LAMBDA {
+            const auto place = [=](Size i) MKLPACK_LAMBDA { return (first + i) * stride + s; };
+            const auto each = [](auto body) MKLPACK_LAMBDA {
+                MKLPACK_UNROLL
+                for (Size i = 0; i < channels; ++i) body(i);
+            };
+            V decay[channels], h[channels] = {};
+            if constexpr (rate_per_state) {
+                each([&](Size i) MKLPACK_LAMBDA { decay[i] = load(span.rates + place(i), used); });
+                if (log_rates) each([&](Size i) MKLPACK_LAMBDA { decay[i] = -exp(decay[i]); });
+                each([&](Size i) MKLPACK_LAMBDA { decay[i] = exp(decay[i] * run.dt[first + i]); });
+            } else {
+                each([&](Size i) MKLPACK_LAMBDA { decay[i] = splat(run.decay[first + i]); });
             }
-            add_to(run.y + first, sums_of_lanes<T>(sums));
-        }
+            if (span.before) each([&](Size i) MKLPACK_LAMBDA { h[i] = load(span.before + place(i), used); });
+            each([&](Size i) MKLPACK_LAMBDA {
+                h[i] = fma(decay[i], h[i], load(span.b + s) * run.drive[first + i]);
+                sum[i] = fma(h[i], load(span.c + s), sum[i]);
+            });
+            if (span.after) each([&](Size i) MKLPACK_LAMBDA { store(span.after + place(i), h[i], used); });
+        });
+        MKLPACK_UNROLL
+        for (Size i = 0; i < channels; ++i) sums[i] = sum[i];
     }
 };
 
