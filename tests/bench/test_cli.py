@@ -196,6 +196,10 @@ def test_everyone_gives_the_right_answer_on_every_kind_of_case():
         ours = Entrant("native", "accelerate" if case.mode == "training" else "frozen")
         assert ours in kinds.pop(case)
         kinds[dataclasses.replace(case, shape=(2, 7))] = {ours: None}
+    # Each process that runs a state-space model takes seconds to import transformers.
+    for case in [case for case in kinds if case.family == "state-space model"]:
+        assert Entrant("native", "accelerate") in kinds[case]
+        kinds[case] = {Entrant("native", "accelerate"): None}
 
     runtimes = list({entrant.runtime for its_entrants in kinds.values() for entrant in its_entrants})
     assert set(runtimes) == {"native", "mkl", *peers} - (set() if HAS_MKL else {"mkl", "sgemm"})

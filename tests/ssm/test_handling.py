@@ -115,6 +115,17 @@ def test_the_operators_check_their_own_arguments():
             torch.ops.mklpack.scan(x, dt, A, sides, C, *options)
 
 
+def test_a_subclass_of_tensor_is_taken():
+    class Tagged(torch.Tensor):
+        pass
+
+    arguments = selective_arguments()
+    tagged = results_and_gradients(
+        ssm.selective_scan_fn, arguments | {"u": arguments["u"].as_subclass(Tagged)}
+    )
+    assert_near(tagged, results_and_gradients(ssm.selective_scan_fn, arguments), 0)
+
+
 class Calling(torch.nn.Module):
     def __init__(self, function, constants):
         super().__init__()
@@ -146,7 +157,7 @@ def test_compilers_keep_results_and_gradients(function, convert):
 
 @pytest.mark.parametrize("convert", [compiled, exported])
 @pytest.mark.parametrize(
-    ("function", "indices"), zip(STEPS, ["state_batch_indices", "conv_state_indices"], strict=True)
+    ("function", "indices"), [(STEPS[0], "state_batch_indices"), (STEPS[1], "conv_state_indices")]
 )
 def test_compilers_keep_a_step_in_place(function, indices, convert):
     for arguments in (CALLS[function](), CALLS[function]() | {indices: torch.tensor([-1, 0])}):

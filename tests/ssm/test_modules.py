@@ -158,6 +158,7 @@ def test_a_bad_step_changes_no_state(which):
     x, (conv_state, ssm_state) = torch.randn(2, 1, 12), module.allocate_inference_cache(2, 1)
     for name, arguments in [
         ("hidden_states", (x[..., :5], conv_state, ssm_state)),
+        ("hidden_states", (x.double(), conv_state, ssm_state)),
         ("conv_state", (x, conv_state[:1], ssm_state)),
         ("ssm_state", (x, conv_state, ssm_state[..., :2])),
         ("ssm_state", (x, conv_state, ssm_state.long())),

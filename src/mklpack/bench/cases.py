@@ -24,6 +24,7 @@ SOFTMAXES = ("softmax", "log_softmax")
 SERVED_MODELS = ("speaker", "tagger", "separator", "lstm-denoiser", "gru-denoiser", "decoder")
 TRAINED_MODELS = ("word-model", "lstm-forecaster", "gru-forecaster", "policy")
 PUBLISHED_MODELS = ("encodec", "demucs", "kokoro-text", "pyannet", "easyocr", "open-unmix")
+STATE_SPACE_MODELS = ("mamba", "mamba2")
 
 # Small enough that the weights stay ordinary over any number of steps; large enough to change their bits.
 LEARNING_RATE = 1e-7
@@ -53,6 +54,9 @@ FAMILIES = {
     "served model": Family("N,H", range(2, 3), ("inference", "training"), "torch_models"),
     "trained model": Family("N,H", range(2, 3), ("training",), "torch_models"),
     "published model": Family("N,T", range(2, 3), ("inference", "training"), "published_models"),
+    "state-space model": Family(
+        "N,T,width,layers,states", range(5, 6), ("inference", "training"), "state_space_models"
+    ),
 }
 LAYERS = {
     **dict.fromkeys(RECURRENT, "recurrent"),
@@ -61,6 +65,7 @@ LAYERS = {
     **dict.fromkeys(SERVED_MODELS, "served model"),
     **dict.fromkeys(TRAINED_MODELS, "trained model"),
     **dict.fromkeys(PUBLISHED_MODELS, "published model"),
+    **dict.fromkeys(STATE_SPACE_MODELS, "state-space model"),
 }
 MODELS = tuple(layer for layer, family in LAYERS.items() if FAMILIES[family].models)
 

@@ -12,6 +12,7 @@ from mklpack.bench.cases import (
     RECURRENT,
     SERVED_MODELS,
     SOFTMAXES,
+    STATE_SPACE_MODELS,
     TRAINED_MODELS,
     Case,
     Shape,
@@ -104,6 +105,9 @@ MODEL_SHAPES: dict[str, list[Shape]] = {
     "pyannet": [(1, 589)],  # 10 seconds
     "easyocr": [(1, 127)],  # 512 pixels
     "open-unmix": [(1, 260)],  # 6 seconds
+    # (N, T, width, layers, states): as in work on audio and time series; as in the 130M language models.
+    "mamba": [(8, 256, 96, 4, 16), (1, 512, 768, 2, 16)],
+    "mamba2": [(8, 256, 128, 4, 64), (1, 512, 768, 2, 128)],
 }
 
 # From code/kernels/rnn_problems.h of github.com/baidu-research/DeepBench, as (layer, T, each N, each H), with
@@ -334,6 +338,13 @@ SUITES: dict[str, list[Comparison]] = {
     "published-training": _published(
         "a step of Adam", _grid(["word-model", "separator", "open-unmix"], "training"), {"accelerate": ""}
     ),
+    "mamba": [
+        Comparison("Mamba and Mamba-2" + suffix, _grid(STATE_SPACE_MODELS, "inference"), TORCH, variant)
+        for variant, suffix in {"accelerate": "", "frozen int16": ", int16"}.items()
+    ],
+    "mamba-training": [
+        Comparison("a step of Adam", _grid(STATE_SPACE_MODELS, "training"), TORCH, "accelerate")
+    ],
     "subnormals": [
         Comparison("a state decaying from 1e-30", [Case("rnn", "decay", (5000, 1, 64, 64))], ITSELF, "tiny")
     ],

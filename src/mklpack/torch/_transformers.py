@@ -106,7 +106,7 @@ class MixerSwap(_KnownCode):
         arguments = hidden_states, cache, attention_mask, kwargs
         return self.traced(*arguments) if is_dynamo_compiling() else self.call(*arguments)
 
-    def plain(self, hidden: Tensor, cache: Any, mask: Any, kwargs: dict[str, Any]) -> Any:  # type: ignore[override]
+    def plain(self, hidden: Tensor, cache: Any, mask: Any, kwargs: dict[str, Any]) -> Any:
         module = self.module()
         return type(module).forward(module, hidden, cache, mask, **kwargs)
 
@@ -115,14 +115,14 @@ class MixerSwap(_KnownCode):
         # Autocast only narrows the projections, whose results the scans take as they come.
         return None if reason and "autocast" in reason else reason
 
-    def compute(self, module: Any, hidden: Tensor, cache: Any, mask: Any, kwargs: dict[str, Any]) -> Any:  # type: ignore[override]
+    def compute(self, module: Any, hidden: Tensor, cache: Any, mask: Any, kwargs: dict[str, Any]) -> Any:
         if not self._helpers.items() <= self._file.items():
             self.changed_method()
         if reason := self._why_not(module, hidden, cache, kwargs):
             raise Unfit(reason)
         return self._mix(module, hidden, cache, mask, kwargs)
 
-    def traced(self, hidden: Tensor, cache: Any, mask: Any, kwargs: dict[str, Any]) -> Any:  # type: ignore[override]
+    def traced(self, hidden: Tensor, cache: Any, mask: Any, kwargs: dict[str, Any]) -> Any:
         """The compiler would unroll the steps of transformers' scan. An exported program needs no mklpack."""
         module = self.module()
         if self.removed or torch.compiler.is_exporting() or self._why_not(module, hidden, cache, kwargs):
@@ -153,7 +153,7 @@ class _NormSwap(_KnownCode):
         maker = _maker_of(module)
         return maker is not None and "RMSNorm" in maker.__name__ and cls.form_of(module) is not None
 
-    def compute(self, module: Any, x: Tensor, gate: Tensor | None = None) -> Any:  # type: ignore[override]
+    def compute(self, module: Any, x: Tensor, gate: Tensor | None = None) -> Any:
         weight = module.weight
         # The families differ in the dtype that they give to a mixture.
         if self.form is None or not x.is_cpu or x.dtype != weight.dtype or x.shape[-1:] != weight.shape:

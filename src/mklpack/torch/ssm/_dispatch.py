@@ -51,9 +51,12 @@ class Operator:
             torch.library.register_fake(f"mklpack::{name}", shapes)
             return getattr(torch.ops.mklpack, name).default
 
-        self.forward_operator = define(name, signature, lambda *given: door(*given).forward(), shapes)
+        self.forward_operator = define(name, signature, self._forward_kernel, shapes)
         self.backward_operator = define(
-            f"{name}_backward", f"Tensor[] upstream, {signature}", self._run_backward, self._gradient_shapes
+            f"{name}_backward",
+            f"Tensor[] upstream, {signature}",
+            self._backward_kernel,
+            self._gradient_shapes,
         )
         torch.library.register_autograd(f"mklpack::{name}", self.differentiate, setup_context=self.keep)
 
@@ -109,6 +112,12 @@ class Operator:
 
         return torch.func.vjp(function, *(inputs[place] for place in places))[1](list(upstream))
 
+    def _forward_kernel(self, *inputs: Any) -> Any:
+        return self.door(*map(_as_plain, inputs)).forward()
+
+    def _backward_kernel(self, upstream: list[Tensor], *inputs: Any) -> list[Tensor]:
+        return self._run_backward(list(map(_as_plain, upstream)), *map(_as_plain, inputs))
+
     def _run_backward(self, upstream: list[Tensor], *inputs: Any) -> list[Tensor]:
         return [each for each in self.door(*inputs).backward(*upstream) if each is not None]
 
@@ -118,6 +127,11 @@ class Operator:
             for place, each in enumerate(inputs[: self.count])
             if each is not None
         ]
+
+
+def _as_plain(value: Any) -> Any:
+    """A subclass that reaches a kernel has had its say, and holds its values as any tensor does."""
+    return value.as_subclass(Tensor) if isinstance(value, Tensor) and type(value) is not Tensor else value
 
 
 # A result's layout follows its input's, so a compiler must not choose another.

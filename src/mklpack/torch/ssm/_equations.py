@@ -87,6 +87,6 @@ def gated_norm(
 ) -> list[Tensor]:
     if z is not None and not norm_before_gate:
         x = x * functional.silu(z)
-    groups = x.unflatten(-1, (-1, group_size))
+    groups = torch.unflatten(x, -1, (-1, group_size))
     y = (groups * (groups.square().mean(-1, keepdim=True) + epsilon).rsqrt()).flatten(-2) * weight
     return [y * functional.silu(z) if z is not None and norm_before_gate else y]

@@ -64,8 +64,8 @@ def zamba(mixer: Any, hidden: Tensor, context: Context) -> Any:
     heads, states = mixer.n_mamba_heads, mixer.ssm_state_size
     x, z = mixer.in_proj(_masked(hidden, context)).unflatten(2, (-1, 2)).unbind(3)
     x = _convolve(mixer, x, context)
-    projected = torch.einsum("nthc,hpc->nthp", x.unflatten(2, (heads, -1)), mixer.x_proj_weight)
-    low_rank, B, C = projected.split([mixer.time_step_rank, states, states], 3)
+    projected = torch.einsum("nthc,hpc->nthp", torch.unflatten(x, 2, (heads, -1)), mixer.x_proj_weight)
+    low_rank, B, C = projected.split_with_sizes([mixer.time_step_rank, states, states], 3)
     dt = torch.einsum("nthr,hcr->nthc", low_rank, mixer.dt_proj_weight).flatten(2)
     dt_bias = None if mixer.dt_proj_bias is None else mixer.dt_proj_bias.flatten()
     tensors = x, dt, mixer.A_log.flatten(0, 1), B, C, mixer.D.flatten(), z, dt_bias
@@ -160,6 +160,6 @@ def _scan(
             (*_operators.steps_of(tensors, start, end), state), None, *own_options, True
         )
         outputs.append(y)
-        states.append(state.unflatten(1, channels))
+        states.append(torch.unflatten(state, 1, channels))
     cache.update_recurrent_state(states if singly else states[0], layer)
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]

@@ -80,9 +80,15 @@ class _Mixer(nn.Module):
         `hidden_states` is (batch, 1, d_model), or has several steps. Returns the output, which is shaped
         alike, and the states.
         """
-        batch = floats("hidden_states", hidden_states, ("batch", "length", self.d_model))[0]
+        batch = self._check_input("hidden_states", hidden_states)[0]
         self._check_states((conv_state, ssm_state), batch)
         return self._mix(hidden_states, (conv_state, ssm_state)), conv_state, ssm_state
+
+    def _check_input(self, name: str, u: Tensor) -> torch.Size:
+        shape, dtype = floats(name, u, ("batch", "length", self.d_model)), self.conv1d.weight.dtype
+        if u.dtype != dtype and not torch.is_autocast_enabled("cpu"):
+            raise TypeError(f"{name} must be {dtype}, as the module is, got {u.dtype}")
+        return shape
 
     def _check_states(self, states: States, batch: int) -> None:
         floats("conv_state", states[0], (batch, self.conv1d.in_channels, self.d_conv))
@@ -182,7 +188,7 @@ class Mamba(_Mixer):
         `inference_params` is any object with a dict `key_value_memory_dict`, in which the layer keeps its
         states, and a `seqlen_offset`. At 0 a sequence begins; otherwise it goes on from those states.
         """
-        batch = floats("hidden_states", hidden_states, ("batch", "length", self.d_model))[0]
+        batch = self._check_input("hidden_states", hidden_states)[0]
         states = None if inference_params is None else self._states_in(inference_params, batch)
         return self._mix(hidden_states, states)
 
@@ -316,9 +322,9 @@ class Mamba2(_Mixer):
             if floats("u", u, ("batch * seqlen", self.d_model))[0] % seqlen:
                 raise ValueError(f"seqlen must divide the {len(u)} rows of u, got {seqlen}")
             return self.forward(
-                u.unflatten(0, (-1, seqlen)), None, seq_idx, cu_seqlens, inference_params
+                torch.unflatten(u, 0, (-1, seqlen)), None, seq_idx, cu_seqlens, inference_params
             ).flatten(0, 1)
-        batch, length, _ = floats("u", u, ("batch", "length", self.d_model))
+        batch, length, _ = self._check_input("u", u)
         if inference_params is not None and inference_params.seqlen_offset > 0:
             return self._mix(u, self._states_in(inference_params, batch))
         seq_idx = integers("seq_idx", seq_idx, (batch, length))

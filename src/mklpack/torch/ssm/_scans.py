@@ -209,7 +209,7 @@ def mamba_chunk_scan_combined(
     if return_varlen_states:
         last.append(states_at_ends(tensors, seq_idx, options, bounds))
     out = out.contiguous().view(shape)
-    return (out, *(each.unflatten(1, (heads, size)) for each in last)) if last else out
+    return (out, *(each.view(len(each), heads, size, states) for each in last)) if last else out
 
 
 def limits(dt_limit: Any) -> tuple[float, float]:
