@@ -158,7 +158,7 @@ def test_gradients_through_a_cache_and_through_checkpoints(family):
     torch.nn.functional.cross_entropy(logits[:, :-1].mT, IDS[:, 1:]).backward()
     assert_near({name: each.grad for name, each in fast.named_parameters()}, expected, 1e-4)
     fast.zero_grad()
-    fast.gradient_checkpointing_enable()
+    fast.activation_checkpointing_enable()
     assert_near(gradients(fast), expected, 1e-4)
 
 
