@@ -74,6 +74,35 @@ def test_any_kind_of_state_is_updated(kind):
     assert torch.equal(state, expected.to(state.dtype))
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "turned", "spaced", "expanded"])
+def test_a_step_is_the_same_whatever_the_strides_of_any_one_argument(layout):
+    shapes = {"A": (4, 3, 5), "B": (2, 2, 5), "C": (2, 2, 5), "D": (4, 3), "dt_bias": (4, 3)}
+    shapes |= dict.fromkeys(["x", "dt", "z"], (2, 4, 3))
+    move = {
+        "contiguous": torch.Tensor.contiguous,
+        "turned": lambda each: each.mT.contiguous().mT,
+        "spaced": lambda each: torch.cat([each, each], -1)[..., : each.shape[-1]],
+        "expanded": lambda each: each[:1].expand(each.shape),
+    }[layout]
+    free, first = {name: torch.rand(shape) for name, shape in shapes.items()}, torch.randn(2, 4, 3, 5)
+    tied = {
+        name: free[name][..., 0].clone()[..., None].expand(shapes[name]) for name in ("dt", "D", "dt_bias")
+    }
+    tied["A"] = torch.rand(4, 1, 1).expand(4, 3, 5)
+    for arguments in (free, free | tied):
+        for name in shapes:
+            given, state = arguments | {name: move(arguments[name])}, first.clone()
+            y = ssm.selective_state_update(state, **given)
+            A, B, C, D, bias, x, dt, z = (given[name].double() for name in shapes)
+            size, B, C = (
+                (dt + bias)[..., None],
+                *(each.repeat_interleave(2, 1)[:, :, None] for each in (B, C)),
+            )
+            h = (size * A).exp() * first + size * x[..., None] * B
+            expected = ((h * C).sum(3) + D * x) * torch.nn.functional.silu(z)
+            assert_near({"y": y, "state": state}, {"y": expected, "state": h}, 1e-5)
+
+
 def test_gradients_pass_through_steps():
     def stepped(**given):
         state = given["initial_states"].clone()
@@ -125,6 +154,10 @@ def test_steps_of_the_convolution(engine, dtype, width, kept, channels_last):
         ssm.causal_conv1d_update(piece, state, weight, bias, "swish")
         for piece in x.split([1, 2, 1, 8, 1, 1], 2)
     ]
+    state_before_last = x[..., 13 - kept : 13].clone()
+    assert torch.equal(
+        ssm.causal_conv1d_update(x[..., 13], state_before_last, weight, bias, "silu"), pieces[-1][..., 0]
+    )
     expected = reference.convolution(x.double(), weight.double(), bias.double(), activation="silu")
     assert_near(torch.cat(pieces, 2), expected, TOLERANCES[dtype])
     assert torch.equal(state, x[..., 14 - kept :])

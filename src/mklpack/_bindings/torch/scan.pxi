@@ -40,8 +40,7 @@ cdef class ScanReader:
         if not is_plain(x) or (x.dtype is not float32 and x.dtype is not float64):
             raise TypeError("x must be a plain tensor of float32 or float64")
         self.dtype, self.kept = x.dtype, []
-        self.itemsize = 4 if self.dtype is float32 else 8
-        self.kernels = c.mp_backend(c.MP_NATIVE, self.itemsize, c.MP_FULL).kernels
+        self.itemsize, self.kernels = itemsize_of(self.dtype), own_kernels(self.dtype).kernels
         cdef tuple shape = <tuple>x.shape
         if len(shape) == 0 or (axes and len(shape) != axes):
             raise ValueError(f"x must have {axes or 'some'} axes, got shape {tuple(shape)}")
@@ -112,11 +111,11 @@ cdef inline char* fresh_address(tensor) except? NULL:
 
 
 cdef inline same_layout(tensor):
-    return None if tensor is None else empty_like(tensor)
+    return None if tensor is None else with_huge_pages(empty_like(tensor))
 
 
 cdef inline same_shape(tensor):
-    return None if tensor is None else tensor.new_empty(tensor.shape)
+    return None if tensor is None else new_output(tensor, <tuple>tensor.shape)
 
 
 @cython.final
@@ -159,7 +158,7 @@ cdef class StateSpaceScan(ScanReader):
 
     cdef run(self, char* final):
         cdef scan.ScanCall call = self.call
-        y = empty_like(self.tensors[0])
+        y = same_layout(self.tensors[0])
         call.y, call.final = self.fresh(y), final
         cdef c.Threads threads = threads_for_call(True)
         cdef int status
@@ -231,7 +230,7 @@ cdef class CausalConvolution(ScanReader):
 
     cdef run(self, bint advance):
         cdef scan.CausalConvolutionCall call = self.call
-        y = empty_like(self.tensors[0])
+        y = same_layout(self.tensors[0])
         call.y, call.advance = self.fresh(y), advance
         cdef c.Threads threads = threads_for_call(True)
         cdef int status
@@ -292,7 +291,7 @@ cdef class LinearScan(ScanReader):
 
     def forward(self):
         cdef scan.LinearScanCall call = self.call
-        h = empty_like(self.tensors[1])
+        h = same_layout(self.tensors[1])
         call.h = self.fresh(h)
         cdef c.Threads threads = threads_for_call(True)
         cdef int status
@@ -352,7 +351,7 @@ cdef class GatedNorm(ScanReader):
 
     def forward(self):
         cdef scan.GatedNormCall call = self.call
-        y = new_like(self.tensors[0], self.shape)
+        y = same_shape(self.tensors[0])
         call.y = self.fresh_rows(y)
         cdef c.Threads threads = threads_for_call(True)
         cdef int status

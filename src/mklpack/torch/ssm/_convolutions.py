@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._bindings.torch.door import usual_convolution_step
 from . import _operators
 from ._arguments import Rows, floats, integers, not_empty, optional_floats
+from ._dispatch import unobserved
 
 
 def causal_conv1d_fn(
@@ -37,7 +39,7 @@ def causal_conv1d_fn(
         The output, shaped and typed as x. With `return_final_states`, also the next call's `initial_states`.
     """
     batch, dim, length = floats("x", x, ("batch", "dim", "length"))
-    reach, silu = _check_filter(weight, bias, activation, dim)
+    reach, silu = _check_filter(weight, bias, dim), _is_silu(activation)
     seq_idx = integers("seq_idx", seq_idx, (batch, length))
     optional_floats("initial_states", initial_states, (batch, dim, reach))
     if return_final_states:
@@ -78,8 +80,14 @@ def causal_conv1d_update(
     Returns:
         The output, shaped and typed as x.
     """
+    silu, given = _is_silu(activation), (x, conv_state, weight, bias)
+    if cache_seqlens is None and conv_state_indices is None and unobserved(given):
+        usual = usual_convolution_step(*given, silu)
+        if usual is not None:
+            return usual
+
     batch, dim, *length = floats("x", x, ("batch", "dim"), ("batch", "dim", "length"))
-    reach, silu = _check_filter(weight, bias, activation, dim)
+    reach = _check_filter(weight, bias, dim)
     rows = batch if conv_state_indices is None else "rows"
     kept = floats("conv_state", conv_state, (rows, dim, "state_len"))[2]
     if kept < reach:
@@ -102,11 +110,15 @@ def causal_conv1d_update(
     return out.mT if length else out.squeeze(1)
 
 
-def _check_filter(weight: Tensor, bias: Tensor | None, activation: str | None, dim: int) -> tuple[int, bool]:
-    """Return the steps before its own that a step sees, and whether there is an activation."""
+def _check_filter(weight: Tensor, bias: Tensor | None, dim: int) -> int:
+    """Return the steps before its own that a step sees."""
     width = floats("weight", weight, (dim, "width"))[1]
     not_empty("weight", "tap", width)
     optional_floats("bias", bias, (dim,))
+    return width - 1
+
+
+def _is_silu(activation: str | None) -> bool:
     if activation not in (None, "silu", "swish"):
         raise ValueError(f"activation must be None, 'silu' or 'swish', got {activation!r}")
-    return width - 1, activation is not None
+    return activation is not None

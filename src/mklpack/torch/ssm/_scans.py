@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._bindings.torch.door import usual_scan_step
 from . import _operators
 from ._arguments import Rows, floats, groups_divide, integers, not_empty, optional_floats
+from ._dispatch import unobserved
 from ._operators import ScanOptions
 
 
@@ -103,6 +105,12 @@ def selective_state_update(
     Returns:
         The output, (batch, dim) or (batch, nheads, dim) as the state has heads or not, typed as x.
     """
+    given = state, x, dt, A, B, C, D, z, dt_bias
+    if state_batch_indices is None and unobserved(given):
+        usual = usual_scan_step(*given, dt_softplus)
+        if usual is not None:
+            return usual
+
     shape = floats("state", state, ("batch", "dim", "dstate"), ("batch", "nheads", "dim", "dstate"))
     heads, (dim, states) = shape[1] if len(shape) == 4 else 1, shape[-2:]
     not_empty("state", "head, channel and state", heads, dim, states)
