@@ -1,6 +1,7 @@
 """The functions of `ssm` against float64 loops and finite differences."""
 
 import math
+import random
 
 import pytest
 import ssm_reference as reference
@@ -72,6 +73,17 @@ def test_the_gated_norm(engine, gated, group_size, norm_before_gate):
         lambda x, weight, z: reference.gated_norm(x, weight, z, group_size, 1e-3, norm_before_gate),
         {"x": torch.randn(2, 35, 77), "weight": torch.randn(77), "z": z},
     )
+
+
+def test_random_sizes(native):
+    draw = random.Random(0).randint
+    for _ in range(12):
+        batch, length, groups, states = draw(1, 3), draw(2, 70), draw(1, 3), draw(1, 35)
+        assert_agree(*SELECTIVE, selective_arguments(batch, groups * draw(2, 40), length, states, groups))
+        assert_agree(
+            *CHUNKED, chunk_arguments(batch, length, groups * draw(2, 4), draw(1, 35), groups, states)
+        )
+        assert_agree(*CONVOLUTION, convolution_arguments(batch, draw(1, 70), length, draw(1, 6)))
 
 
 def test_each_optional_argument_can_be_left_out():
@@ -210,6 +222,7 @@ def small_calls():
     ]
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # by forward-mode differentiation
 @pytest.mark.parametrize("which", range(4))
 def test_gradients_against_finite_differences(which):
     function, arguments = small_calls()[which]

@@ -43,6 +43,7 @@ class _KnownCode(Swap):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.form: Any = None
+        self._forward: Any = None  # the one that `form` stands for
         self._file: dict[str, Any] = {}  # the names in its class's file
         self._helpers: dict[str, Any] = {}  # those of them that went into the fingerprint, as they were then
 
@@ -57,12 +58,16 @@ class _KnownCode(Swap):
         return super().refusal(module) or (None if cls.form_of(module) else _unknown())
 
     def changed_method(self) -> str | None:
-        # A pickle may be loaded under another release, too.
-        module = self.module()
-        self.form = self.form_of(module)
-        self._file = getattr(inspect.unwrap(type(module).forward), "__globals__", {})
-        self._helpers = {name: each for name, each in self._file.items() if name.startswith(_HELPERS)}
+        if type(self.module()).forward is not self._forward:
+            self._read_code()
         return super().changed_method()
+
+    def _read_code(self) -> None:
+        """Code gets patched, and a pickle may be loaded under another release."""
+        module = self.module()
+        self.form, self._forward = self.form_of(module), type(module).forward
+        self._file = getattr(inspect.unwrap(self._forward), "__globals__", {})
+        self._helpers = {name: each for name, each in self._file.items() if name.startswith(_HELPERS)}
 
     def weights_obstacle(self) -> str | None:
         own = self.module().parameters(False)
@@ -117,7 +122,7 @@ class MixerSwap(_KnownCode):
 
     def compute(self, module: Any, hidden: Tensor, cache: Any, mask: Any, kwargs: dict[str, Any]) -> Any:
         if not self._helpers.items() <= self._file.items():
-            self.changed_method()
+            self._read_code()
         if reason := self._why_not(module, hidden, cache, kwargs):
             raise Unfit(reason)
         return self._mix(module, hidden, cache, mask, kwargs)

@@ -52,7 +52,7 @@ cdef class StepReader(ScanReader):
         cdef Size heads = shape[1] if len(shape) == 4 else 1, size = shape[len(shape) - 2]
         d.sequences, d.steps, d.states = shape[0], 1, shape[len(shape) - 1]
         d.groups = side[1] if len(side) == 3 else 1
-        side = (d.sequences, d.groups, d.states) if len(side) == 3 else (d.sequences, d.states)
+        side = shape[:1] + side[1:-1] + shape[-1:]
         call.initial = call.final = self.aligned(state, shape)
         call.x, call.gate = self.signal(x, signal), self.signal(z, signal)
         call.b, call.c = self.across(B, side), self.across(C, side)
