@@ -134,6 +134,9 @@ class Case:
         elif self.family in ("served model", "trained model"):
             batch, hidden = self.shape
             values = (30 * batch + 6 * hidden) * hidden
+        elif self.family == "state-space model":
+            batch, steps, width, layers, states = self.shape
+            values = (2 * batch * steps * states + 6 * layers * width) * width
         elif self.layer in MODELS:
             values = 256 * math.prod(self.shape)
         else:
