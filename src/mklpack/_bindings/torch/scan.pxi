@@ -111,7 +111,7 @@ cdef inline char* fresh_address(tensor) except? NULL:
 
 
 cdef inline same_layout(tensor):
-    return None if tensor is None else with_huge_pages(empty_like(tensor))
+    return None if tensor is None else with_few_faults(empty_like(tensor))
 
 
 cdef inline same_shape(tensor):
