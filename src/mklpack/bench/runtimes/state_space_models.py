@@ -35,16 +35,22 @@ class Prompted(nn.Module):
         return self.body(self.prompts, use_cache=False).last_hidden_state
 
 
+def _settings(width: int, layers: int, states: int) -> dict[str, Any]:
+    """Weights as large as mamba-ssm's. With transformers' 0.1, a wide layer amplifies each rounding."""
+    sizes = {"vocab_size": WORDS, "hidden_size": width, "num_hidden_layers": layers, "state_size": states}
+    return {**sizes, "initializer_range": (3 * width) ** -0.5}
+
+
 def mamba(batch: int, steps: int, width: int, layers: int, states: int) -> Prompted:
-    config = MambaConfig(vocab_size=WORDS, hidden_size=width, num_hidden_layers=layers, state_size=states)
-    return Prompted(MambaModel(config), batch, steps)
+    return Prompted(MambaModel(MambaConfig(**_settings(width, layers, states))), batch, steps)
 
 
 def mamba2(batch: int, steps: int, width: int, layers: int, states: int) -> Prompted:
     """A head has half as many channels as each has states, as in the published models."""
     head = math.gcd(max(states // 2, 1), 2 * width)
-    sizes: dict[str, Any] = {"hidden_size": width, "num_hidden_layers": layers, "state_size": states}
-    config = Mamba2Config(vocab_size=WORDS, num_heads=2 * width // head, head_dim=head, n_groups=1, **sizes)
+    config = Mamba2Config(
+        num_heads=2 * width // head, head_dim=head, n_groups=1, **_settings(width, layers, states)
+    )
     return Prompted(Mamba2Model(config), batch, steps)
 
 
