@@ -17,8 +17,8 @@ double forward_work(const ScanDescription& d) {
 Size grain_of(const Kernels* kernels, const ScanDescription& d) { return d.rate_per_state ? kernels->lanes : 1; }
 
 // Wide enough that the work on b and c, which each slice repeats, is small, and narrow enough to stay in the L2 cache.
-Slices slices_of(const Kernels* kernels, const ScanDescription& d) {
-    const Size most = d.rate_per_state ? 128 : divide_up(256, d.head_size);
+Slices slices_of(const Kernels* kernels, const ScanDescription& d, bool backward) {
+    const Size most = d.rate_per_state ? 128 : divide_up(backward ? 256 : 512, d.head_size);
     return Slices(d.groups, d.heads / d.groups, most, grain_of(kernels, d));
 }
 
@@ -41,7 +41,8 @@ int mp_scan_forward(const Kernels* kernels, const ScanDescription* description, 
     if (d.steps == 1) return scans::take_one_step(kernels, d, *call, threads);
     const StateSpaceKernels& scan = scans::kernels_for(kernels, d);
     scans::ScanTeam team(threads, scans::forward_work(d));
-    const auto slices = scans::slices_of(kernels, d).shared_by(team.size, d.sequences, scans::grain_of(kernels, d));
+    const Size grain = scans::grain_of(kernels, d);
+    const auto slices = scans::slices_of(kernels, d, false).shared_by(team.size, d.sequences, grain);
     return run_parts(team, d.sequences, slices, scan.scratch_bytes(d, slices.units, false),
                      [&](const ScanPart& part, Size) { scan.forward(d, *call, part); });
 }
@@ -53,7 +54,7 @@ int mp_scan_backward(const Kernels* kernels, const ScanDescription* description,
     const StateSpaceKernels& scan = scans::kernels_for(kernels, d);
     // The slices set the order of sums, so they are cut for a fixed number of threads, and never very thin.
     const Size thinnest = divide_up(d.rate_per_state ? 32 : 128, d.head_size);
-    const auto slices = scans::slices_of(kernels, d).shared_by(2, d.sequences, thinnest);
+    const auto slices = scans::slices_of(kernels, d, true).shared_by(2, d.sequences, thinnest);
     const Size projections = d.sequences * d.steps * d.groups * d.states;
     const Terms b(kernels, gradients->b, slices.per_group, projections);
     const Terms c(kernels, gradients->c, slices.per_group, projections);
