@@ -1,17 +1,13 @@
 source_root = include_directories('..')
 
-# The kernels of one instruction set are compiled in a few units, since reading the intrinsics' header takes as long as
-# a small source. A unit of long chains of vector maths asks GCC to interleave them; in a tile that would cause spills.
-compiler = meson.get_compiler('cpp')
-interleave = compiler.get_supported_arguments('-fschedule-insns', '-fsched-pressure')
-in_order = compiler.get_supported_arguments('-fno-schedule-insns')  # for Arm, the default is to interleave
-
-# Each operator adds its sources, and any unit of kernels that it has: name: [sources, compiler flags].
+# Each operator adds its sources to the engine's, and those of its kernels to one of two lists: `interleaved_kernels`
+# for long chains of vector maths, and `in_order_kernels` for the rest. See kernels/meson.build.
 engine_sources = files(
   'rules/precision.cpp', 'rules/worth.cpp', 'weights/backend.cpp', 'weights/matrix.cpp',
   'weights/shared_packs.cpp', 'weights/weights.cpp',
 )
-kernel_units = {}
+in_order_kernels = []
+interleaved_kernels = []
 operators = [
   'convolution', 'cross_entropy', 'dense', 'formula', 'gating', 'norm', 'padding', 'pointwise', 'pooling', 'recurrent',
   'scan', 'transpose',

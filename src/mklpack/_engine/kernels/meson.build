@@ -1,3 +1,9 @@
+# The kernels of one instruction set are compiled in a few units, since reading the intrinsics' header takes as long as
+# a small source. A unit of long chains of vector maths asks GCC to interleave them; in a tile that would cause spills.
+compiler = meson.get_compiler('cpp')
+interleave = compiler.get_supported_arguments('-fschedule-insns', '-fsched-pressure')
+in_order = compiler.get_supported_arguments('-fno-schedule-insns')  # for Arm, the default is to interleave
+
 tiles = files(
   'gemm/floats.cpp', 'gemm/plain.cpp', 'gemm/integers.cpp', 'gemm/bfloat16.cpp', 'pointwise/norm.cpp', 'table.cpp',
 )
@@ -40,7 +46,11 @@ foreach name, build : builds
   flags = ['-DMKLPACK_ISA=' + name, '-DMKLPACK_VECTOR_BYTES=@0@'.format(build[0])] + build[2]
   units = {'tiles': [build[1], in_order]}
   if name in ['generic', 'avx2', 'avx512', 'emulated']
-    units += {'chains': [chains, interleave]} + kernel_units
+    units += {
+      'chains': [chains, interleave],
+      'in_order': [in_order_kernels, in_order],
+      'interleaved': [interleaved_kernels, interleave],
+    }
   endif
   foreach unit, parts : units
     kernel_libraries += static_library(

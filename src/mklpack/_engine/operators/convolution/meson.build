@@ -1,2 +1,2 @@
-kernel_units += {'convolution': [files('../../kernels/convolution/table.cpp'), in_order]}
+in_order_kernels += files('../../kernels/convolution/table.cpp')
 engine_sources += files('convolution.cpp', 'direct.cpp', 'job.cpp', 'products.cpp', 'toom_cook.cpp', 'windows.cpp')

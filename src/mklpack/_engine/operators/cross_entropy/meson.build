@@ -1,2 +1,2 @@
 engine_sources += files('cross_entropy.cpp')
-kernel_units += {'cross_entropy': [files('../../kernels/cross_entropy/table.cpp'), interleave]}
+interleaved_kernels += files('../../kernels/cross_entropy/table.cpp')

@@ -1,2 +1,2 @@
 engine_sources += files('formula.cpp')
-kernel_units += {'formula': [files('../../kernels/formula/table.cpp'), in_order]}
+in_order_kernels += files('../../kernels/formula/table.cpp')

@@ -1,2 +1,2 @@
 engine_sources += files('pooling.cpp')
-kernel_units += {'pooling': [files('../../kernels/pooling/table.cpp'), in_order]}
+in_order_kernels += files('../../kernels/pooling/table.cpp')
