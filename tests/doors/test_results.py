@@ -45,6 +45,7 @@ NORM = {
     "batch norm of rows": Case(partial(nn.BatchNorm1d, 67), (2003, 67), NOT_ONNX),
     "batch norm of sequences": Case(partial(nn.BatchNorm1d, 13), (5, 13, 2051), NOT_ONNX),
     "instance norm": Case(partial(nn.InstanceNorm1d, 14, affine=True), (2, 14, 5003), ("pytorch",)),
+    "instance norm of one signal": Case(partial(nn.InstanceNorm1d, 1), (1, 1, 2**18 + 1), ("pytorch",)),
 }
 POINTWISE = {
     "elu": Case(nn.ELU, (7, 20011), NOT_ONNX),
@@ -117,7 +118,7 @@ def test_packed_recurrent_weights_give_the_same_bits(case, precision):
 @each_of(TRAINED)
 def test_gradients(best_engine, case):
     found = [by_numpy.train(case), by_cimport.train(case)]
-    if case not in TRAINED_BY_PYTORCH_ITSELF and pytorch_takes_live_weights(case, best_engine):
-        found.append(by_pytorch.train(case))
+    if case not in TRAINED_BY_PYTORCH_ITSELF:
+        found.append(by_pytorch.train(case, frozen=not pytorch_takes_live_weights(case, best_engine)))
     for gradients in filter(None, found):
         assert_all_close(gradients, case.gradients, 1e-4)

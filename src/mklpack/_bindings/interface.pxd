@@ -141,7 +141,7 @@ cdef extern from "_engine/engine.h" nogil:
     void mp_batch_norm_read_running(const NormDescription*, const NormStatistics*, const void* mean, const void* var)
     void mp_batch_norm_update_running(const NormDescription*, const NormStatistics*, double momentum, bint unbiased,
                                       void* mean, void* var)
-    int mp_group_norm_forward(const NormDescription*, Size groups, const void* x, void* y, const Threads*)
+    int mp_instance_norm_forward(const NormDescription*, const void* x, void* y, const Threads*)
 
     # operators/pointwise/pointwise.h
 

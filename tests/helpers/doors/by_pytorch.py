@@ -22,8 +22,8 @@ def infer(case, precision, frozen=True):
     return named(outputs)
 
 
-def train(case):
-    model = accelerate(case.model(training=True))
+def train(case, frozen):
+    model = accelerate(case.model(training=True), frozen=frozen)
     gradients = differentiate(model, case, torch.float32)
     check_taken(model)
     return gradients

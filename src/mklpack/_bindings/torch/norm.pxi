@@ -123,6 +123,6 @@ def instance_norm(x, weight, bias, double eps, activation, bint in_place):
     cdef c.Threads threads = threads_for_call(False)
     cdef int status
     with nogil:
-        status = c.mp_group_norm_forward(&norm, norm.channels, source, target, &threads)
+        status = c.mp_instance_norm_forward(&norm, source, target, &threads)
     check_status(status, "for instance norm's scratch")
     return y

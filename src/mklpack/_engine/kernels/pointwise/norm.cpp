@@ -1,4 +1,4 @@
-// The passes of batch norm and group norm; norm.h describes them. Batch norm's sums are float64 whatever the data.
+// The passes of batch norm and instance norm; norm.h describes them. `sums` are float64 whatever the data.
 #include "_engine/kernels/pointwise/norm.h"
 
 #include "_engine/kernels/exports.h"
@@ -244,38 +244,11 @@ Moments moments(const void* values, Size n) {
     return {double(n), centre + plain * share, squares < 0 ? 0 : squares};
 }
 
-template <class T>
-void normalize_group(const GroupPiece* piece) {
-    const GroupPiece p = *piece;
-    const T *x = reinterpret_cast<const T*>(p.x), *weight = reinterpret_cast<const T*>(p.weight);
-    const T* bias = reinterpret_cast<const T*>(p.bias);
-    T* y = reinterpret_cast<T*>(p.y);
-    // x - centre is exact, or nearly, and the rest of the mean is in an offset.
-    const Vec<T> centre = splat(T(p.mean));
-    const double rest = (T(p.mean) - p.mean) * p.inv_std;
-    if (p.inner == 1) {
-        const Vec<T> scale = splat(T(p.inv_std)), offset = splat(T(rest));
-        return map_vectors(y, p.count, [=](Size i, auto count) MKLPACK_LAMBDA {
-            Vec<T> value = fma(load(x + i, count) - centre, scale, offset);
-            if (weight) value *= load(weight + p.first + i, count);
-            return bias ? value + load(bias + p.first + i, count) : value;
-        }, ahead_bytes, x);
-    }
-    for (Size channel = p.first / p.inner, at = 0, end; at < p.count; ++channel, at = end) {
-        end = lesser((channel + 1) * p.inner - p.first, p.count);
-        const double gain = weight ? weight[channel] : 1;
-        const Vec<T> scale = splat(T(p.inv_std * gain)), offset = splat(T(rest * gain + (bias ? bias[channel] : 0)));
-        map_vectors(y + at, end - at, [=](Size i, auto count) MKLPACK_LAMBDA {
-            return fma(load(x + at + i, count) - centre, scale, offset);
-        }, ahead_bytes, x + at);
-    }
-}
-
 }  // namespace
 
 template <class T>
 const NormKernels* norm_kernels() {
-    static constexpr NormKernels kernels{sums<T>, affine<T>, input_gradient<T>, moments<T>, normalize_group<T>};
+    static constexpr NormKernels kernels{sums<T>, affine<T>, input_gradient<T>, moments<T>};
     return &kernels;
 }
 template const NormKernels* norm_kernels<float>();

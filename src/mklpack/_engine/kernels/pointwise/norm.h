@@ -1,4 +1,4 @@
-/* The passes of batch norm over one tile of an array, and those of group norm over one piece of a group.
+/* The passes of batch norm and instance norm over one tile of an array.
  *
  * Each row of a tile is `slots` runs of `run` elements, and a slot has the same coefficients in every row. With long
  * runs a slot is a channel. With a run of one a slot is a column, and vectors reach across slots. */
@@ -26,16 +26,6 @@ typedef struct {
     double count, mean, squares; /* the last is the sum of (x - mean)^2 */
 } Moments;
 
-/* Elements [first, first + count) of a group, in which each channel has `inner`. x and y point at the first of those,
- * and weight and bias, which may be NULL, at the group's first channel. */
-typedef struct {
-    const char* x;
-    char* y;
-    ptrdiff_t first, count, inner;
-    double mean, inv_std;
-    const char *weight, *bias;
-} GroupPiece;
-
 struct NormKernels {
     /* For each slot, the sums of a and of a (x - shift), where a is dy or, if that is NULL, x - shift. */
     void (*sums)(const NormTile* tile, const double* shift, double* plain, double* products);
@@ -45,8 +35,6 @@ struct NormKernels {
     void (*input_gradient)(const NormTile* tile, Rows coefficients);
     /* Of a few thousand values at most. */
     Moments (*moments)(const void* x, ptrdiff_t count);
-    /* y = (x - mean) inv_std weight + bias. y may be x. */
-    void (*normalize_group)(const GroupPiece* piece);
 };
 
 #endif

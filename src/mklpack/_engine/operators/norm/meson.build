@@ -1,1 +1,1 @@
-engine_sources += files('batch_norm.cpp', 'group_norm.cpp')
+engine_sources += files('batch_norm.cpp', 'instance_norm.cpp')

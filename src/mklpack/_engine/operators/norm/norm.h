@@ -32,8 +32,6 @@ void mp_batch_norm_read_running(const NormDescription* norm, const NormStatistic
 void mp_batch_norm_update_running(const NormDescription* norm, const NormStatistics* statistics, double momentum,
                                   int unbiased, void* running_mean, void* running_var);
 
-/* ---- Group norm: each of `outer` has a mean and variance for each of `groups` equal runs of channels ----
- *
- * Instance norm has a group for each channel. Layer norm has one group, and an `inner` of 1. y may be x. */
-int mp_group_norm_forward(const NormDescription* norm, ptrdiff_t groups, const void* x, void* y,
-                          const Threads* threads);
+/* ---- Instance norm: each channel of each of `outer` has its own mean and variance. y may be x. ---- */
+
+int mp_instance_norm_forward(const NormDescription* norm, const void* x, void* y, const Threads* threads);
