@@ -56,9 +56,9 @@ def test_it_says_why_a_node_is_left(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "declared", "shape"),
     [
-        ("image", [1, 1, 64, "width"], (1, 1, 64, 100)),
-        ("image", [1, 1, 64, None], (1, 1, 64, 100)),
-        ("image", ["unk__1", 3, "unk__2", "unk__3"], (1, 3, 100, 100)),
+        ("image", [1, 1, 64, "width"], (1, 1, 64, 128)),
+        ("image", [1, 1, 64, None], (1, 1, 64, 128)),
+        ("image", ["unk__1", 3, "unk__2", "unk__3"], (1, 3, 128, 128)),
         ("x", [1, "unk__1", 80], (1, 100, 80)),
         ("x", ["unk__1", 1, 80], (100, 1, 80)),
         ("x", ["time", None, 80], (100, 1, 80)),
@@ -70,6 +70,10 @@ def test_it_says_why_a_node_is_left(tmp_path, capsys):
 )
 def test_a_made_up_input_is_one_example_of_some_length(name, declared, shape):
     assert made_up([SimpleNamespace(name=name, shape=declared, type="tensor(float)")])[name].shape == shape
+
+
+def test_made_up_settings_are_ones():
+    assert (made_up([SimpleNamespace(name="scales", shape=[3], type="tensor(float)")])["scales"] == 1).all()
 
 
 def test_a_changed_length_is_named(tmp_path, capsys):

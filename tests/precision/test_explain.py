@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import pytest
 import torch
 from onnx import helper
@@ -11,6 +12,7 @@ from torch import nn
 
 import mklpack.onnx as mo
 from mklpack._base.report import NO_SUCH_OPERATOR, Report, Timed
+from mklpack.convert import from_torch
 from mklpack.torch import accelerate, explain
 
 
@@ -94,6 +96,39 @@ def test_a_swapped_module_that_is_never_called():
         assert not rows[name].accelerated and rows[name].share == 0 and "never called" in rows[name].reason
     rows = by_name(explain(model.train(), x))
     assert rows["linear1"].precision == "int16" and not rows["self_attn.out_proj"].accelerated
+
+
+def test_the_remedy_for_a_transformer_works():
+    model = accelerate(nn.TransformerEncoderLayer(256, 4, 256, batch_first=True).eval(), precision="int16")
+    x = torch.randn(2, 30, 256)
+    assert "torch.backends.mha.set_fastpath_enabled(False)" in by_name(explain(model, x))["linear1"].reason
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        assert by_name(explain(model, x))["linear1"].precision == "int16"
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
+
+
+def test_the_remedy_for_raw_features_works():
+    model, x = accelerate(nn.Sequential(dense(), dense()), precision="int8"), torch.randn(8, 256)
+    assert "raw_features=False" in by_name(explain(model, x))["1"].reason
+    accelerate(model[1], precision="int8", raw_features=False)
+    rows = by_name(explain(model, x))
+    assert (rows["0"].precision, rows["1"].precision, rows["1"].reason) == ("int16", "int8", "")
+    assert np.array_equal(model[1](x), from_torch(model[1]).quantize("int8")(x.numpy()))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_compiled_model(in_place):
+    model = accelerate(recogniser(), precision={"head": "int8"})
+    model = (model.compile(backend="eager") or model) if in_place else torch.compile(model, backend="eager")
+    rows = {row.name.removeprefix("_orig_mod."): row for row in explain(model, spectra(20, 8))}
+    assert (rows["first"].precision, rows["gru"].precision, rows["head"].precision) == (
+        None,
+        "float32",
+        "int8",
+    )
+    assert "torch.compile" in rows["first"].reason
 
 
 def test_layers_that_run_as_one():

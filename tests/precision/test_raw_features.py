@@ -50,6 +50,22 @@ def test_under_torch_compile(name):
     assert torch.equal(first, second)
 
 
+def test_a_graph_that_is_broken_at_a_narrowed_layer():
+    class Breaking(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            if "frozen" in str(function):
+                torch._dynamo.graph_break()
+            return function(*arguments, **(keywords or {}))
+
+    model, inputs, _ = MODELS["a spectrum"]()
+    with torch.no_grad():
+        right = model(*inputs)
+        torch.compiler.reset()
+        compiled = torch.compile(accelerate(model, precision="int16"), backend="eager")
+        with Breaking(), pytest.warns(UserWarning, match="TorchFunctionMode"):
+            assert error(compiled(*inputs), right) < 7e-4
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()

@@ -8,13 +8,16 @@ import threading
 import numpy as np
 import pytest
 import torch
+from datafiles import data_file
+from onnx_sessions import floats
+from onnxruntime import OrtValue
 from raw_features import Net, dense, error, exported, speech
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import mklpack.onnx as mo
 from mklpack._base import tuning
-from mklpack.torch import accelerate, tune
+from mklpack.torch import accelerate, explain, tune
 
 TIMES = {"float32": 1, "int16": 0.6, "bfloat16": 1.1, "int8": 0.3}
 
@@ -162,6 +165,66 @@ def test_nothing_is_changed(accelerated):
     before = state()
     assert tune(model, [x], tolerance=0.1) == {"layer": "int8"}
     assert state() == before
+
+
+def test_weights_that_a_call_writes_to_are_not_changed():
+    def forward(m, x):
+        m.layer.weight.data.clamp_(-0.01, 0.01)
+        return m.layer(x)
+
+    model, x = Net(forward, layer=dense()), torch.randn(8, 256)
+    before = model.layer.weight.clone()
+    tune(model, [x]), explain(model, x)
+    assert torch.equal(model.layer.weight, before)
+
+
+@pytest.mark.parametrize("accelerated", [False, True])
+@pytest.mark.parametrize("holder", ["an attribute", "a hook", "a wrapper"])
+def test_layers_that_a_closure_calls_are_the_copys(holder, accelerated):
+    model = nn.Sequential(nn.BatchNorm1d(256), nn.Tanh(), dense())
+    outer = Net(lambda m, x: m.apply_it(x), model=model, apply_it=torch.clone)
+    if holder == "an attribute":
+        outer.apply_it = lambda x: model(x)
+    elif holder == "a hook":
+        outer.register_forward_hook(lambda _, inputs, y: model(y))
+    else:
+        outer.forward = torch.no_grad()(model.forward)
+    if accelerated:
+        accelerate(outer, precision="int8")
+    assert tune(outer, [torch.randn(8, 256)], tolerance=1e-3) == {"model.2": "int16"}
+    assert not model[0].running_mean.any()
+
+
+def test_a_compiled_model():
+    model = torch.compile(
+        nn.Sequential(nn.Tanh(), dense()), backend=lambda *_: pytest.fail("it was compiled")
+    )
+    assert tune(model, [torch.randn(8, 256)], tolerance=1e-3) == {"_orig_mod.1": "int16"}
+
+
+def test_a_branch_that_no_feed_takes_is_not_narrowed():
+    path = data_file("silero-vad", "silero_vad/data/silero_vad.onnx")
+    feed = {"input": floats(4, 576), "state": floats(2, 4, 128), "sr": np.array(16000)}
+    plan = mo.tune(path, [feed], tolerance=1)
+    assert plan and all(name.startswith("16k") for name in plan)
+
+
+def test_a_cast_of_indices_rounds_nothing():
+    def forward(m, x):
+        y = m.layer(x.tanh())
+        return y + (y + 100 * torch.arange(256)).topk(1)[1].int()
+
+    file, feed = exported(Net(forward, layer=dense()), (torch.randn(8, 256),))
+    values = {name: OrtValue.ortvalue_from_numpy(array) for name, array in feed.items()}
+    assert set(mo.tune(file, [values]).values()) == {"int8"}
+
+
+def test_a_converted_file_is_refused(tmp_path):
+    recurrent = Net(lambda m, x: m.gru(x)[0], gru=nn.GRU(256, 64))
+    file, feed = exported(recurrent, (torch.ones(8, 1, 256),))
+    mo.convert(file, tmp_path / "fast.onnx")
+    with pytest.raises(ValueError, match="tune the original"):
+        mo.tune(tmp_path / "fast.onnx", [feed])
 
 
 @pytest.mark.parametrize("terminal", [False, True])

@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from rich.console import Console, Group
 
 NO_SUCH_OPERATOR = "mklpack does not take this kind of operator by itself"
+NOT_REACHED = "it is not reached with this input"
 
 _LEAST_SHARE = 0.005  # for a line of its own, of a layer that there is no more to say of
 _FEW_ROWS = 30  # so many are all printed
 # What to do, by a phrase of the reason. Other reasons come with their own remedy, or have none.
 _REMEDIES = {
-    "raw features": "Whole numbers would lose the small ones; bfloat16 keeps them, and tune shows if it pays",
+    "raw features": "Whole numbers would lose the small ones. Asked for int8 it gets int16: let tune choose",
+    "not along one axis": "mklpack leaves the convolutions of images, so nothing needs doing",
     "too small": "Nothing needs doing",
     "as fast": "Longer inputs or larger batches may gain",
     "backward pass": "For inference, call the model under torch.no_grad()",
@@ -141,7 +143,9 @@ def printable(text: str) -> str:
 
 
 def _is_trifling(row: Row) -> bool:
-    is_plain = row.reason.startswith(NO_SUCH_OPERATOR) or (row.precision == "float32" and not row.reason)
+    is_plain = row.reason.startswith((NO_SUCH_OPERATOR, NOT_REACHED)) or (
+        row.precision == "float32" and not row.reason
+    )
     return is_plain and row.share < _LEAST_SHARE
 
 

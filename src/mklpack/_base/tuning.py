@@ -103,7 +103,8 @@ def _plain_outputs(subject: Subject) -> list[Outputs]:
         if difference(run(number).outputs, outputs).error > _MOST_NOISE:
             raise ValueError(
                 f"the model's output on example {number} changes from run to run, so no error can be "
-                "measured. Turn off its dropout and noise, and give it any state as an input"
+                "measured. Turn off its dropout (by eval(), in PyTorch) and its noise, and give it any "
+                "state as an input"
             )
     return right
 
@@ -168,6 +169,12 @@ class _Search:
                 break
         return worst
 
+    def miss_of_float32(self) -> str:
+        number = self.order[0]
+        error, change = difference(self.subject.accelerated({})(number).outputs, self.right[number])
+        found = f"changes the result: {change}" if change else f"gives an error of {error:.1e}"
+        return f"even float32 {found}, on example {number}"
+
     def single_precisions(self) -> list[Tried]:
         """Time the layers in each precision. Return those within the tolerance, with their errors."""
         allowed = []
@@ -178,10 +185,7 @@ class _Search:
             if error <= self.tolerance:
                 allowed.append(Tried(choice, error))
             elif precision == _FULL:
-                found = f"an error of {error:.1e}" if error < math.inf else "other shapes or labels"
-                raise ValueError(
-                    f"no plan meets a tolerance of {self.tolerance:g}: even float32 gives {found}"
-                )
+                raise ValueError(f"no plan meets a tolerance of {self.tolerance:g}: {self.miss_of_float32()}")
             try:
                 times = self.subject.profile(self.plan(choice))
             except Exception:

@@ -14,7 +14,8 @@ from mklpack._base.arrays import Array
 
 Feed = dict[str, Array]
 
-_STEPS, _SAMPLES = 100, 16000
+_STEPS, _SAMPLES, _PIXELS = 100, 16000, 128  # many image models want a multiple of 32
+_MOST_SETTINGS = 4
 _BATCH = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
 _LENGTH = re.compile(r"seq|time|len|step|frame|sample|token|width|height|^[tlwh]$", re.IGNORECASE)
 _STATE = re.compile(r"state|hidden|cache|(^|_)[hc][0nx]?(_|$)", re.IGNORECASE)
@@ -30,9 +31,10 @@ def read_feed(path: Path) -> Feed:
 
 
 def made_up(inputs: Sequence[Any]) -> Feed:
-    """Noise in a batch of one: a second of a waveform, and 100 along any other free axis.
+    """Noise in a batch of one: a second of a waveform, 128 pixels of an image, or else 100 steps.
 
-    `inputs` are a session's. Whole numbers are ones, or the longest free axis where they are lengths.
+    `inputs` are a session's. Whole numbers are ones, or the longest free axis where they are lengths. A few
+    lone values are taken for settings, such as a speed, and are ones too.
     """
     named: dict[str, int] = {}  # axes of one name have one length
     shapes = {each.name: _shape(each, named) for each in sorted(inputs, key=lambda each: -len(each.shape))}
@@ -43,7 +45,9 @@ def made_up(inputs: Sequence[Any]) -> Feed:
     feed = {}
     for each in inputs:
         dtype, shape = _dtype(each), shapes[each.name]
-        if dtype.kind == "f":
+        if dtype.kind == "f" and len(shape) <= 1 and sum(shape) <= _MOST_SETTINGS:
+            feed[each.name] = np.ones(shape, dtype)
+        elif dtype.kind == "f":
             feed[each.name] = np.random.default_rng(0).standard_normal(shape).astype(dtype)
         else:
             feed[each.name] = np.full(shape, longest if "len" in each.name.lower() else 1).astype(dtype)
@@ -61,10 +65,11 @@ def _shape(declared: Any, named: dict[str, int]) -> list[int]:
     given, batch = declared.shape, _batch_axis(declared)
     others = [length for axis, length in enumerate(given[:-1]) if axis != batch]
     is_waveform = _dtype(declared).kind == "f" and len(given) <= 3 and all(length == 1 for length in others)
+    usual = _SAMPLES if is_waveform else _PIXELS if len(given) == 4 else _STEPS
     shape = []
     for axis, length in enumerate(given):
         if not isinstance(length, int):
-            guess = 1 if axis == batch else _SAMPLES if is_waveform else _STEPS
+            guess = 1 if axis == batch else usual
             length = named.setdefault(length, guess) if length else guess
         shape.append(length)
     return shape

@@ -14,7 +14,7 @@ from typing import Any
 from onnxruntime import InferenceSession, SessionOptions
 
 from .._base.plans import Plan
-from .._base.report import NO_SUCH_OPERATOR, Timed
+from .._base.report import NO_SUCH_OPERATOR, NOT_REACHED, Timed
 from .._base.tuning import rounds
 from ._accelerate import accelerate, outcome_of
 from ._arguments import Precision
@@ -25,7 +25,7 @@ from ._outcome import Record
 Feed = Mapping[str, Any]
 
 RUNTIME = "ONNX Runtime"
-_OURS = "Dense", "Convolution", "Recurrent", "Cell", "CellLoop", "Formula"
+_OURS = "Dense", "Convolution", "Recurrent", "Cell", "CellLoop", "Formula", "Guard"
 _ENCLOSING = "If", "Loop", "Scan"  # their time is that of other nodes
 
 
@@ -121,5 +121,5 @@ def _timed(record: Record, seconds: float | None) -> Timed:
     if record.operator is None:
         return Timed(record.name, record.kind, None, seconds or 0, record.reason or NO_SUCH_OPERATOR)
     if seconds is None:
-        return Timed(record.name, record.kind, None, 0, "it is not reached with this input")
+        return Timed(record.name, record.kind, None, 0, NOT_REACHED)
     return Timed(record.name, record.kind, record.precision or "float32", seconds, record.reason)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import onnx_ir as ir
-from onnxruntime import InferenceSession, SessionOptions
+from onnxruntime import InferenceSession, OrtValue, SessionOptions
 
 from .._base import plans, tuning
 from .._base.outputs import outputs_in
@@ -19,6 +19,7 @@ from ._arguments import Model, Precision, original_for, source_of
 from ._options import CPU, Source
 from ._origins import PRODUCTS, name_of
 from ._profile import RUNTIME, Feed, options_for, profile, records_by_node, session_for
+from ._rewrite import DOMAIN
 from ._values import inputs_of, subgraphs
 
 
@@ -56,8 +57,7 @@ def tune(path_or_model: Model, feeds: Iterable[Feed], *, tolerance: float = 1e-2
         raise TypeError(
             f"feeds must be a list of dicts, got {type(feeds).__name__}. For one feed, give [feed]"
         )
-    # An iterator may fill the same arrays anew for each feed.
-    checked = [copy.deepcopy(_checked(f"feeds[{index}]", feed)) for index, feed in enumerate(feeds)]
+    checked = [_copied(_checked(f"feeds[{index}]", feed)) for index, feed in enumerate(feeds)]
     if not checked:
         raise ValueError("feeds is empty: tune needs at least one example of a real input")
     return tuning.tune(_Subject(source, checked), tolerance)
@@ -71,6 +71,11 @@ def _checked(name: str, feed: Any) -> dict[str, Any]:
     return dict(feed)
 
 
+def _copied(feed: dict[str, Any]) -> dict[str, Any]:
+    """An iterator may fill the same arrays anew for each feed."""
+    return copy.deepcopy({name: x.numpy() if isinstance(x, OrtValue) else x for name, x in feed.items()})
+
+
 def _options() -> SessionOptions:
     """Several sessions are alive at once, and the threads of one must not spin while another is timed."""
     options = options_for()
@@ -82,6 +87,12 @@ class _Subject:
     def __init__(self, source: Source, feeds: list[dict[str, Any]]) -> None:
         self.source, self.feeds, self.count = source, feeds, len(feeds)
         self._latest: InferenceSession | None = None  # the next session shares its packs
+        original = original_for(source, {})
+        if original and DOMAIN in original.opset_imports:
+            raise ValueError(
+                "path_or_model has been converted, which fixes its precisions: tune the original"
+            )
+        self._decisive = set(map(name_of, _before_rounding(original))) if original else set()
 
     def plain(self) -> Runner:
         with not_accelerating():
@@ -103,19 +114,20 @@ class _Subject:
         return run
 
     def layers(self) -> list[Layer]:
-        # Under int8, even a product that is kept wider gets int16.
-        self._latest = session_for(self.source, {"": "int8"}, _options())
+        """Those that the feeds never reach stay in float32, since nothing is known of their errors."""
+        plan = {"": "int8"}  # under which even a product that is kept wider gets int16
+        self._latest = session_for(self.source, plan, _options())
+        reached = {layer.name for layer in profile(self.source, self.feeds, plan) if layer.precision}
         layers, seen = [], set[str]()
         for group in records_by_node(self._latest).values():
-            if group[0].precision not in (None, "float32"):
+            if group[0].precision not in (None, "float32") and group[0].name in reached:
                 products = [record for record in group if record.kind in PRODUCTS] or group
                 layers.append(tuple({record.name: None for record in products if record.name not in seen}))
                 seen.update(layers[-1])
         return list(filter(None, layers))
 
     def decisive(self) -> set[str]:
-        original = original_for(self.source, {})
-        return set(map(name_of, _before_rounding(original))) if original else set()
+        return self._decisive
 
     def profile(self, plan: plans.Plan) -> dict[str, float]:
         seconds: dict[str, float] = {}
@@ -134,7 +146,7 @@ def _before_rounding(model: ir.Model) -> set[ir.Node]:
         node = value.producer() or (
             owners.get(value.graph) if value.is_graph_input() and value.graph else None
         )
-        if node is not None and node.op_type not in _GIVE_NO_FRACTION:
+        if node is not None and not _is_whole(value, node):
             found.add(node)
             earlier = {
                 *inputs_of(node),
@@ -151,12 +163,20 @@ _GIVE_NO_FRACTION = (
     "Size",
     "ArgMax",
     "ArgMin",
+    "NonZero",
+    "NonMaxSuppression",
+    "IsNaN",
+    "IsInf",
     "Equal",
     "Less",
     "Greater",
     "LessOrEqual",
     "GreaterOrEqual",
 )
+
+
+def _is_whole(value: ir.Value, node: ir.Node) -> bool:
+    return node.op_type in _GIVE_NO_FRACTION or (node.op_type in ("TopK", "MaxPool") and value.index() == 1)
 
 
 def _rounds(node: ir.Node) -> bool:

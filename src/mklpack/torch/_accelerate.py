@@ -30,6 +30,7 @@ def accelerate(
     frozen: bool = False,
     precision: str | Mapping[str, str] | None = None,
     linear: bool | None = None,
+    raw_features: bool = True,
 ) -> _Model:
     """Make each layer of `model` that mklpack is faster at run on mklpack, and return the model.
 
@@ -44,10 +45,13 @@ def accelerate(
             names of modules to those. A name covers all below it, "" is the whole model, the longest match
             wins, and what no name covers stays in float32. A layer that is narrower than that is frozen.
         linear: False leaves each `nn.Linear` alone.
+        raw_features: Whether the model may be given features of very different sizes, as a spectrum has. The
+            products that meet those are kept wider than `precision`. False narrows them like the others.
     """
     check_model(model)
     frozen = checks.flag("frozen", frozen)
     linear = linear is None or checks.flag("linear", linear)
+    raw_features = checks.flag("raw_features", raw_features)
     plan, paths = plans.as_plan(precision), paths_of(model)
     plans.check_names(plan, (name for names in paths.values() for name in names))
     frozen = frozen or any(each != "float32" for each in plan.values())
@@ -68,7 +72,8 @@ def accelerate(
             if reason is None:
                 swap = swap or kind(module)
                 swap.frozen, swap.precision, swap.path, swap.warned = frozen, narrow, names[0], warned
-                swap.raw_input = swap.ran_in = swap.reason = None
+                swap.minds_raw, swap.raw_input = raw_features, None if raw_features else False
+                swap.ran_in = swap.reason = None
                 swap.weights_were_set()
                 swap.install()
                 served |= kind.is_layer or kind is FunctionalSwap
@@ -82,7 +87,7 @@ def accelerate(
 
     narrowed = any(getattr(installed_swap(module), "precision", None) for module in paths)
     for module in paths:
-        (_watch.arm if narrowed else _disarm)(module)
+        (_watch.arm if narrowed and raw_features else _disarm)(module)
 
     if not served and not left:
         scripted = isinstance(model, torch.jit.ScriptModule)

@@ -21,6 +21,7 @@ from . import _private, _watch
 from ._gradients import gradients_of
 from ._graph_dataflow import features_of
 
+_RAW = int(Features.RAW)
 _numbers = itertools.count()
 _swaps: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -64,13 +65,15 @@ def call(
     """
     given = [each is not None for each in inputs]
     tensors = [each for each in inputs if each is not None]
-    results: list[Tensor] = _frozen(swap.handle, tensors, given, list(shape), parts, reference, options, 0)
+    results: list[Tensor] = _frozen(swap.handle, tensors, given, list(shape), parts, reference, options, _RAW)
     _private.amend_node(results[0], _fill_in_features)
     return results
 
 
 def _fill_in_features(first_result: torch.fx.Node) -> None:
     """Give the operator its last argument, which only the graph before it can tell."""
+    if first_result.op == "placeholder":  # the graph has been broken at the call
+        return
     call: Any = first_result.args[0]
     call.update_arg(len(call.args) - 1, int(features_of(call.args[1][0])))
 

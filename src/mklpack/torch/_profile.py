@@ -5,11 +5,12 @@ from __future__ import annotations
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from .._base.dataflow import Features
 from .._base.report import NO_SUCH_OPERATOR, Timed
@@ -18,21 +19,25 @@ from ..convert._torch import is_quantised
 from . import _watch
 from ._accelerate import QUANTISED, paths_of
 from ._kinds import kind_of
-from ._stand_in import Example
+from ._stand_in import Example, is_compiled_wrapper
 from ._swap import FULL, NOT_IN_TORCHSCRIPT, installed_swap
 
 Outcome = tuple[str | None, str | None]  # a swap's `ran_in` and `reason`
 
 _NOT_ACCELERATED = "it has not been accelerated. Call accelerate on the model"
+_COMPILED = "torch.compile compiles it as PyTorch's. This time is mklpack's: compare the uncompiled model"
+_NOT_RAW = (
+    ". Whole numbers would lose the small ones. If they are all of a size, as embeddings are, give "
+    "accelerate raw_features=False; otherwise let tune choose"
+)
+_FAST_PATH = ". After torch.backends.mha.set_fastpath_enabled(False), it calls linear1 and linear2"
 
 
 def profile(model: nn.Module, examples: Sequence[Example], *, names_operations: bool = False) -> list[Timed]:
     """Return each module's least time over a few rounds of all the examples. Give it a stand-in."""
     for example in examples:  # it learns its dataflow, and packs
         _call(model, example)
-    layers = {
-        module: names[0] for module, names in paths_of(model).items() if not _computes_weights(names[0])
-    }
+    layers = {module: names[0] for module, names in paths_of(model).items() if not _holds_weights(names[0])}
     for module in layers:
         _watch.arm(module)
         if swap := installed_swap(module):
@@ -62,13 +67,30 @@ def profile(model: nn.Module, examples: Sequence[Example], *, names_operations: 
     return timed
 
 
+def as_compiled(model: nn.Module, layers: Iterable[Timed]) -> Iterator[Timed]:
+    """Correct what a stand-in has shown, for the layers that torch.compile takes from mklpack."""
+    compiled = {
+        layer
+        for module in model.modules()
+        if is_compiled_wrapper(module) or not _watch.is_called_as_usual(module)
+        for layer in module.modules()
+    }
+    for layer in layers:
+        module = model.get_submodule(layer.name)
+        swap = installed_swap(module)
+        is_ours = swap is None or swap.precision or isinstance(module, nn.RNNBase) or hasattr(module, "A_log")
+        is_taken = module in compiled and layer.precision and not is_ours
+        yield layer._replace(precision=None, reason=_COMPILED) if is_taken else layer
+
+
 def _call(model: nn.Module, example: Example) -> Any:
     arguments, keywords = example.fresh()
     return model(*arguments, **keywords)
 
 
-def _computes_weights(name: str) -> bool:
-    return "parametrizations" in name.split(".")
+def _holds_weights(name: str) -> bool:
+    """Whether a module is only a part of a parametrized or quantised layer."""
+    return not {"parametrizations", "_packed_params", "_all_weight_values"}.isdisjoint(name.split("."))
 
 
 def _hidden(module: nn.Module) -> str:
@@ -82,6 +104,8 @@ def _of_called(module: nn.Module, outcome: Outcome, operations: Counter[str]) ->
     """Return the precision in which mklpack has run it, if it has, and a reason."""
     swap, kind = installed_swap(module), kind_of(module)
     precision, reason = outcome
+    if reason and "raw features" in reason:
+        reason += _NOT_RAW
     if precision is not None:
         dtype = next((each.dtype for each in module.parameters(False)), None)
         return "float64" if precision == FULL and str(dtype) == "torch.float64" else precision, reason or ""
@@ -114,7 +138,8 @@ def _of_uncalled(
     if outcomes[parent][0] and isinstance(parent, nn.Sequential):
         return None, "it is skipped, as it does nothing"
     if isinstance(parent, _watch.ATTENTION):
-        return None, f"it is never called: the {kind} around it hands its weights to an operator of PyTorch's"
+        reason = f"it is never called: the {kind} around it does its work in one of PyTorch's operators"
+        return None, reason + ("" if isinstance(parent, nn.MultiheadAttention) else _FAST_PATH)
     return None, "it is never called on this input, though other code may read its weights"
 
 
@@ -187,6 +212,8 @@ class _Stopwatch(_watch.Watch):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
+        if is_dynamo_compiling():
+            return function(*arguments, **(keywords or {}))
         start = time.perf_counter()
         result = function(*arguments, **(keywords or {}))
         if (name := getattr(function, "__name__", "").strip("_")) != "get":  # of an attribute

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import random
 from collections.abc import Iterator
+from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,18 +15,67 @@ import torch
 from torch import nn
 
 from ._dataflow import tensors_in
+from ._shadows import Shadow
 
 
-def stand_in(model: nn.Module) -> nn.Module:
-    """Return a model on the same Parameters, with buffers and other state of its own."""
-    memo: dict[int, Any] = {}
-    for module in model.modules():
-        changes_its_weights = getattr(module, "max_norm", None) is not None
-        for parameter in module.parameters(False):
-            if not (changes_its_weights or nn.parameter.is_lazy(parameter)):
-                memo[id(parameter)] = parameter
+def stand_in(model: nn.Module, *, shares_weights: bool = False) -> nn.Module:
+    """Return a copy that is not compiled. A call may write to its weights, so share only a stand-in's."""
+    memo: dict[int, Any] = {id(each): each for each in model.parameters() if shares_weights}
     attributes = [value for module in model.modules() for value in vars(module).values()]
-    return _copied(model, attributes, memo, {id(module) for module in model.modules()})  # type: ignore[no-any-return]
+    modules = {id(module) for module in model.modules()}
+    closures = _closures_in(attributes, modules | {id(each) for each in model.parameters()})
+    memo |= {id(function): _with_own_cells(function) for function, _ in closures}
+
+    held = [[function.__closure__[place].cell_contents for place in places] for function, places in closures]
+    other, held = _copied((model, held), attributes, memo, modules)
+    for (function, places), contents in zip(closures, held, strict=True):
+        for place, content in zip(places, contents, strict=True):
+            memo[id(function)].__closure__[place].cell_contents = content
+    for module in other.modules():
+        if is_compiled_wrapper(module):
+            vars(module)["forward"] = module._orig_mod.__call__
+    return other  # type: ignore[no-any-return]
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    """Whether it is what `torch.compile` returns."""
+    return type(module).__module__.startswith("torch._dynamo.") and "_orig_mod" in module._modules
+
+
+def _closures_in(attributes: list[Any], parts: set[int]) -> list[tuple[Any, list[int]]]:
+    """Find the functions that hold parts of a model, each with the numbers of those cells.
+
+    `deepcopy` shares functions, so a copy's `lambda x: self.head(x)` would call the original's layer.
+    """
+    found: dict[int, tuple[Any, list[int]]] = {}
+
+    def holds_part(value: Any) -> bool:
+        if type(value) is FunctionType and value.__closure__ and id(value) not in found:
+            found[id(value)] = value, []
+            cells = enumerate(value.__closure__)
+            found[id(value)][1].extend(place for place, cell in cells if holds_part(_content(cell)))
+        if type(value) is MethodType:
+            return isinstance(value.__self__, Shadow) or id(value.__self__) in parts
+        return id(value) in parts or bool(id(value) in found and found[id(value)][1])
+
+    for attribute in attributes:  # hooks are in dicts
+        group = attribute.values() if isinstance(attribute, dict) else attribute
+        for value in group if isinstance(attribute, (dict, list, tuple)) else [attribute]:
+            holds_part(value)
+    return [(function, places) for function, places in found.values() if places]
+
+
+def _content(cell: CellType) -> Any:
+    with contextlib.suppress(ValueError):  # it has not been set yet
+        return cell.cell_contents
+
+
+def _with_own_cells(function: Any) -> Any:
+    """A copy, whose cells as yet hold what the original's do."""
+    cells = tuple(CellType(_content(cell)) for cell in function.__closure__)
+    other = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    other.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(other, function)
 
 
 class Example(NamedTuple):

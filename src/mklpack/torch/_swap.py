@@ -57,13 +57,14 @@ class Swap(Shadow):
     is_layer: ClassVar[bool] = True  # and not a container, which `print(model)` does not mark
 
     probes = _private.PROBES
-    settings = "frozen", "precision", "raw_input", "path", "removed"
+    settings = "frozen", "precision", "raw_input", "minds_raw", "path", "removed"
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.frozen = False
         self.precision: str | None = None
         self.raw_input: bool | None = None  # whether its input is raw features; _watch.py finds out
+        self.minds_raw = True  # unless the user has said that it is not
         self.path = ""  # in the model that was accelerated
         self.removed = False  # for whoever still holds its `forward`
         self.ran_in: str | None = None

@@ -21,7 +21,7 @@ from . import _private
 from ._accelerate import accelerate, check_model, restore
 from ._dataflow import storage_of, tensors_in
 from ._kinds import kind_of
-from ._profile import profile
+from ._profile import as_compiled, profile
 from ._stand_in import Example, keeping_generators, stand_in
 from ._watch import swap_with_products
 
@@ -34,7 +34,8 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     check_model(model)
     with keeping_generators(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "mklpack ")  # its rows say the same
-        return Report("PyTorch", profile(stand_in(model), [Example(args, kwargs)], names_operations=True))
+        layers = profile(stand_in(model), [Example(args, kwargs)], names_operations=True)
+    return Report("PyTorch", as_compiled(model, layers))
 
 
 def tune(model: nn.Module, examples: Iterable[Any], *, tolerance: float = 1e-2) -> Plan:
@@ -72,11 +73,14 @@ class _Subject:
     def __init__(self, model: nn.Module, examples: list[Example]) -> None:
         self.model, self.examples, self.count = restore(stand_in(model)), examples, len(examples)
 
+    def _copy(self) -> nn.Module:
+        return stand_in(self.model, shares_weights=True)
+
     def plain(self) -> Runner:
-        return self._runner(stand_in(self.model))
+        return self._runner(self._copy())
 
     def accelerated(self, plan: Plan) -> Runner:
-        return self._runner(accelerate(stand_in(self.model), precision=plan))
+        return self._runner(accelerate(self._copy(), precision=plan))
 
     def _runner(self, model: nn.Module) -> Runner:
         def run(number: int) -> Run:
@@ -90,7 +94,7 @@ class _Subject:
 
     def layers(self) -> list[Layer]:
         """Those that the examples never call stay in float32, since nothing is known of their errors."""
-        model = accelerate(stand_in(self.model), precision="int8")
+        model = accelerate(self._copy(), precision="int8")
         for arguments, keywords in [example.fresh() for example in self.examples]:
             model(*arguments, **keywords)
         return [
@@ -100,7 +104,7 @@ class _Subject:
         ]
 
     def decisive(self) -> set[str]:
-        model = stand_in(self.model)
+        model = self._copy()
         sources = _Sources(model)
         with sources:
             for arguments, keywords in [example.fresh() for example in self.examples]:
@@ -108,7 +112,7 @@ class _Subject:
         return sources.rounded
 
     def profile(self, plan: Plan) -> dict[str, float]:
-        model = accelerate(stand_in(self.model), precision=plan)
+        model = accelerate(self._copy(), precision=plan)
         return {layer.name: layer.seconds for layer in profile(model, self.examples)}
 
 

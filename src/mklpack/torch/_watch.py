@@ -62,6 +62,8 @@ def swap_with_products(module: nn.Module) -> Any:
 
 def decide(swap: Any, features: Features, x: Any) -> None:
     """Note what a product meets in one call. If any call gives it raw features, it stays wider in all."""
+    if not swap.minds_raw:
+        return
     role = role_of(swap.module())
     features = role.meets(features) if isinstance(role, Product) else features
     # Zeros come out the same in any precision, and say nothing of what the next step of a loop will bring.
