@@ -4,8 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx_sessions import check_left, floats
+from onnx_sessions import RECENT, assert_same_error, floats, options_with, plain
 from onnx_texts import agreeing, parsed
+
+from mklpack.onnx import accelerate
 
 C = 12
 STORED = {
@@ -118,6 +120,29 @@ def test_older_operator_sets_have_attributes_for_inputs():
     assert agreeing(model_of(nodes, opset=9), *FEEDS) == ["Convolution"] * 2
 
 
-@pytest.mark.parametrize("options", ["output_shape = [9]", 'auto_pad = "SAME_UPPER"'])
-def test_a_transposed_one_with_no_pads_of_its_own_stays(options):
-    check_left(model_of(f"y = ConvTranspose<strides = [2], {options}>(x, V)"), FEEDS[0], "its pads follow")
+@pytest.mark.parametrize("side", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize(
+    "options", ["strides = [2]", "strides = [5]", "strides = [2], dilations = [3], output_padding = [1]"]
+)
+def test_a_transposed_one_that_pads_itself(side, options):
+    model = model_of(f'y = ConvTranspose<auto_pad = "{side}", {options}>(x, V, B)')
+    assert agreeing(model, *FEEDS) == ["Convolution"]
+
+
+@RECENT
+@pytest.mark.parametrize("side", ["NOTSET", "SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("length", [9, 10, 11, 12])
+def test_a_transposed_one_with_the_length_of_its_result(side, length):
+    options = f'auto_pad = "{side}", strides = [1, 2], output_shape = [1, {length}]'
+    nodes = f"u = Unsqueeze(x, time)  c = ConvTranspose<{options}>(u, F, B)  y = Squeeze(c, time)"
+    model = model_of(nodes, F=STORED["V"][:, :, None])
+    assert agreeing(model, FEEDS[0]) == ["Convolution"]
+    short = FEEDS[0] | {"x": floats(1, C, 2)}
+    assert_same_error(accelerate(model, options_with()), plain(model), short, "too short")
+
+
+@RECENT
+@pytest.mark.parametrize("then", ["Tanh(c)", "Slice(c, start, stop, time)"])
+def test_a_transposed_one_makes_its_bias_of_no_frames(then):
+    model = model_of(f"a = Sigmoid(x)  c = ConvTranspose<strides = [2]>(a, W, B)  y = {then}")
+    assert agreeing(model, FEEDS[1] | {"x": floats(2, C, 0)}) == ["Convolution"]

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
+from onnx.helper import make_tensor_value_info
 from onnx_sessions import RECENT, assert_same_error, floats, options_with, plain
 from onnx_texts import agreeing, outcomes_of_changed_nodes, parsed
 
@@ -73,6 +75,33 @@ def test_a_value_that_something_else_reads_is_still_made():
     assert agreeing(model, feed(2, 9)) == ["Convolution", "Formula", "Formula"]
     model = after_convolution(FORMULAS["GLU"], "float[] y, float[] a")
     assert agreeing(model, feed(2, 9)) == ["Convolution", "Split", "Formula"]
+
+
+def test_a_split_begins_a_formula():
+    model = after_convolution("m = Mul(c, c)  s = Sin(m)  a, b = Split<axis = 1>(s)  y = Mul(a, b)")
+    assert agreeing(model, feed(2, 9)) == ["Convolution", "Formula", "Formula"]
+
+
+@pytest.mark.parametrize("factor", ["two", "deep_two"])
+def test_a_value_need_not_have_the_three_axes_that_the_file_declares(factor):
+    """An exporter declares the shapes that it saw, though `squeeze()` gives others for other inputs."""
+    text = f"""
+        (float[?, 2, ?] x, float[] u, float[] v) => (float[] c, float[?, ?, ?] y) {{
+            c = Conv(x, W)  a = Mul(u, v)  b = Mul(a, {factor})  y = Tanh(b)
+        }}"""
+    model = parsed(text, deep_two=np.float32([[[2]]]), **STORED)
+    model.graph.value_info.extend(
+        make_tensor_value_info(name, TensorProto.FLOAT, [None] * 3) for name in "ab"
+    )
+    shapes = [
+        ((), ()),
+        ((5,), (2, 1)),
+        ((2, 3, 4, 5), (5,)),
+        ((2, 1, 3, 1, 5), (4, 1, 2, 1)),
+        ((0, 2, 3, 4), (4,)),
+    ]
+    feeds = [{"x": floats(1, 2, 3), "u": floats(*u), "v": floats(*v, seed=1)} for u, v in shapes]
+    assert sorted(agreeing(model, *feeds)) == ["Convolution", "Formula"]
 
 
 def test_a_long_run_is_cut_into_several_nodes():

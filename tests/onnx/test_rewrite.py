@@ -1,5 +1,7 @@
 """The rewrite as a whole: plans, its record of each node, its own faults, and awkward graphs."""
 
+import re
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -15,6 +17,7 @@ from mklpack.onnx._rewrite import rewrite
 K = 130
 STORED = {name: floats(K, K, seed=seed, scale=0.1) for seed, name in enumerate(["A", "B", "C"])}
 STORED |= {"bias": floats(K), "F": floats(K, 5, 9, scale=0.1), "small": floats(K, 2), "yes": np.array(True)}
+STORED |= {"many_taps": floats(K, 5, 21, scale=0.1)}  # a smaller convolution stays in float32
 FEED = {"x": floats(2, 5, 12)}
 
 # ONNX Runtime fuses the Conv with its Relu, turns the first MatMul and its Add into a Gemm between two
@@ -22,7 +25,7 @@ FEED = {"x": floats(2, 5, 12)}
 LAYERS = """
     (float[2, 5, 12] x) => (float[] y) {
         ["/front/Tanh"] t = Tanh(x)
-        ["/front/Conv"] c = Conv(t, F)
+        ["/front/Conv"] c = Conv<pads = [6, 6]>(t, many_taps)
         ["/front/Relu"] r = Relu(c)
         rows = Transpose<perm = [0, 2, 1]>(r)
         ["/back/first/MatMul"] p = MatMul(rows, A)
@@ -109,6 +112,71 @@ def test_a_rule_that_fails_costs_only_its_node(monkeypatch):
     assert len(warned) == 1
     assert operators(session).count("Dense") == 3
     assert_same_outputs(session, plain(model), FEED, 1e-2)
+
+
+def chain_with_faults(monkeypatch, is_spoiled, count):
+    """The warning and the operators for a chain of layers, of whose nodes ONNX Runtime refuses some."""
+
+    def apply(model, swaps, sound=_rewrite._apply):
+        nodes = sound(model, swaps)
+        for node in filter(is_spoiled, nodes):
+            node.op_type = "Unheard"
+        return nodes
+
+    monkeypatch.setattr(_rewrite, "_apply", apply)
+    layer = "c{0} = Conv(x{0}, G)  m{0} = Mul(c{0}, c{0})  s{0} = Sin(m{0})  x{1} = Sub(s{0}, c{0}) "
+    layers = "".join(layer.format(k, k + 1) for k in range(count))
+    model = parsed(f"(float[2, 5, 12] x0) => (float[] x{count}) {{ {layers} }}", G=floats(5, 5, 1, scale=0.2))
+    with pytest.warns(UserWarning, match="mklpack's own fault") as warned:
+        session = accelerate(model, options_with())
+    assert_same_outputs(session, plain(model), {"x0": FEED["x"]})
+    return str(warned.pop().message), operators(session)
+
+
+def test_each_of_many_refused_nodes_costs_only_itself(monkeypatch):
+    spoiled = {f"c{k}" for k in (0, 1, 2, 4, 5, 7, 8, 10, 11)} | {"x3", "x4", "x12"}
+    warning, found = chain_with_faults(monkeypatch, lambda node: node.name in spoiled, 12)
+    assert set(re.findall(r"node '(\w+)'", warning)) == spoiled
+    assert (found.count("Convolution"), found.count("Formula")) == (3, 9)
+
+
+def test_refused_formulas_are_not_blamed_on_the_convolutions(monkeypatch):
+    _, found = chain_with_faults(monkeypatch, lambda node: node.op_type == "Formula", 10)
+    assert (found.count("Convolution"), found.count("Formula")) == (10, 0)
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_simplification_that_spoils_the_graph_costs_only_its_node(monkeypatch, raises):
+    def spoil(node):
+        node.resize_inputs(1)
+        assert not raises
+
+    monkeypatch.setitem(_rewrite._SIMPLIFIERS, "FusedConv", spoil)
+    model = parsed(LAYERS, **STORED)
+    with pytest.warns(UserWarning, match="left some nodes.*mklpack's own fault"):
+        session = accelerate(model, options_with(), precision="int16")
+    assert operators(session).count("Dense") == 3
+    assert_same_outputs(session, plain(model), FEED, 1e-2)
+
+
+@pytest.mark.parametrize(
+    "outside", ["z = Neg(X)", "z = MatMul(X, W)", "W = Neg(y1)  z = Neg(W)"], ids=["none", "weights", "value"]
+)
+def test_subgraphs_may_give_their_weights_the_same_names(outside):
+    loops = "".join(
+        f"""h{k}, y{k} = Loop(n, "", h) <body = body (int64 t, bool go, float[?, 8] s)
+            => (bool go, float[?, 8] s2, float[?, 8] y) {{
+                x = Gather(X, t)  a = MatMul(x, W)  b = MatMul(s, R)  p = Add(a, b)
+                s2 = Tanh(p)  y = Identity(s2)
+            }}>"""
+        for k in (0, 1)
+    )
+    text = f"(float[?, ?, 5] X, float[?, 8] h) => (float[] y0, float[] y1, float[] z) {{ {loops} {outside} }}"
+    model = parsed(text, n=np.int64(3), **({"W": floats(5, 8)} if "MatMul" in outside else {}))
+    for seed, loop in enumerate(model.graph.node[:2], 1):
+        own = {"W": floats(5, 8, seed=seed), "R": floats(8, 8, seed=seed, scale=0.3)}
+        loop.attribute[0].g.initializer.extend(onnx.numpy_helper.from_array(own[name], name) for name in own)
+    assert agreeing(model, {"X": floats(3, 2, 5), "h": floats(2, 8)}).count("CellLoop") == 2
 
 
 def test_no_weight_is_read(tmp_path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ._values import is_used, remove_unused, source_of
+from ._values import is_used, own_values, remove_unused, source_of
 
 
 def hoist_invariants(loop: ir.Node) -> None:
@@ -42,8 +42,5 @@ def hoist_invariants(loop: ir.Node) -> None:
 
 def _is_hidden(outside: ir.Value, body: ir.Graph, inside: ir.Value) -> bool:
     """Tell whether the body, or a graph within it, has another value of the same name."""
-    for graph in (body, *body.subgraphs()):
-        own = [*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)]
-        if any(value.name == outside.name and value is not inside for value in own):
-            return True
-    return False
+    values = (value for graph in (body, *body.subgraphs()) for value in own_values(graph))
+    return any(value.name == outside.name and value is not inside for value in values)

@@ -7,7 +7,14 @@ import onnx_ir as ir
 from ._values import attributes_of, input_of, inputs_of, is_standard, made_by, remove_unused
 
 # The attributes that have values for each axis, and the value that leaves the row alone.
-_BY_AXIS = {"dilations": 1, "kernel_shape": 1, "output_padding": 0, "pads": 0, "strides": 1}
+_BY_AXIS = {
+    "dilations": 1,
+    "kernel_shape": 1,
+    "output_padding": 0,
+    "output_shape": 1,
+    "pads": 0,
+    "strides": 1,
+}
 
 
 def flatten_convolution(node: ir.Node) -> None:
@@ -16,7 +23,7 @@ def flatten_convolution(node: ir.Node) -> None:
     readers, stored = node.outputs[0].consumers(), _stored(filters)
     if graph is None or stored is None or len(stored.shape) != 4 or stored.shape[2] != 1 or len(bias) > 1:
         return
-    if len(readers) != 1 or node.outputs[0].is_graph_output() or "output_shape" in given:
+    if len(readers) != 1 or node.outputs[0].is_graph_output() or len(given.get("output_shape", ())) > 2:
         return
     (squeeze,) = readers
     if not (is_standard(squeeze, "Squeeze") and squeeze.graph is graph and _is_of_rows(squeeze)):

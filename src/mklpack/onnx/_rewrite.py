@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from .._base import plans
+from ._changes import Change, Changes
 from ._invariants import hoist_invariants
 from ._one_row import flatten_convolution
 from ._origins import SEPARATORS, name_of, paths_of, trace
@@ -25,7 +26,7 @@ from ._rules.dense import swap_dense
 from ._rules.formula import FORMULA_NODES, swap_formula
 from ._rules.recurrent import swap_recurrent
 from ._rules.swap import Left, Swap
-from ._values import inputs_of, remove_unused
+from ._values import inputs_of, name_values_uniquely, remove_unused
 
 DOMAIN = "ai.mklpack"
 
@@ -51,17 +52,19 @@ def rewrite(
     *,
     original: ir.Model | None = None,
     leave: Collection[str] = (),
+    changes: Changes | None = None,
 ) -> Outcome:
     """Change `model` in place. No weight's values are read, and every node gets a name of its own.
 
     `model` is what ONNX Runtime's optimiser made of `original`, whose nodes a plan and the records name.
-    Without it they name those of `model`. `leave` has the names of nodes that must stay, such as those of an
-    earlier outcome's `nodes`. Raises `ValueError` if a name in a plan matches nothing.
+    Without it they name those of `model`. `leave` has the names of nodes that must stay as they are, and
+    `changes` may forbid some of the rest. Raises `ValueError` if a name in a plan matches nothing.
     """
-    outcome, plan = Outcome(), plans.as_plan(precision)
+    outcome, plan, changes = Outcome(), plans.as_plan(precision), changes or Changes()
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     for node in reversed(list(model.graph.all_nodes())):  # inner loops first
-        if node.graph is not None and node.name not in leave and (simplify := _find(_SIMPLIFIERS, node)):
+        simplify = _find(_SIMPLIFIERS, node) if node.graph is not None and node.name not in leave else None
+        if simplify and changes.allow(Change(f"simplified {node.op_type}", name_of(node))):
             with _noting_faults(node, outcome):
                 simplify(node)
 
@@ -72,6 +75,7 @@ def rewrite(
     context = Context(model, plan, {node: paths[found[0]] for node, found in origins.items() if found})
     nodes = list(origins)
     _name_uniquely(nodes)
+    name_values_uniquely(model)
     context.claimed.update(node for node in nodes if node.name in leave)
 
     reasons: dict[ir.Node, str] = {}
@@ -84,10 +88,17 @@ def rewrite(
                     except Left as reason:
                         reasons[node] = str(reason)
 
-    outcome.nodes = _apply(model, context.swaps)
-    outcome.taken.update(swap.title or node.op_type for node, swap in context.swaps.items())
+    swaps = {}
+    for node, swap in context.swaps.items():
+        if changes.allow(Change(swap.operator, str(node.name))):
+            swaps[node] = swap
+        else:
+            reasons[node] = "ONNX Runtime refused mklpack's node"
+
+    outcome.nodes = _apply(model, swaps)
+    outcome.taken.update(swap.title or node.op_type for node, swap in swaps.items())
     outcome.left.update((node.op_type, reason) for node, reason in reasons.items())
-    outcome.records = _records(names, origins, context.swaps, reasons)
+    outcome.records = _records(names, origins, swaps, reasons)
     return outcome
 
 

@@ -7,7 +7,6 @@ costs as few nodes as possible.
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import dataclasses
 import os
@@ -22,6 +21,7 @@ from onnxruntime import SessionOptions
 
 from . import _options, _providers, _sealing, _tensors
 from ._arguments import Precision, check_plan, original_for
+from ._changes import Changes, find_refused
 from ._library import hosting, library_path
 from ._optimizer import EXTERNAL_FILE, optimize
 from ._options import Source
@@ -31,7 +31,6 @@ from ._system import libraries_that_export
 
 _NONE_SWAPPED = "accelerate swapped no node, so ONNX Runtime runs the whole model"
 _OUR_FAULT = "This is mklpack's own fault, not the model's"
-_MOST_FAULTS = 16  # each takes a few sessions to find
 
 
 class Request(NamedTuple):
@@ -162,14 +161,13 @@ class SessionMaker:
 
     # ---- Loading ----
 
-    def _rewrite(self, leave: Collection[str]) -> tuple[ir.Model, Outcome]:
-        model, left = self._named_model(), self._others_nodes.union(leave)
-        return model, rewrite(model, self._request.precision, original=self._original, leave=left)
-
-    def _load_rewritten(self, leave: Collection[str] = (), *, is_trial: bool = False) -> Outcome:
-        """Load the model with all but these of our nodes, unless it then has none."""
-        model, outcome = self._rewrite(leave)
-        if not outcome.taken:
+    def _load_rewritten(self, changes: Changes | None = None, *, is_trial: bool = False) -> Outcome:
+        """Load the model with our nodes, unless it has none and this is no trial."""
+        model, precision = self._named_model(), self._request.precision
+        outcome = rewrite(
+            model, precision, original=self._original, leave=self._others_nodes, changes=changes
+        )
+        if not outcome.taken and not is_trial:
             return outcome
         options, lent = self._new_options(), None
         if is_trial:
@@ -225,8 +223,8 @@ class SessionMaker:
         """The session is a plain one. Find our nodes that ONNX Runtime refuses, and load all the others."""
         self._lends = False  # options may replace a weight, which must then be in the graph as it was
         try:
-            leave, faults = self._refused_nodes()
-            outcome = self._load_rewritten(leave)
+            refused, faults = find_refused(self._refusal)
+            outcome = self._load_rewritten(Changes(refused))
         except Exception:
             self._load_plain()
             return Result(warning=f"{_NONE_SWAPPED}. {_OUR_FAULT}: {_reason(error)}")
@@ -234,36 +232,13 @@ class SessionMaker:
             self._load_plain()
         return self._result(outcome, faults)
 
-    def _refused_nodes(self) -> tuple[set[str], list[str]]:
-        """Return the names of our nodes to leave, and why. An operator that is refused twice goes whole."""
-        leave: set[str] = set()
-        operators: list[str] = []
-        faults: list[str] = []
-        while len(faults) < _MOST_FAULTS and (why := self._refusal(leave)):
-            nodes = self._rewrite(leave)[1].nodes
-            refused = nodes[self._first_refused([str(node.name) for node in nodes], leave)]
-            if refused.op_type in operators:
-                leave.update(str(node.name) for node in nodes if node.op_type == refused.op_type)
-                faults.append(f"all other {refused.op_type} nodes: {why}")
-            else:
-                leave.add(str(refused.name))
-                faults.append(f"node {refused.name!r}: {why}")
-            operators.append(refused.op_type)
-        return leave, faults
-
-    def _refusal(self, leave: Collection[str]) -> str:
-        """Return why the model does not load with all but these of our nodes, or nothing if it does."""
+    def _refusal(self, changes: Changes) -> str:
+        """Return why the model does not load with these changes, or nothing if it does."""
         try:
-            self._load_rewritten(leave, is_trial=True)
+            self._load_rewritten(changes, is_trial=True)
         except Exception as error:
             return _reason(error)
         return ""
-
-    def _first_refused(self, names: list[str], leave: Collection[str]) -> int:
-        def fails_by(index: int) -> bool:
-            return bool(self._refusal([*leave, *names[index + 1 :]]))
-
-        return bisect.bisect_left(range(len(names) - 1), True, key=fails_by)
 
 
 def _reason(error: Exception) -> str:

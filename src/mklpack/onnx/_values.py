@@ -1,4 +1,4 @@
-"""Reads nodes and values, and takes out those that nothing needs."""
+"""Reads nodes and values, names them, and takes out those that nothing needs."""
 
 from __future__ import annotations
 
@@ -52,11 +52,35 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
             yield from attribute.as_graphs()
 
 
+def own_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """Yield the values that a graph defines, without those of the graphs within it."""
+    yield from graph.inputs
+    yield from graph.initializers.values()
+    for node in graph:
+        yield from node.outputs
+
+
 def nested(node: ir.Node) -> Iterator[ir.Node]:
     """Yield `node`, and then all the nodes within it."""
     yield node
     for graph in subgraphs(node):
         yield from graph.all_nodes()
+
+
+def name_values_uniquely(model: ir.Model) -> None:
+    """Rename each value of a subgraph whose name another has, anywhere. Those of the main graph stay.
+
+    Subgraphs may reuse names. But weights move between graphs, and inferred shapes are matched by name.
+    """
+    values = {value: None for graph in model.graphs() for value in own_values(graph) if value.name}
+    given, seen = {value.name for value in values}, set()
+    for number, value in enumerate(values):
+        if value.name in seen:
+            name = f"{value.name}/{number}"
+            while name in given:
+                name += "'"
+            value.name = name
+        seen.add(value.name)
 
 
 def remove_unused(values: Iterable[ir.Value]) -> None:

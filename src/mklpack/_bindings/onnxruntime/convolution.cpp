@@ -3,6 +3,7 @@
 //     Y = activation(convolution(pad(input_activation(X))) + B + Z)
 //
 // X is (N, channels, length), and W is as ONNX has it. Z usually has the convolution's shape, but may broadcast.
+#include "_bindings/onnxruntime/broadcasting.h"
 #include "_bindings/onnxruntime/host.h"
 #include "_bindings/onnxruntime/node.h"
 
@@ -48,30 +49,6 @@ Signal signal_of(const float* data, const Dims& dims) {
     return {bytes(data), dims[1] * dims[2] * item, dims[2] * item, item};
 }
 
-// The shape that two broadcast to.
-Dims broadcast(Dims a, Dims b) {
-    if (a.size() < b.size()) a.swap(b);
-    Dims both = a;
-    for (size_t axis = 0, offset = a.size() - b.size(); axis < b.size(); ++axis) {
-        int64_t& size = both[offset + axis];
-        if (size == 1) size = b[axis];
-        if (b[axis] != size && b[axis] != 1)
-            throw Error{ort::fail, "cannot add arrays of shapes " + text(a) + " and " + text(b)};
-    }
-    return both;
-}
-
-// Where value `index` of an array of shape `whole` lies in one that broadcasts to it.
-Size place_in(const Dims& part, const Dims& whole, Size index) {
-    Size place = 0, stride = 1;
-    for (size_t i = 1; i <= part.size(); ++i) {
-        const Size size = part[part.size() - i], whole_size = whole[whole.size() - i];
-        place += size == 1 ? 0 : index % whole_size * stride;
-        index /= whole_size, stride *= size;
-    }
-    return place;
-}
-
 class ConvolutionKernel : public Kernel {
 public:
     explicit ConvolutionKernel(const Node& node)
@@ -80,7 +57,8 @@ public:
           before_(node.integer("pad_before", 0, longest_step)),
           after_(node.integer("pad_after", 0, longest_step)),
           output_padding_(node.integer("output_padding", 0, is_transposed() ? longest_step : 0)),
-          padding_(node.integer("padding", EXPLICIT, is_transposed() ? EXPLICIT : SAME_LOWER)) {
+          padding_(node.integer("padding", EXPLICIT, SAME_LOWER)),
+          length_(is_transposed() && padding_ != EXPLICIT ? node.integer("length", 1, PTRDIFF_MAX) : 0) {
         const int last_mode = is_transposed() ? MP_PAD_ZEROS : MP_PAD_REPLICATE;
         options_.padding = int(node.integer("pad_mode", MP_PAD_ZEROS, last_mode));
         options_.input_activation = node.activation("input_activation");
@@ -97,6 +75,7 @@ public:
 
         ConvolutionCall sums = sized_for(x);
         sums.x = signal_of(x.floats(), x.dims);
+        if (is_transposed() && sums.length == 0) read_one_frame_of_zeros(sums);
         sums.bias = bias.data;
         const Dims dims{sums.count, layer.units, sums.outputs};
         if (z.present && z.dims != dims) return add_by_broadcasting(call, sums, dims, z);
@@ -114,26 +93,38 @@ private:
         times(length, layer.stride);
         Size before = before_, after = after_ - output_padding_;
         if (padding_ != EXPLICIT) {
-            const Size total = std::max<Size>(0, (divide_up(length, layer.stride) - 1) * layer.stride + reach - length);
+            const Size wanted = length_ ? mp_convolution_outputs(&layer, length, 0, -output_padding_) - length_
+                                        : (divide_up(length, layer.stride) - 1) * layer.stride + reach - length;
+            const Size total = std::max<Size>(0, wanted);
             before = (total + (padding_ == SAME_LOWER)) / 2;
             after = total - before;
         }
         ConvolutionCall sums = options_;
         sums.count = x.dims[0], sums.length = length, sums.before = before;
-        sums.outputs = mp_convolution_outputs(&layer, length, before, after);
-        if (sums.outputs < 1)
+        sums.outputs = length_ ? length_ : mp_convolution_outputs(&layer, length, before, after);
+        if (length_ && length_ >= mp_convolution_outputs(&layer, length + 1, 0, -output_padding_))
+            throw Error{ort::invalid_argument, "X is too short for output_shape: " + text(x.dims)};
+        // Cuts that leave something of one frame may be those of a Slice, whose result may be empty.
+        if (is_transposed() && length == 0 && before + after < reach) sums.outputs = std::max<Size>(0, sums.outputs);
+        else if (sums.outputs < 1)
             throw Error{ort::invalid_argument, "X is too short to give an output: " + text(x.dims)};
-        const bool needs_frames = is_transposed() || sums.padding != MP_PAD_ZEROS;
-        if (needs_frames && length <= (sums.padding == MP_PAD_REFLECT ? std::max(before, after) : 0))
+        if (sums.padding != MP_PAD_ZEROS && length <= (sums.padding == MP_PAD_REFLECT ? std::max(before, after) : 0))
             throw Error{length ? ort::invalid_argument : ort::fail, "X is too short for its padding: " + text(x.dims)};
         return sums;
+    }
+
+    // For an X of no frames, which the engine does not take. Y may still have some, with the bias in them.
+    static void read_one_frame_of_zeros(ConvolutionCall& sums) {
+        static const float zero = 0;
+        sums.x = {bytes(&zero), 0, 0, item};
+        sums.length = 1;
+        sums.input_activation = {ACT_IDENTITY, 0, 0};
     }
 
     void add_by_broadcasting(const Call& call, ConvolutionCall sums, const Dims& dims, const Tensor& z) const {
         const Dims whole = broadcast(dims, z.dims);
         float* y = call.output(0, whole);
-        Size count = 1;
-        for (const Size size : whole) count = times(count, size);
+        const Size count = size_of(whole);
         if (!y || count == 0) return;
 
         const Block plain = new_block(times(times(dims[0], dims[1]), dims[2]), item);
@@ -150,6 +141,7 @@ private:
     const std::shared_ptr<const Filters> filters_;
     const Backend backend_;
     const Size before_, after_, output_padding_, padding_;
+    const Size length_;  // of Y, where a transposed node's pads follow from that; else 0
     ConvolutionCall options_{};
 };
 

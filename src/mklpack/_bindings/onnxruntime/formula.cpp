@@ -1,4 +1,8 @@
-// A run of arithmetic on tensors of up to three axes, which broadcast. onnx/_rules/formula.py writes its steps.
+// A run of arithmetic on tensors that broadcast. onnx/_rules/formula.py writes its steps.
+//
+// The rewrite expects a result of three axes. But it goes by the shapes that a file declares, to which ONNX Runtime does
+// not hold it. So steps that name no axis take any number.
+#include "_bindings/onnxruntime/broadcasting.h"
 #include "_bindings/onnxruntime/node.h"
 
 namespace operators {
@@ -12,20 +16,24 @@ struct Reading {
     size_t input;
     Size start = 0, stop = 0, channels = 0;  // [start, stop) of so many, for SOME_CHANNELS
 
-    FormulaInput of(Tensor tensor) const {
+    // The shape with which it broadcasts.
+    Dims shape_of(const Tensor& tensor) const {
         if (!tensor.present) throw Error{ort::invalid_argument, "an input is missing"};
-        if (form == VALUE_PER_CHANNEL) {
-            tensor.need_axes(1);
-            tensor.dims.push_back(1);
-        }
-        if (tensor.dims.size() < 3) tensor.dims.insert(tensor.dims.begin(), 3 - tensor.dims.size(), 1);
-        tensor.need_axes(3, ort::fail);
-        const Size row = times(tensor.dims[2], item), plane = times(tensor.dims[1], row);
-        if (form != SOME_CHANNELS)
-            return {bytes(tensor.data), {tensor.dims[0], tensor.dims[1], tensor.dims[2]}, {plane, row}};
+        if (form == WHOLE) return tensor.dims;
+        tensor.need_axes(form == VALUE_PER_CHANNEL ? 1 : 3, ort::fail);
+        if (form == VALUE_PER_CHANNEL) return {tensor.dims[0], 1};
         tensor.need_shape({tensor.dims[0], channels, tensor.dims[2]}, ort::fail);
-        const Size offset = tensor.size() == 0 ? 0 : start * row;
-        return {bytes(tensor.data) + offset, {tensor.dims[0], stop - start, tensor.dims[2]}, {plane, row}};
+        return {tensor.dims[0], stop - start, tensor.dims[2]};
+    }
+
+    // Its last three axes, at the start of any others.
+    FormulaInput first_part(const Tensor& tensor, const Dims& shape) const {
+        FormulaInput part{bytes(tensor.data), {1, 1, 1}, {}};
+        std::copy_n(shape.rbegin(), std::min<size_t>(3, shape.size()), std::rbegin(part.sizes));
+        part.strides[1] = times(part.sizes[2], item);
+        part.strides[0] = times(form == SOME_CHANNELS ? channels : part.sizes[1], part.strides[1]);
+        if (tensor.size() > 0) part.data += start * part.strides[1];
+        return part;
     }
 };
 
@@ -40,21 +48,43 @@ public:
 
     void compute(const Call& call) const override {
         Tensor tensors[most_inputs];
-        FormulaInput inputs[FORMULA_MOST_STEPS];
+        Dims shapes[FORMULA_MOST_STEPS];
+        FormulaInput parts[FORMULA_MOST_STEPS];
+        size_t axes = 0;
         for (size_t i = 0; i < readings_.size(); ++i) {
             Tensor& tensor = tensors[readings_[i].input];
             if (!tensor.present) tensor = call.input(readings_[i].input);
-            inputs[i] = readings_[i].of(tensor);
+            shapes[i] = readings_[i].shape_of(tensor);
+            parts[i] = readings_[i].first_part(tensor, shapes[i]);
+            axes = std::max(axes, shapes[i].size());
         }
         const FormulaDescription description{steps_.data(), int(steps_.size())};
         Size sizes[3];
-        if (!mp_formula_sizes(&description, inputs, sizes)) {
-            std::string shapes;
-            for (const Tensor& tensor : tensors) shapes += tensor.present ? " " + text(tensor.dims) : "";
-            throw Error{ort::fail, "its inputs must broadcast, got shapes" + shapes};
+        const bool broadcasts = mp_formula_sizes(&description, parts, sizes);
+        if (!broadcasts || (names_an_axis_ && axes != 3)) {
+            std::string message = broadcasts ? "it needs three axes" : "its inputs must broadcast";
+            message += ", got shapes";
+            for (const Tensor& tensor : tensors) message += tensor.present ? " " + text(tensor.dims) : "";
+            throw Error{ort::fail, message};
         }
-        if (float* y = call.output(0, {sizes[0], sizes[1], sizes[2]}))
-            need_memory(mp_formula_forward(&backend_, &description, inputs, y, call.threads()) == MP_OK);
+
+        Dims outer;  // the result's axes before its last three
+        for (size_t i = 0; i < readings_.size(); ++i) {
+            shapes[i].resize(std::max<size_t>(3, shapes[i].size()) - 3);
+            outer = broadcast(outer, shapes[i]);
+        }
+        Dims result = outer;
+        result.insert(result.end(), std::end(sizes) - std::min<size_t>(3, axes), std::end(sizes));
+        float* y = call.output(0, result);
+        const Size all = size_of(result), each = times(times(sizes[0], sizes[1]), sizes[2]);
+        for (Size done = 0; y && done < all; done += each) {
+            FormulaInput inputs[FORMULA_MOST_STEPS];
+            for (size_t i = 0; i < readings_.size(); ++i) {
+                inputs[i] = parts[i];
+                inputs[i].data += place_in(shapes[i], outer, done / each) * parts[i].sizes[0] * parts[i].strides[0];
+            }
+            need_memory(mp_formula_forward(&backend_, &description, inputs, y + done, call.threads()) == MP_OK);
+        }
     }
 
 private:
@@ -80,6 +110,7 @@ private:
         const auto binary = [&](int kind) { return FormulaStep{kind, operand("first"), operand("second"), 0, {}}; };
 
         const std::string kind = node.string((prefix + "kind").c_str());
+        names_an_axis_ |= kind == "channels" || kind == "per_channel" || kind == "mean";
         if (kind == "input") return reading(Reading::WHOLE);
         if (kind == "channels") return reading(Reading::SOME_CHANNELS);
         if (kind == "per_channel") return reading(Reading::VALUE_PER_CHANNEL);
@@ -99,6 +130,7 @@ private:
     std::vector<FormulaStep> steps_;
     std::vector<Reading> readings_;
     bool is_read_[FORMULA_MOST_STEPS] = {};
+    bool names_an_axis_ = false;
 };
 
 }  // namespace formula_node

@@ -76,17 +76,18 @@ def _geometry(node: ir.Node, taps: int) -> dict[str, Any]:
         *(given.get("pads", [0, 0]) if auto_pad == "NOTSET" else [0, 0]),
         *given.get("output_padding", [0]),
     ]
-    if transposed and ("output_shape" in given or _AUTO_PADS.get(auto_pad)):
-        raise Left("its pads follow from the length of its result")
+    lengths = given.get("output_shape", []) if transposed else []
     if (
         (len(steps), len(pads), *given.get("kernel_shape", [taps])) != (2, 3, taps)
         or not all(0 <= number <= _LONGEST_STEP for number in (steps[0] - 1, steps[1] - 1, *steps, *pads))
         or pads[2] >= max(steps)
         or auto_pad not in _AUTO_PADS
-        or (_AUTO_PADS[auto_pad] and (steps[1] > 1 or steps[0] > taps))
+        or (_AUTO_PADS[auto_pad] and not transposed and (steps[1] > 1 or steps[0] > taps))
+        or len(lengths) > 1
+        or not all(length > 0 for length in lengths)
     ):
         raise Left("its strides, dilations or pads are unusual")
-    return {
+    attributes = {
         "transposed": transposed,
         "groups": given.get("group", 1),
         "stride": steps[0],
@@ -97,6 +98,13 @@ def _geometry(node: ir.Node, taps: int) -> dict[str, Any]:
         "output_padding": pads[2],
         "pad_mode": _PAD_MODES["constant"],
     }
+    if lengths:  # its pads follow from that, and the odd one is in front unless it says otherwise
+        attributes.update(padding=_AUTO_PADS[auto_pad] or _AUTO_PADS["SAME_LOWER"], length=lengths[0])
+    elif transposed and attributes["padding"]:  # the result is as many times as long as the stride says
+        cut = max(0, (taps - 1) * steps[1] + 1 + pads[2] - steps[0])
+        before = (cut + (auto_pad == "SAME_LOWER")) // 2
+        attributes.update(padding=_AUTO_PADS["NOTSET"], pad_before=before, pad_after=cut - before)
+    return attributes
 
 
 def _precision(
@@ -155,7 +163,7 @@ def _with_crop(
 ) -> dict[str, Any] | None:
     """Return the attributes with which a ConvTranspose does the work of a Slice after it, if it can."""
     bounds = sliced_axes(cut, 3, context)
-    if not attributes["transposed"] or bounds is None or list(bounds) != [2]:
+    if not attributes["transposed"] or attributes["padding"] or bounds is None or list(bounds) != [2]:
         return None
     start, stop = bounds[2].start, bounds[2].stop
     if start < 0 or (stop is not None and stop >= 0):

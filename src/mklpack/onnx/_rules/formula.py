@@ -30,7 +30,7 @@ def swap_formula(node: ir.Node, context: Context) -> Swap | None:
         return None
     members = [node]
     for member in members:  # which grows, so that each comes after all its readers
-        for source in member.predecessors():
+        for source in () if member.op_type == "Split" else member.predecessors():  # it cuts up an input
             if len(members) < _MOST_STEPS and source not in members and _may_join(source, members, context):
                 members.append(source)
     while not (formula := _Formula(members, context)).fits():
@@ -105,7 +105,7 @@ class _Formula:
 
     def _translate(self, value: ir.Value) -> int:
         node, number = value.producer(), self._context.scalar(value)
-        if number is not None:
+        if number is not None and self._context.dims(value) == ():  # any other may add axes to the result
             return self._step("constant", value=float(number))
         if node is None or node not in self._members:
             return self._read("input", value)
