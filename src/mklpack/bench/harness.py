@@ -88,8 +88,11 @@ def reference(case: Case) -> Arrays:
     return with_numpy.reference(case)
 
 
-def error_of(case: Case, answer: Arrays, right: Arrays) -> float:
-    """The worst error of any array, relative to its largest right value. Infinite for a malformed one."""
+def error_of(case: Case, answer: Arrays, right: Arrays, is_narrowed: bool = False) -> float:
+    """The worst error of any array, relative to its largest right value. Infinite for a malformed one.
+
+    For a published model in a narrow precision it is the relative L2 error, which `tune` goes by too.
+    """
     # A model's outputs and gradients may all be far below 1.
     floor = 1e-3 if case.layer in MODELS else 1
     errors = []
@@ -99,7 +102,10 @@ def error_of(case: Case, answer: Arrays, right: Arrays) -> float:
         difference = np.abs(answer[name] - want)
         if case.spread and name == "y":  # a padded run has outputs in the padding too
             difference = np.where(case.live(), difference, 0)
-        errors.append(difference.max() / max(floor, np.abs(want).max()))
+        if is_narrowed and case.family == "published model":
+            errors.append(np.linalg.norm(difference) / np.linalg.norm(want))
+        else:
+            errors.append(difference.max() / max(floor, np.abs(want).max()))
     return math.inf if np.isnan(errors).any() else float(max(errors))
 
 
@@ -163,7 +169,8 @@ class Harness:
         for row in rows:
             with self._turn(row) as worker:
                 own = row.entrant.runs(case)
-                row.error = error_of(own, worker.ask("prepare", own, row.entrant, row.threads), right[own])
+                answer = worker.ask("prepare", own, row.entrant, row.threads)
+                row.error = error_of(own, answer, right[own], row.entrant.precision is not None)
                 if row.error > row.entrant.tolerance:
                     row.failure = f"wrong answer: off by {row.error:.1e}, allowed {row.entrant.tolerance:.1e}"
 
