@@ -136,6 +136,26 @@ def test_nothing_is_joined_past_the_users_code(make, intrusion, monkeypatch):
         assert_same(ours(x), theirs(x))
 
 
+@torch.no_grad()
+def test_a_patched_image_convolution_gets_its_own_weights(monkeypatch):
+    ours, theirs, x = made(images, frozen=True)
+    usual = nn.Conv2d._conv_forward
+    monkeypatch.setattr(nn.Conv2d, "_conv_forward", lambda layer, x, w, b: usual(layer, x, w / w.std(), b))
+    assert_same(ours(x), theirs(x))
+
+
+@torch.no_grad()
+def test_a_convolution_with_its_own_forward_is_called_as_it_is():
+    class Causal(nn.Conv1d):
+        def forward(self, x):
+            return super().forward(functional.pad(x, (2, 0)))
+
+    ours, theirs = twins(nn.Sequential(nn.ELU(), Causal(8, 8, 3), nn.Tanh()), frozen=True)
+    ours[1].forward = ours[1].forward
+    x = torch.randn(1, 8, 5000)
+    assert_same(ours(x), theirs(x))
+
+
 class Counter(TorchFunctionMode):
     calls = ()
 

@@ -58,11 +58,15 @@ class BatchNormSwap(LightSwap):
     least, least_in_training = least_values("norm"), least_values("norm", training=True)
 
     def forward(self, input: Any) -> Any:
-        module = self.module()
-        if is_dynamo_compiling() or module.training or not is_smaller(input, self.least):
-            return super().forward(input)
-        # A frame goes straight to PyTorch's function. That wins back the time of asking.
+        if is_dynamo_compiling():
+            return self.plain(input)
+        if not is_smaller(input, self.least_in_training if torch.is_grad_enabled() else self.least):
+            return self.call(input)
         self.ran_in, self.reason = None, AS_FAST
+        module = self.module()
+        if module.training:
+            return type(module).forward(module, input)
+        # A frame goes straight to PyTorch's function. That wins back the time of asking.
         try:
             buffers, weights = module._buffers, module._parameters
             mean, var, weight, bias = buffers[_MEAN], buffers[_VAR], weights["weight"], weights["bias"]
@@ -78,8 +82,6 @@ class BatchNormSwap(LightSwap):
     def compute(self, module: Any, x: Any, after: Activation | None = None, in_place: bool = False) -> Any:
         weights = self.stored_weights(module)
         recording = need_gradient(list(weights.values()), x)
-        if recording and is_smaller(x, self.least_in_training):
-            return self.decline(AS_FAST, x)
         weight, bias = weights.get("weight"), weights.get("bias")
         mean, var, batches = _buffers(module)
         call = BatchNormCall(x, module.training or mean is var is None, number(module.eps))

@@ -34,7 +34,7 @@ class ImageConvolutions:
     ) -> Tensor:
         """With `turns`, the result has channels last; with `is_turned`, x has already been given them."""
         weights = _private.stored_weights(layer, ("weight", "bias"))
-        if not weights or obstacle([x, *weights]) or x.dim() != 4 or "_conv_forward" in vars(layer):
+        if not weights or obstacle([x, *weights]) or x.dim() != 4:
             raise Unfit
         weight = weights[0]
         # A wrong call gets PyTorch's own error, and a layout that the user chose stays.

@@ -91,15 +91,21 @@ def _steps(container: nn.Module) -> Iterator[Step]:
         if role is None or not _calling.is_called_directly(layer):
             role = Role.OTHER
         elif "forward" in layer.__dict__:
-            if (swap := swap_of(layer)) is None:
+            if (swap := swap_of(layer)) is None or swap.entry != "forward":
                 role = Role.OTHER
         elif role in _ONLY_SWAPPED or cls.forward is not _FORWARDS.get(cls):
+            role = Role.OTHER
+        if role is Role.IMAGE_CONVOLUTION and not _convolves_as_usual(layer):
             role = Role.OTHER
 
         if role is Role.NESTED:
             yield from _steps(layer)
         elif role is not Role.IDENTITY and not (role is Role.DROPOUT and not layer.training):
             yield Step(Role.OTHER if role is Role.DROPOUT else role, layer, swap)
+
+
+def _convolves_as_usual(layer: nn.Conv2d) -> bool:
+    return "_conv_forward" not in vars(layer) and Swap._is_original(type(layer)._conv_forward)
 
 
 class SequentialSwap(Swap):
