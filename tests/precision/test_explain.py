@@ -159,6 +159,12 @@ def test_nothing_is_changed():
     assert torch.equal(torch.get_rng_state(), generator) and not model[0].running_mean.any()
 
 
+def test_lazy_layers_stay_lazy():
+    model = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d())
+    explain(model, torch.randn(4, 5))
+    assert model(torch.randn(4, 6)).shape == (4, 8)
+
+
 def test_names_stay_text():
     name = "[bold]<script>:smile:\x1b[2J" + "x" * 200
     report = Report("PyTorch", [Timed(name, "Linear", None, 1, "[/why]")])

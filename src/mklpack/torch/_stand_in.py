@@ -20,7 +20,8 @@ from ._shadows import Shadow
 
 def stand_in(model: nn.Module, *, shares_weights: bool = False) -> nn.Module:
     """Return a copy that is not compiled. A call may write to its weights, so share only a stand-in's."""
-    memo: dict[int, Any] = {id(each): each for each in model.parameters() if shares_weights}
+    shared = model.parameters() if shares_weights else ()
+    memo: dict[int, Any] = {id(each): each for each in shared if not nn.parameter.is_lazy(each)}
     attributes = [value for module in model.modules() for value in vars(module).values()]
     modules = {id(module) for module in model.modules()}
     closures = _closures_in(attributes, modules | {id(each) for each in model.parameters()})
@@ -92,7 +93,10 @@ class Example(NamedTuple):
 def _copied(whole: Any, parts: list[Any], memo: dict[int, Any], modules: set[int]) -> Any:
     """A deep copy, but for the parts that have none, such as a lock. Those are shared."""
     for tensor in tensors_in(parts):
-        if not tensor.is_leaf:  # deepcopy refuses these
+        # deepcopy refuses these two.
+        if isinstance(tensor, nn.UninitializedBuffer):
+            memo[id(tensor)] = nn.UninitializedBuffer(device=tensor.device, dtype=tensor.dtype)
+        elif not tensor.is_leaf:
             memo[id(tensor)] = tensor.detach().clone()
     with contextlib.suppress(Exception):
         return copy.deepcopy(whole, dict(memo))
