@@ -89,6 +89,17 @@ def test_errors_are_the_usual_ones_and_a_model_with_nothing_for_us_is_no_news(tm
         InferenceSession(MODEL)
 
 
+def test_a_plan_is_for_the_model_that_has_its_names():
+    other = tagger()
+    other.graph.node[0].name = "another"
+    sources, plan = (other.SerializeToString(), tagger().SerializeToString()), {"lstm": "int8"}
+    with mo.accelerating(plan):
+        sessions = [InferenceSession(source) for source in sources]
+    for session, source, precision in zip(sessions, sources, (None, plan), strict=True):
+        session.set_providers(["CPUExecutionProvider"])
+        np.testing.assert_array_equal(answer(session), answer(mo.accelerate(source, precision=precision)))
+
+
 def test_a_converted_file_needs_no_library_in_a_block(tmp_path):
     mo.convert(MODEL, tmp_path / "fast.onnx")
     with mo.accelerating():

@@ -95,6 +95,59 @@ def test_a_file_adds_nothing_to_the_error_of_a_plan(kind, target):
     assert target.stat().st_size < 0.3 * model.ByteSize()
 
 
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_a_file_that_has_room_keeps_a_convolution_accurate(precision, target):
+    """It computes in more than was asked."""
+    stored, feeds = {"F": weights(WIDTH, WIDTH, 3), "M": weights(400, 1000)}, {"X": floats(1, WIDTH, 400)}
+    nodes = [
+        make_node("Tanh", ["X"], ["T"]),
+        make_node("Conv", ["T", "F"], ["Y"], pads=[1, 1]),
+        make_node("MatMul", ["T", "M"], ["Z"]),
+    ]
+    model = model_of(nodes, stored, feeds)
+    model.graph.ClearField("output")
+    model.graph.output.extend(onnx.helper.make_tensor_value_info(name, 1, None) for name in "YZ")
+    mo.convert(model, target, precision=precision)
+    assert target.stat().st_size < (0.4 if precision == "int8" else 0.51) * model.ByteSize()
+    want = answer(plain(model), feeds)
+    assert np.linalg.norm(answer(load_converted(target), feeds) - want) < 5e-4 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("form", ["bytes", "external data"])
+def test_an_int8_file_rounds_no_more_of_what_it_leaves_than_it_must(form, target):
+    stored = {
+        "table": floats(500, 32),
+        **{f"K{n}": floats(32, 32, 3, 3, seed=n, scale=0.06) for n in range(6)},
+    }
+    nodes = [make_node("Gather", ["table", "X"], ["e"]), make_node("Tanh", ["e"], ["y0"])]
+    nodes += [
+        make_node("Conv", [f"y{n}", f"K{n}"], [f"y{n + 1}" if n < 5 else "Y"], pads=[1] * 4) for n in range(6)
+    ]
+    feeds = {"X": np.arange(96).reshape(1, 32, 3)}
+    source = model = model_of(nodes, stored, feeds)
+    size, want = model.ByteSize(), answer(plain(model), feeds)
+    if form == "external data":
+        onnx.save(model, source := target.with_name("model.onnx"), save_as_external_data=True)
+    with pytest.warns(UserWarning, match="swapped no node"):
+        mo.convert(source, target, precision="int8")
+    assert 0.36 * size < target.stat().st_size <= 0.4 * size
+    assert np.linalg.norm(answer(plain(target), feeds) - want) < 2e-2 * np.linalg.norm(want)
+
+
+def test_an_int8_file_keeps_the_weights_that_meet_raw_features(target):
+    """A spectrum that falls by 50 dB, whose normalisation is folded into a product that is left."""
+    model, scales = tagger(), np.logspace(0, -5, WIDTH, dtype=np.float32)
+    feeds = {"spectrum": floats(12, WIDTH) * scales}
+    stored = {"first": weights(8, WIDTH) / scales}
+    nodes = [make_node("Gemm", ["spectrum", "first"], ["Z"], transB=1)]
+    extra = model_of(nodes, stored, feeds).graph
+    for field in "node", "initializer", "input":
+        getattr(model.graph, field).extend(getattr(extra, field))
+    model.graph.output.insert(0, onnx.helper.make_tensor_value_info("Z", 1, None))
+    mo.convert(model, target, precision="int8")
+    assert_close(answer(load_converted(target), FEEDS | feeds), answer(plain(model), FEEDS | feeds), 1e-5)
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e38, 1e-42])
 def test_weights_that_cannot_be_rounded(value, target):
     model, feeds = layer("Gemm")
@@ -127,7 +180,7 @@ def test_weights_that_several_graphs_read_are_stored_once(precision, reader, tar
         assert_close(answer(session, feeds), answer(plain(model), feeds), TOLERANCES[precision])
 
 
-def test_an_int8_file_halves_the_weights_that_it_leaves(target):
+def test_an_int8_file_rounds_each_filter_that_it_leaves_by_its_own_size(target):
     model = tagger()
     model.graph.node.extend(
         [make_node("Unsqueeze", ["Y", "axis"], ["image"]), make_node("Conv", ["image", "K"], ["Z"])]
@@ -137,10 +190,10 @@ def test_an_int8_file_halves_the_weights_that_it_leaves(target):
     model.graph.initializer.append(numpy_helper.from_array(filters, "K"))
     model.graph.output.append(onnx.helper.make_tensor_value_info("Z", 1, None))
     mo.convert(model, target, precision="int8")
-    assert target.stat().st_size < 0.4 * tagger().ByteSize() + 0.5 * filters.nbytes
+    assert target.stat().st_size < 0.4 * model.ByteSize()
     y, z = load_converted(target).run(None, FEEDS)
     want = np.einsum("nij,fij->nf", y.astype(float), filters[:, 0])
-    half_steps = np.abs(filters).max(axis=(1, 2, 3)) / 32767 / 2
+    half_steps = np.abs(filters).max(axis=(1, 2, 3)) / 127 / 2
     assert np.all(np.abs(z[:, :, 0, 0] - want) <= np.outer(np.abs(y).sum(axis=(1, 2)), half_steps))
 
 
@@ -208,6 +261,7 @@ def test_bad_arguments_write_nothing(target):
     for arguments, precision, error, message in [
         ((3, target), None, TypeError, "path_or_model"),
         ((tagger(), 3), None, TypeError, "target"),
+        ((tagger(), target.with_suffix(".ort")), None, ValueError, "must not end in .ort"),
         ((tagger(), target), "int4", ValueError, "precision"),
         ((tagger(), target), {"missing": "int8"}, ValueError, "matches no"),
         ((tagger(), target / "inside"), None, FileNotFoundError, "folder does not exist"),
@@ -234,6 +288,14 @@ def test_a_newer_file(target):
     for load in loads, lambda model: mo.accelerate(model, options_with()):
         with pytest.raises(Exception, match="converted by a newer mklpack"):
             load(model)
+
+
+def test_a_file_with_an_operator_of_a_newer_release(target):
+    mo.convert(tagger(), target)
+    model = onnx.load(target)
+    ours_in(model)[0].op_type = "Novelty"
+    with pytest.raises(Exception, match=r"converted by a newer mklpack.*Novelty"):
+        mo.accelerate(model)
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
@@ -337,7 +399,7 @@ def test_the_command_keeps_to_a_tolerance(target, tolerance):
     onnx.save(tagger(), original := target.with_name("model.onnx"))
     feeds = {str(target.with_name(f"{n}.npz")): {"X": floats(n, 2, WIDTH)} for n in (3, 9)}
     for name, feed in feeds.items():
-        np.savez(name, **feed)
+        np.savez(name, X=feed["X"].astype(float))
     assert main(["convert", str(original), str(target), f"--tolerance={tolerance}", "--inputs", *feeds]) == 0
     for feed in feeds.values():
         want = answer(plain(original), feed)
@@ -355,11 +417,13 @@ def test_the_command_keeps_to_a_tolerance(target, tolerance):
         ("model.onnx fast.onnx --inputs feed.npz", "go together"),
         ("model.onnx fast.onnx --precision int8 --tolerance 0.1", "not allowed with"),
         ("model.onnx fast.onnx --tolerance 0.1 --inputs model.onnx", "cannot read"),
+        ("model.onnx fast.onnx --tolerance 0.1 --inputs unnamed.npz", "'unnamed.npz' does not suit"),
     ],
 )
 def test_the_command_says_what_is_wrong_in_one_line(arguments, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     onnx.save(tagger(), "model.onnx")
+    np.savez("unnamed.npz", FEEDS["X"])
     with pytest.raises(SystemExit, match="2"):
         main(["convert", *arguments.split()])
     (line,) = capsys.readouterr().err.splitlines()

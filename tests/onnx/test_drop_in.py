@@ -235,24 +235,35 @@ def test_no_folder_for_temporary_files_is_needed(path, monkeypatch):
 
 
 def test_a_model_with_custom_operators_of_its_own(tmp_path):
-    """A copy of our library under another domain stands for the user's."""
-    library = tmp_path / "theirs.so"
-    library.write_bytes(Path(mo.library_path()).read_bytes().replace(b"ai.mklpack\0", b"ai.example\0"))
+    """Copies of our library under other domains stand for the user's. The model needs two of the three."""
+    options = options_with()
+    for domain in b"ai.example", b"ai.another", b"ai.useless":
+        library = tmp_path / f"{domain.decode()}.so"
+        library.write_bytes(Path(mo.library_path()).read_bytes().replace(b"ai.mklpack\0", domain + b"\0"))
+        options.register_custom_ops_library(str(library))
     mo.convert(tagger(), tmp_path / "theirs.onnx")
     model = onnx.load_from_string(
         (tmp_path / "theirs.onnx").read_bytes().replace(b"ai.mklpack", b"ai.example")
     )
+    next(node for node in model.graph.node if node.op_type == "Recurrent").domain = "ai.another"
+    model.opset_import.append(helper.make_opsetid("ai.another", 1))
     model.graph.node.extend([make_node("MatMul", ["Y", "N"], ["z"]), make_node("Relu", ["z"], ["Z"])])
     model.graph.initializer.append(numpy_helper.from_array(weights(WIDTH, WIDTH, seed=2), "N"))
     model.graph.output[0].name = "Z"
-    options = options_with()
-    options.register_custom_ops_library(str(library))
 
     session = mo.accelerate(model, options)
     assert operators(session).count("Dense") == 2
     assert_same_outputs(session, onnxruntime.InferenceSession(model.SerializeToString(), options), FEEDS)
     with pytest.raises(Exception, match="not a registered"):
         mo.accelerate(model)
+
+    # A saved graph with a node of ours before one of theirs.
+    mo.convert(tagger(), tmp_path / "both.onnx")
+    both = onnx.load(tmp_path / "both.onnx")
+    next(node for node in both.graph.node if node.op_type == "Dense").domain = "ai.example"
+    both.opset_import.append(helper.make_opsetid("ai.example", 1))
+    options.register_custom_ops_library(mo.library_path())
+    assert_same_outputs(mo.accelerate(both, options), plain(tagger()), FEEDS)
 
 
 @pytest.mark.parametrize("kind", ["ONNX", "ORT", "over 2 GB", "external"])

@@ -51,7 +51,7 @@ def test_a_c_program_runs_a_converted_file_with_two_files_of_ours(include, tmp_p
 
     def run(model):
         command = [program, tmp_path / "operators.so", model, *map(str, FEEDS["X"].shape)]
-        environment = {"LD_DEBUG": "files", "LD_LIBRARY_PATH": tmp_path, "ORT_DISABLE_TELEMETRY": "1"}
+        environment = {"LD_DEBUG": "files", "ORT_DISABLE_TELEMETRY": "1"}
         return subprocess.run(command, input=FEEDS["X"].tobytes(), env=environment, capture_output=True)
 
     want, model = answer(plain(tagger())), tmp_path / "fast.onnx"

@@ -14,12 +14,12 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnxruntime import SessionOptions
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
-from .._base import backends
+from .._base import backends, plans
 from ._arguments import Model, Precision, checked_precision, source_of
 from ._outcome import Outcome
 from ._overlapping import Overlapping
@@ -57,8 +57,12 @@ def accelerate(
         kind = type(sess_options).__name__
         raise TypeError(f"sess_options must be an onnxruntime.SessionOptions, got {kind}")
     session = InferenceSession.__new__(InferenceSession)
-    with _Accelerator(session, checked_precision(precision), says_why_none=True), not_accelerating():
-        session.__init__(source, sess_options, providers, provider_options, **kwargs)
+    _Accelerator(session, checked_precision(precision), says_why_none=True)
+    try:
+        with not_accelerating():
+            session.__init__(source, sess_options, providers, provider_options, **kwargs)
+    except BadPlan as error:
+        raise error.args[0] from None
     return session
 
 
@@ -71,10 +75,14 @@ def accelerating(precision: Precision | None = None) -> Iterator[None]:
     Parameters
     ----------
     precision
-        As for `accelerate`.
+        As for `accelerate`. A plan is for the models that have all its names; any others get the precision of
+        its "", or float32. If it is for none of them, the block ends with a `ValueError`.
     """
-    with _entering(_Block(checked_precision(precision), threading.get_ident())), _replacing_the_constructor:
+    block = _Block(checked_precision(precision))
+    with _entering(block), _replacing_the_constructor:
         yield
+    if block.mismatch and not block.has_matched:
+        raise block.mismatch
 
 
 def not_accelerating() -> contextlib.AbstractContextManager[None]:
@@ -89,20 +97,13 @@ def outcome_of(session: InferenceSession) -> Outcome | None:
 
 
 class _Accelerator:
-    """Stands for one session's `_create_inference_session`. Its constructor is called in a `with` block."""
+    """Stands for one session's `_create_inference_session`."""
 
     def __init__(self, session: InferenceSession, precision: Precision, *, says_why_none: bool) -> None:
         self.outcome: Outcome | None = None
         self._session = weakref.ref(session)  # a cycle would put off freeing its weights
         self._precision, self._backend, self._says_why_none = precision, backends.get_backend(), says_why_none
         session._create_inference_session = self
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, BadPlan):
-            raise error.args[0] from None
 
     def __call__(self, providers: Any, provider_options: Any, disabled_optimizers: Any = None) -> None:
         request = Request(self._precision, self._backend, providers, provider_options, disabled_optimizers)
@@ -120,9 +121,25 @@ def _callers_level() -> int:
     return level
 
 
-class _Block(NamedTuple):
-    precision: Precision
-    thread: int  # a thread that is started in a block may inherit its context
+class _Block:
+    """One use of `accelerating`. A library may make sessions of several models in it."""
+
+    def __init__(self, precision: Precision) -> None:
+        self.precision = precision
+        self.thread = threading.get_ident()  # a thread that is started in a block may inherit its context
+        self.has_matched = False  # whether a model has had all the names of a plan
+        self.mismatch: ValueError | None = None
+
+    def construct(self, session: InferenceSession, constructor: Callable[[], None]) -> None:
+        # The library's user cannot help a model that has nothing for us.
+        try:
+            _Accelerator(session, self.precision, says_why_none=False)
+            constructor()
+            self.has_matched = True
+        except BadPlan as error:
+            self.mismatch = ValueError(str(error.args[0]))
+            _Accelerator(session, plans.as_plan(self.precision).get("", "float32"), says_why_none=False)
+            constructor()
 
 
 _innermost_block: ContextVar[_Block | None] = ContextVar("accelerating", default=None)
@@ -143,9 +160,8 @@ def _accelerating_constructor(plain: Callable[..., None]) -> Callable[..., None]
         block = _innermost_block.get()
         if block is None or block.thread != threading.get_ident():
             return plain(session, *args, **kwargs)
-        # A library may make several sessions, and its user cannot help those that have nothing for us.
-        with _Accelerator(session, block.precision, says_why_none=False), not_accelerating():
-            return plain(session, *args, **kwargs)
+        with not_accelerating():
+            return block.construct(session, lambda: plain(session, *args, **kwargs))
 
     return constructor
 

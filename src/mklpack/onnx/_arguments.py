@@ -45,9 +45,12 @@ def check_plan(plan: Mapping[str, str], model: ir.Model) -> None:
 
 
 def original_for(source: Source, precision: Precision) -> ir.Model | None:
-    """Return the user's own graph if a plan has its names. A file in ONNX Runtime's format has no other."""
-    if isinstance(precision, str):
-        return None
+    """Return the user's own graph if a plan has its names."""
+    return None if isinstance(precision, str) else read_original(source)
+
+
+def read_original(source: Source) -> ir.Model | None:
+    """Return the user's own graph, without its external data. A file in ONNX Runtime's format has none."""
     try:
         if isinstance(source, bytes):
             return ir.from_proto(onnx.load_from_string(source))

@@ -17,11 +17,13 @@ from onnxruntime import SessionOptions
 from ..storage._replacing import replacing
 from . import _options, _sealing, _tensors
 from ._arguments import Model, Precision, checked_precision, original_for, source_of
-from ._left_weights import halve_left_weights
+from ._left_weights import round_left_weights, roundable_weights
 from ._library import checksum
 from ._optimizer import Optimized, optimize
+from ._outcome import Outcome
 from ._rewrite import rewrite
 from ._session_maker import fault_warning, is_converted
+from ._size_limit import SizeLimit
 
 _ALIGNMENT = 2**16  # of a tensor in a data file, so that any system can map it
 
@@ -42,19 +44,18 @@ def convert(
         The file to write. It is replaced only once the new one is whole. Over 2 GB, the weights go in a
         second file beside it, whose name is its own with a checksum and ".data" added.
     precision
-        As for `accelerate`. The weights of our nodes are stored in it.
+        As for `accelerate`. The weights are stored in it, so an int8 file is at most 0.4 of the size of
+        a float32 original, unless that is mostly its graph or the weights of raw features.
     """
     source, chosen = source_of(path_or_model), checked_precision(precision)
     if not isinstance(target, (str, os.PathLike)):
         raise TypeError(f"target must be a path, got {type(target).__name__}")
+    path = Path(os.fsdecode(target))
+    if path.suffix.lower() == ".ort":
+        raise ValueError("target must not end in .ort: ONNX Runtime would take it for its own format")
     with contextlib.closing(_optimized(source)) as optimized:
-        model = optimized.model()
-        outcome = rewrite(model, chosen, original=original_for(source, chosen))
-        if chosen == "int8":
-            halve_left_weights(model)
-        _sealing.seal_for_shipping(model, planned=not isinstance(chosen, str))
-        _standardize(model)
-        _write(model, Path(os.fsdecode(target)).resolve())
+        model, outcome = _converted(source, optimized, chosen)
+        _write(model, path.resolve())
     if outcome.faults:
         warnings.warn(fault_warning(outcome.faults), stacklevel=2)
     elif not outcome.taken:
@@ -71,6 +72,22 @@ def _optimized(source: _options.Source) -> Optimized:
         if is_converted(error):
             raise ValueError("this model has been converted already: convert its original") from None
         raise
+
+
+def _converted(
+    source: _options.Source, optimized: Optimized, precision: Precision
+) -> tuple[ir.Model, Outcome]:
+    # A plan has no limit, since the file must not add to the error that was measured for it.
+    limit = SizeLimit.for_int8(source) if precision == "int8" else SizeLimit()
+    roundable = roundable_weights(optimized.model()) if precision == "int8" else set()
+    while True:
+        model = optimized.model()
+        outcome = rewrite(model, precision, original=original_for(source, precision))
+        round_left_weights(model, roundable, limit)
+        _sealing.seal_for_shipping(model, outcome, limit)
+        _standardize(model)
+        if not limit.tighten(model):
+            return model, outcome
 
 
 def _standardize(model: ir.Model) -> None:

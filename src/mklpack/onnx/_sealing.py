@@ -2,6 +2,9 @@
 
 _bindings/onnxruntime/node.cpp checks what is written here. Converted files hold it, so every release must
 read what earlier ones wrote. Raise FORMAT_VERSION with any change that an earlier library would misread.
+
+ONNX Runtime checks a node's operator and its number of inputs before a library sees its version. So a change
+to those needs an operator of a new name, and that name is all that an earlier library's error will show.
 """
 
 from __future__ import annotations
@@ -18,6 +21,8 @@ from numpy.typing import NDArray
 from .._bindings.numpy.engine import PRECISIONS
 from . import _stored_weights
 from ._library import checksum
+from ._outcome import Outcome
+from ._size_limit import SizeLimit
 from ._stored_weights import Rounding
 from ._tensors import bytes_of
 
@@ -63,15 +68,24 @@ def seal(model: ir.Model) -> None:
     _add_checksums(model)
 
 
-def seal_for_shipping(model: ir.Model, *, planned: bool) -> None:
-    """Seal a model with each weight in its node's precision, and a checksum over all its other constants.
+def seal_for_shipping(model: ir.Model, outcome: Outcome, limit: SizeLimit) -> None:
+    """Seal a model with each weight in its node's precision, and a checksum over all its other constants."""
+    computed = {record.node: record.precision for record in outcome.records if record.operator}
 
-    With `planned`, the precisions are those of a plan, whose error the file must not add to.
-    """
+    def is_rounded_again(node: ir.Node, precision: str) -> bool:
+        """A convolution may compute in more than it is allowed, and a transposed one has other units."""
+        if node.op_type != "Convolution":
+            return False
+        return computed.get(node.name) != precision or bool(node.attributes.get_int("transposed"))
 
     def narrow(weights: NDArray[np.float32], uses: list[_Use]) -> NDArray[np.uint8] | None:
-        rounding, *others = {_rounding(use, weights.ndim, planned) for use in uses}
-        return _stored_weights.rounded(weights, rounding) if rounding and not others else None
+        rounding, *others = {_rounding(use, weights.ndim) for use in uses}
+        if not rounding or others:
+            return None
+        if any(is_rounded_again(node, rounding.precision) for node, _ in uses):
+            precision = limit.precision_for(weights.size) if rounding.precision == "int8" else "int16"
+            rounding = rounding._replace(precision=precision)
+        return _stored_weights.rounded(weights, rounding)
 
     _place_weights(model, narrow, once=True)
     if any(_our_nodes(model)):
@@ -145,7 +159,7 @@ def _list_no_constants_as_inputs(model: ir.Model) -> None:
                 graph.inputs.remove(value)
 
 
-def _rounding(use: _Use, axes: int, planned: bool) -> Rounding | None:
+def _rounding(use: _Use, axes: int) -> Rounding | None:
     """How a node rounds one of its inputs, or None if it does not."""
     given = {name: attribute.value for name, attribute in use.node.attributes.items()}
     precision = _PRECISION_NAMES.get(given.get("precision", -1))
@@ -155,8 +169,6 @@ def _rounding(use: _Use, axes: int, planned: bool) -> Rounding | None:
             unit_axes = 1 if given["transposed"] else -1
         case "Convolution", 1:
             unit_axes = 1 - axes if given.get("transposed") else 1
-            if precision and planned:
-                precision = "int16"  # the plan may have been measured with it computing in that
         case "Recurrent", 1:
             precision, unit_axes = input_precision, 2
         case "Recurrent", 2:

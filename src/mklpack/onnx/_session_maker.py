@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ from ._system import libraries_that_export
 
 _NONE_SWAPPED = "accelerate swapped no node, so ONNX Runtime runs the whole model"
 _OUR_FAULT = "This is mklpack's own fault, not the model's"
+_UNKNOWN_OPERATOR = re.compile("is not a registered function/op|No Op registered")
 
 
 class Request(NamedTuple):
@@ -132,14 +134,26 @@ class SessionMaker:
             self._others_nodes = names - ours
 
     def _prepare_with_custom_operators(self) -> bool:
-        """Options do not say whose operators they have. If the process has loaded one library, it is that."""
+        """Options do not say whose operators they have. They must have those that no other library has."""
         try:
-            self._libraries = libraries_that_export("RegisterCustomOps") - {os.path.realpath(library_path())}
-            if len(self._libraries) == 1:
-                self._prepare()
+            loaded = libraries_that_export("RegisterCustomOps") - {os.path.realpath(library_path())}
+            self._libraries = sorted(each for each in loaded if self._lacks_operators(loaded - {each}))
+            self._prepare()
         except Exception:
             return False
-        return len(self._libraries) == 1
+        return True
+
+    def _lacks_operators(self, libraries: Collection[str]) -> bool:
+        """Whether the model has an operator that neither ONNX Runtime nor these libraries have."""
+        options = self._copy_of_given()
+        options.enable_profiling, options.log_severity_level = False, 4
+        try:
+            for library in libraries:
+                options.register_custom_ops_library(library)
+            _options.native_session(self._source, options)
+        except Exception as error:
+            return _UNKNOWN_OPERATOR.search(str(error)) is not None
+        return False
 
     def _named_model(self) -> ir.Model:
         """Return the optimised model. Providers tell their nodes by name, so then each needs its own."""
@@ -187,7 +201,16 @@ class SessionMaker:
         return outcome
 
     def _load_converted(self) -> Result:
-        self._load_ours(self._source, self._new_options(), None)
+        try:
+            self._load_ours(self._source, self._new_options(), None)
+        except Exception as error:
+            if not _UNKNOWN_OPERATOR.search(str(error)):
+                raise
+            if is_converted(error):
+                raise type(error)(
+                    f"this model was converted by a newer mklpack, or is damaged: {error}"
+                ) from None
+            self._load_plain()  # it has the user's operators too, and only the given options can have both
         if self._request.precision == "float32":
             return Result()
         return Result(warning="precision has no effect: this model has the one that it was converted with")

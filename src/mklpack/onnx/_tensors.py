@@ -36,6 +36,11 @@ def total_bytes(model: ir.Model) -> int:
     return sum(tensor.nbytes for graph in model.graphs() for _, tensor in _tensors_of(graph))
 
 
+def external_bytes(model: ir.Model) -> int:
+    tensors = [tensor for graph in model.graphs() for _, tensor in _tensors_of(graph)]
+    return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
+
+
 def read_external(model: ir.Model, data: NDArray[np.uint8]) -> None:
     """Make each external tensor of a model a view of `data`, which is their one file."""
     for graph in model.graphs():
