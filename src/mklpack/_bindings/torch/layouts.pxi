@@ -4,21 +4,13 @@ cdef extern from "_engine/engine.h" nogil:
     int mp_transpose(const c.Backend*, Size count, Size rows, Size columns, const void* x, void* y, const c.Threads*)
 
 cdef object channels_last_formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-cdef bint has_made_large_output = False
 
 
 cdef with_few_faults(tensor):
     """Of a new tensor. Fresh memory takes longer to fault in, page by page, than most layers take to fill it."""
-    global has_made_large_output
     cdef size_t size = tensor.nbytes
-    if size < 2 << 20:
-        return tensor
-    c.mp_advise_huge_pages(address(tensor), size)
-    if not has_made_large_output:
-        # glibc gives free memory back to the system beyond twice the largest block that it has seen freed, counting
-        # blocks up to 32 MB. After this one, which is never touched, layers reuse each other's memory.
-        has_made_large_output = True
-        tensor.new_empty((31 << 20) // tensor.element_size())
+    if size >= 2 << 20:
+        c.mp_advise_huge_pages(address(tensor), size)
     return tensor
 
 
