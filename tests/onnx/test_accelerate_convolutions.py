@@ -113,6 +113,13 @@ def test_keras_convolves_an_image_of_one_row(nodes, want):
     assert ("Squeeze" in found, "Add" in found) == ("Squeeze" in want, "Conv" in want)
 
 
+@pytest.mark.parametrize(("opset", "rows"), [(11, "<axes = [2]>(x)"), (17, "(x, time)")])
+def test_keras_reads_the_shape_of_a_transposed_ones_image(opset, rows):
+    nodes = f"u = Unsqueeze{rows}  y = ConvTranspose<strides = [1, 2]>(u, F)  s = Shape(y)"
+    model = model_of(nodes, "float[] y, int64[] s", opset, F=STORED["V"][:, :, None])
+    assert agreeing(model, *FEEDS) == ["Convolution", "Unsqueeze", "Shape"]
+
+
 def test_older_operator_sets_have_attributes_for_inputs():
     nodes = """
         p = Pad<mode = "reflect", pads = [0, 0, 2, 0, 0, 1]>(x)  c = Conv(p, W)  t = ConvTranspose(c, W)

@@ -1,7 +1,7 @@
 // A run of arithmetic on tensors that broadcast. onnx/_rules/formula.py writes its steps.
 //
-// The rewrite expects a result of three axes. But it goes by the shapes that a file declares, to which ONNX Runtime does
-// not hold it. So steps that name no axis take any number.
+// The rewrite expects a result of three axes. But it goes by the shapes that a file declares, to which ONNX Runtime
+// does not hold it. So steps that name no axis take any number.
 #include "_bindings/onnxruntime/broadcasting.h"
 #include "_bindings/onnxruntime/node.h"
 
