@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx_sessions import RECENT, assert_same_error, floats, options_with, plain
+from onnx_sessions import RECENT, assert_same_error, check_left, floats, options_with, plain
 from onnx_texts import agreeing, parsed
 
 from mklpack.onnx import accelerate
@@ -113,11 +113,23 @@ def test_keras_convolves_an_image_of_one_row(nodes, want):
     assert ("Squeeze" in found, "Add" in found) == ("Squeeze" in want, "Conv" in want)
 
 
-@pytest.mark.parametrize(("opset", "rows"), [(11, "<axes = [2]>(x)"), (17, "(x, time)")])
-def test_keras_reads_the_shape_of_a_transposed_ones_image(opset, rows):
-    nodes = f"u = Unsqueeze{rows}  y = ConvTranspose<strides = [1, 2]>(u, F)  s = Shape(y)"
+@pytest.mark.parametrize(
+    ("opset", "image"),
+    [
+        (17, "u = Unsqueeze(x, time)"),
+        (17, "v = Unsqueeze(x, start)  u = Transpose<perm = [0, 2, 1, 3]>(v)"),
+        (11, "v = Unsqueeze<axes = [-3]>(x)  u = Transpose<perm = [0, 2, 1, 3]>(v)"),
+    ],
+)
+def test_keras_reads_the_shape_of_a_transposed_ones_image(opset, image):
+    nodes = f"{image}  y = ConvTranspose<strides = [1, 2]>(u, F)  s = Shape(y)"
     model = model_of(nodes, "float[] y, int64[] s", opset, F=STORED["V"][:, :, None])
-    assert agreeing(model, *FEEDS) == ["Convolution", "Unsqueeze", "Shape"]
+    assert agreeing(model, *FEEDS)[-3:] == ["Convolution", "Unsqueeze", "Shape"]
+
+
+def test_an_image_whose_one_row_has_become_a_column_stays():
+    nodes = "v = Unsqueeze(x, time)  u = Transpose<perm = [0, 1, 3, 2]>(v)  y = ConvTranspose(u, F)"
+    check_left(model_of(nodes, F=STORED["V"][:, :, None]), FEEDS[0], "not along one axis")
 
 
 def test_older_operator_sets_have_attributes_for_inputs():

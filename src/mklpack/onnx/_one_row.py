@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ._values import attributes_of, input_of, inputs_of, is_standard, remove_unused
+from ._values import attributes_of, input_of, inputs_of, is_standard, made_by, remove_unused
 
+_ROWS = 2  # their axis in an image
 # The attributes that have values for each axis, and the value that leaves the row alone.
 _BY_AXIS = {
     "dilations": 1,
@@ -31,23 +32,27 @@ def flatten_convolution(node: ir.Node) -> None:
     if len(given.get("output_shape", ())) > 2:
         return
     is_read_once = len(result.uses()) == 1 and not result.is_graph_output()
-    squeeze = _of_rows(result.consumers()[0], "Squeeze", graph) if is_read_once else None
-    unsqueeze = _of_rows(image.producer(), "Unsqueeze", graph)
-
-    given.update({name: given[name][1::2] for name in _BY_AXIS if name in given})
-    if squeeze and not unsqueeze:
-        nodes = [_like(squeeze, image)]
-        signal = nodes[0].outputs[0]
-        signal.name = f"mklpack/row_before/{result.name}"
-    elif unsqueeze and (squeeze or node.op_type == "ConvTranspose"):
-        nodes, signal = [], inputs_of(unsqueeze)[0]
-    else:
+    squeeze = result.consumers()[0] if is_read_once else None
+    if squeeze and (squeeze.graph is not graph or _axis_of(squeeze, "Squeeze") != _ROWS):
+        squeeze = None
+    unsqueeze = _maker_of_row(image)
+    example = squeeze or (unsqueeze if node.op_type == "ConvTranspose" else None)
+    if example is None:
         return
+
+    nodes = []
+    if unsqueeze and unsqueeze is image.producer() and unsqueeze.graph is graph:
+        signal = inputs_of(unsqueeze)[0]
+    else:
+        nodes.append(_on_rows("Squeeze", image, example, graph))
+        signal = nodes[-1].outputs[0]
+        signal.name = f"mklpack/row_before/{result.name}"
+    given.update({name: given[name][1::2] for name in _BY_AXIS if name in given})
     inputs = [signal, _without_rows(filters, stored), *bias]
     nodes.append(ir.node(node.op_type, inputs, given, domain=node.domain, name=node.name))
-    if unsqueeze and not squeeze:
+    if not squeeze:
         nodes[-1].outputs[0].name = f"mklpack/row_of/{result.name}"
-        nodes.append(_like(unsqueeze, nodes[-1].outputs[0]))
+        nodes.append(_on_rows("Unsqueeze", nodes[-1].outputs[0], example, graph))
 
     old = [node, squeeze] if squeeze else [node]
     read = [value for each in old for value in inputs_of(each)]
@@ -55,23 +60,36 @@ def flatten_convolution(node: ir.Node) -> None:
     remove_unused(read)
 
 
-def _like(node: ir.Node, operand: ir.Value) -> ir.Node:
-    """Return a Squeeze or an Unsqueeze with the same axes, of another value."""
-    return ir.Node("", node.op_type, [operand, *node.inputs[1:]], node.attributes.values(), name="")
+def _on_rows(operator: str, operand: ir.Value, example: ir.Node, graph: ir.Graph) -> ir.Node:
+    """Return a Squeeze or an Unsqueeze of the rows, with its axes where another of the model has them."""
+    if "axes" in example.attributes:
+        return ir.node(operator, [operand], {"axes": [_ROWS]}, name="")
+    name = "mklpack/axis_of_rows"
+    if name not in graph.initializers:
+        graph.register_initializer(ir.val(name, const_value=ir.tensor([_ROWS], ir.DataType.INT64, name)))
+    return ir.node(operator, [operand, graph.initializers[name]], name="")
+
+
+def _maker_of_row(image: ir.Value) -> ir.Node | None:
+    """Return the Unsqueeze that gives an image its one row, perhaps by way of a Transpose."""
+    axis = _ROWS
+    if transpose := made_by(image, "Transpose"):
+        image, axis = inputs_of(transpose)[0], attributes_of(transpose).get("perm", (3, 2, 1, 0))[_ROWS]
+    return image.producer() if _axis_of(image.producer(), "Unsqueeze") == axis else None
 
 
 def _stored(value: ir.Value) -> ir.TensorProtocol | None:
     return None if value.is_graph_input() else value.const_value
 
 
-def _of_rows(node: ir.Node | None, operator: str, graph: ir.Graph) -> ir.Node | None:
-    """Return `node` if it is a Squeeze or an Unsqueeze in `graph` of the third of four axes, and no other."""
-    if node is None or not is_standard(node, operator) or node.graph is not graph:
+def _axis_of(node: ir.Node | None, operator: str) -> int | None:
+    """Return which of an image's four axes `node` has, if it is such a Squeeze or Unsqueeze of just one."""
+    if node is None or not is_standard(node, operator):
         return None
     axes = attributes_of(node).get("axes", ())
     if (listed := input_of(node, 1)) and (stored := _stored(listed)) is not None:
         axes = stored.numpy().ravel()
-    return node if list(axes) in ([2], [-2]) else None
+    return int(axes[0]) % 4 if len(axes) == 1 else None
 
 
 def _without_rows(filters: ir.Value, stored: ir.TensorProtocol) -> ir.Value:
