@@ -95,7 +95,8 @@ def _copied(whole: Any, parts: list[Any], memo: dict[int, Any], modules: set[int
     for tensor in tensors_in(parts):
         # deepcopy refuses these two.
         if isinstance(tensor, nn.UninitializedBuffer):
-            memo[id(tensor)] = nn.UninitializedBuffer(device=tensor.device, dtype=tensor.dtype)
+            lazy: Any = type(tensor)
+            memo[id(tensor)] = lazy(device=tensor.device, dtype=tensor.dtype)
         elif not tensor.is_leaf:
             memo[id(tensor)] = tensor.detach().clone()
     with contextlib.suppress(Exception):

@@ -43,7 +43,7 @@ def parametrized_weight(module: nn.Module) -> Weight | None:
     if torch.is_grad_enabled() and not is_dynamo_compiling() and _private.in_checkpoint():
         return None
     values, gains = chain._parameters.get("original1"), chain._parameters.get("original0")
-    return None if values is None or gains is None else Weight(values, gains, norm.dim)  # type: ignore[arg-type]
+    return None if values is None or gains is None else Weight(values, gains, norm.dim)
 
 
 def _has_hooks(module: nn.Module) -> bool:
