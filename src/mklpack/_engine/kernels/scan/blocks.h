@@ -6,14 +6,20 @@
 // A Scan has the sheets `state` and `dstate`, of `state_rows` rows in a layout of its own, and these methods:
 //     prepare(call, part)                     reads the parameters
 //     read_state(sheet, array), write_state   move a state from and to the caller's (N, D, S)
-//     forward(step, count, outputs)           advances `state` over a block, and writes y if asked
-//     backward(gradients, step, count)        from `state`, which it may spoil, takes `dstate` back over a block
+//     forward(step, count, ends, outputs)     advances `state` over a block, and writes y if asked
+//     backward(gradients, step, count, ends)  from `state`, which it may spoil, takes `dstate` back over a block
 //     finish(gradients)                       writes the parameters' gradients
 #pragma once
 
 #include "_engine/kernels/scan/sheets.h"
 
 namespace MKLPACK_ISA::scans {
+
+// What a scan may spare itself in the first block of a sequence and in the last.
+struct Ends {
+    bool from_zeros;  // the state before the block is zeros, and its gradient is not wanted
+    bool to_nothing;  // the state after it is not wanted, and has a gradient of zeros
+};
 
 // Where the run of steps that starts at `first` ends: no state passes from one run to the next.
 inline Size end_of_segment(const ScanDescription& d, const ScanCall& call, Size sequence, Size first) {
@@ -41,9 +47,11 @@ struct Blocks {
         for (Size first = 0, end; first < d.steps; first = end) {
             end = end_of_segment(d, call, part.sequence, first);
             if (first) scan.state.clear(scan.state_rows);
+            const bool given = first == 0 && call.initial, wanted = end == d.steps && call.final;
             for (Size step = first; step < end; step += block_steps) {
                 if (mp_team_stopped(part.team, part.thread)) return;
-                scan.forward(step, lesser(block_steps, end - step), true);
+                const Ends ends{step == first && !given, step + block_steps >= end && !wanted};
+                scan.forward(step, lesser(block_steps, end - step), ends, true);
             }
         }
         if (call.final) scan.write_state(call.final, scan.state);
@@ -64,15 +72,18 @@ struct Blocks {
             for (Size block = 0; block + 1 < blocks; ++block) {
                 if (mp_team_stopped(part.team, part.thread)) return;
                 memcpy(kept + block * state_size, scan.state.data, size_t(state_size) * sizeof(T));
-                scan.forward(first + block * block_steps, block_steps, false);
+                scan.forward(first + block * block_steps, block_steps, Ends{}, false);
             }
             scan.read_state(scan.dstate, end == d.steps ? gradients.final : nullptr);
+            const bool given = first == 0 && (call.initial || gradients.initial);
+            const bool wanted = end == d.steps && gradients.final;
             T* const own = scan.state.data;
             for (Size block = blocks - 1; block >= 0; --block) {
                 if (mp_team_stopped(part.team, part.thread)) return;
                 const Size step = first + block * block_steps;
                 if (block + 1 < blocks) scan.state.data = kept + block * state_size;
-                scan.backward(gradients, step, lesser(block_steps, end - step));
+                const Ends ends{block == 0 && !given, block + 1 == blocks && !wanted};
+                scan.backward(gradients, step, lesser(block_steps, end - step), ends);
             }
             scan.state.data = own;
             if (first == 0 && gradients.initial) scan.write_state(gradients.initial, scan.dstate);

@@ -71,25 +71,26 @@ public:
             scatter(state_in(array, head), of_head(from, head), d.states, d.head_size);
     }
 
-    void forward(Size step, Size count, bool outputs) {
+    void forward(Size step, Size count, Ends ends, bool outputs) {
         read_block(step, count, outputs, false);
         for (Size head = 0; head < heads; ++head) {
             gather(x, at(call->x, step, head), count, d.head_size);
             find_mix(head, outputs);
             if (outputs) {
-                find_outputs(head);
+                find_outputs(head, ends);
                 if (call->gate.data) {
                     gather(gate, at(call->gate, step, head), count, d.head_size);
                     apply_gate(y, gate, count);
                 }
                 scatter(at(call->y, step, head), y, count, d.head_size);
             }
+            if (ends.to_nothing) continue;
             scale_rows(scaled, x, weights);
             multiply(of_head(state, head), as_it_is(b), scaled, states, count, since[head] + count - 1);
         }
     }
 
-    void backward(const ScanGradients& g, Size step, Size count) {
+    void backward(const ScanGradients& g, Size step, Size count, Ends ends) {
         read_block(step, count, true, true);
         db.clear(states), dc.clear(states), dscores.clear(rows);
         for (Size head = 0; head < heads; ++head) {
@@ -99,13 +100,14 @@ public:
             if (call->gate.data) {
                 gather(gate, at(call->gate, step, head), count, d.head_size);
                 pass_back_through_gate(dy, gate, count);
-                find_outputs(head);
+                find_outputs(head, ends);
                 fill(gate, rows, [this](Size t, Size v) MKLPACK_LAMBDA { return load(gate[t] + v) * load(y[t] + v); });
                 scatter(at(g.gate, step, head), gate, count, d.head_size);
             }
-            find_input_gradient(head);
+            find_input_gradient(head, ends);
             scatter(at(g.x, step, head), dx, count, d.head_size);
-            find_other_gradients(head, count);
+            find_other_gradients(head, count, ends);
+            if (ends.from_zeros) continue;
             scale_rows(scaled, dy, since[head]);
             multiply(of_head(dstate, head), as_it_is(c), scaled, states, count, since[head] + count - 1);
         }
@@ -201,8 +203,9 @@ private:
     }
 
     // Fills y, before the gate.
-    __attribute__((noinline)) void find_outputs(Size head) {
-        multiply(y, turned(c), of_head(state, head), rows, d.states);
+    __attribute__((noinline)) void find_outputs(Size head, Ends ends) {
+        if (ends.from_zeros) y.clear(rows);
+        else multiply(y, turned(c), of_head(state, head), rows, d.states);
         multiply_lower(y, mix, x, rows, since[head]);
         if (!call->skip) return;
         fill(y, rows, [x = x, y = y, weight = skip[head]](Size t, Size v) MKLPACK_LAMBDA {
@@ -211,8 +214,9 @@ private:
     }
 
     // Fills dx, and adds to the gradient of the skip weights.
-    __attribute__((noinline)) void find_input_gradient(Size head) {
-        multiply(dx, turned(b), of_head(dstate, head), rows, d.states);
+    __attribute__((noinline)) void find_input_gradient(Size head, Ends ends) {
+        if (ends.to_nothing) dx.clear(rows);
+        else multiply(dx, turned(b), of_head(dstate, head), rows, d.states);
         fill(dx, rows, [dx = dx, dy = dy, factors = +weights, weight = skip[head]](Size t, Size v) MKLPACK_LAMBDA {
             return fma(load(dy[t] + v), load(weight + v), load(dx[t] + v) * factors[t]);
         });
@@ -261,12 +265,12 @@ private:
     }
 
     // Adds to db, dc and dscores, and to the gradients of the rate and the bias. Leaves the step sizes' in `slopes`.
-    __attribute__((noinline)) void find_other_gradients(Size head, Size count) {
+    __attribute__((noinline)) void find_other_gradients(Size head, Size count, Ends ends) {
         gather(x_turned, d.head_size, x.patch().transposed(), d.head_size, rows);
         gather(dy_turned, d.head_size, dy.patch().transposed(), d.head_size, rows);
-        T dsince[block_steps], dweights[block_steps];
-        pass_through_state(of_head(state, head), dy_turned, c, dc, since[head], dsince);
-        pass_through_state(of_head(dstate, head), x_turned, b, db, weights, dweights);
+        T dsince[block_steps] = {}, dweights[block_steps] = {};
+        if (!ends.from_zeros) pass_through_state(of_head(state, head), dy_turned, c, dc, since[head], dsince);
+        if (!ends.to_nothing) pass_through_state(of_head(dstate, head), x_turned, b, db, weights, dweights);
         dsince[count - 1] += state_times_gradient(head);
         multiply(dmix, as_it_is(dy), x_turned, rows, d.head_size);
 

@@ -69,15 +69,23 @@ __attribute__((noinline)) void pass_back_through_gate(Sheet<T> dy, Sheet<T> gate
         });
 }
 
+// Gives each of `count` channels, from `first` on, the value of its head. `values` begins with the first one's.
+template <class T>
+MKLPACK_INLINE void spread_over_heads(T* to, const T* values, Size head_size, Size first, Size count) {
+    for (Size i = 0, end = head_size - first % head_size; i < count; end += head_size) {
+        const T value = *values++;
+        for (; i + lanes<T> <= lesser(end, count); i += lanes<T>) store(to + i, splat(value));
+        for (; i < lesser(end, count); ++i) to[i] = value;
+    }
+}
+
 // The skip weights of `count` channels, from `first` on.
 template <class T>
 void gather_skips(const ScanDescription& d, const ScanCall& call, Size first, Size count, T* to) {
     const T* skip = static_cast<const T*>(call.skip);
-    const Size sharing = d.skip_per_head ? d.head_size : 1;
-    for (Size i = 0, at = first / sharing, used = first % sharing; i < count; ++i) {
-        to[i] = skip ? skip[at] : 0;
-        if (++used == sharing) ++at, used = 0;
-    }
+    if (!skip) memset(to, 0, size_t(count) * sizeof(T));
+    else if (d.skip_per_head) spread_over_heads(to, skip + first / d.head_size, d.head_size, first, count);
+    else memcpy(to, skip + first, size_t(count) * sizeof(T));
 }
 
 }  // namespace MKLPACK_ISA::scans

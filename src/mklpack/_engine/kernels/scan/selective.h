@@ -76,7 +76,7 @@ public:
     void read_state(Sheet<T> to, const void* array) const { gather(to, state_in(array), d.states, channels); }
     void write_state(void* array, Sheet<T> from) const { scatter(state_in(array), from, d.states, channels); }
 
-    void forward(Size step, Size count, bool outputs) {
+    void forward(Size step, Size count, Ends, bool outputs) {
         read_block(step, count, outputs, false);
         for (Size v = 0; v < width; v += lanes<T>) {
             for (Size s = 0; s < state_rows; s += band) {
@@ -92,7 +92,7 @@ public:
         scatter(at(call->y, step), y, count, channels);
     }
 
-    void backward(const ScanGradients& g, Size step, Size count) {
+    void backward(const ScanGradients& g, Size step, Size count, Ends) {
         read_block(step, count, true, true);
         gather(dy, at(g.y, step), count, channels);
         if (call->gate.data) {

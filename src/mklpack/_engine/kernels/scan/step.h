@@ -2,13 +2,14 @@
 #pragma once
 
 #include "_engine/kernels/scan/formulas.h"
+#include "_engine/kernels/simd/array_loops.h"
 
 namespace MKLPACK_ISA::scans {
 
 template <class T>
 struct Step {
     using V = Vec<T>;
-    static constexpr Size most_channels = 64, most_states = 256;  // that are taken at once
+    static constexpr Size most_channels = 256, most_states = 256;  // that are taken at once
 
     // One row of values for each channel of a run.
     struct Run {
@@ -76,10 +77,8 @@ private:
         }
         if (!d.rate_per_state) {
             store(run.dt + width - lanes<T>, V{});
-            for (Size i = 0, at = 0, used = first % d.head_size; i < count; ++i) {
-                run.dt[i] = sizes[at], run.decay[i] = decays[at];
-                if (++used == d.head_size) ++at, used = 0;
-            }
+            spread_over_heads(run.dt, sizes, d.head_size, first, count);
+            spread_over_heads(run.decay, decays, d.head_size, first, count);
         }
         read(run.x, width, patch_of(call.x, n, 0, first), count);
         store(run.y + width - lanes<T>, V{});
@@ -106,30 +105,32 @@ private:
                                                V* sums) {
         const Size stride = d.states;
         const bool log_rates = d.log_rates;
-        V sum[channels] = {};
+        const auto each = [](auto body) MKLPACK_LAMBDA {
+            MKLPACK_UNROLL
+            for (Size i = 0; i < channels; ++i) body(i);
+        };
+        V decay[channels], drive[channels], sum[channels] = {};
+        each([&](Size i) MKLPACK_LAMBDA { drive[i] = splat(run.drive[first + i]); });
+        if constexpr (!rate_per_state) each([&](Size i) MKLPACK_LAMBDA { decay[i] = splat(run.decay[first + i]); });
         for_vectors<T>(span.count, [&](Size s, auto used) MKLPACK_LAMBDA {
             const auto place = [=](Size i) MKLPACK_LAMBDA { return (first + i) * stride + s; };
-            const auto each = [](auto body) MKLPACK_LAMBDA {
-                MKLPACK_UNROLL
-                for (Size i = 0; i < channels; ++i) body(i);
-            };
-            V decay[channels], h[channels] = {};
+            // The processor does not foresee reads that take turns between rows, so later rows are asked for in order.
+            MKLPACK_UNROLL
+            for (Size line = 0; line < channels * Size(sizeof(V)); line += 64)
+                fetch(ahead_bytes + (first * stride + channels * s) * Size(sizeof(T)) + line, span.before);
             if constexpr (rate_per_state) {
                 each([&](Size i) MKLPACK_LAMBDA { decay[i] = load(span.rates + place(i), used); });
                 if (log_rates) each([&](Size i) MKLPACK_LAMBDA { decay[i] = -exp(decay[i]); });
                 each([&](Size i) MKLPACK_LAMBDA { decay[i] = exp(decay[i] * run.dt[first + i]); });
-            } else {
-                each([&](Size i) MKLPACK_LAMBDA { decay[i] = splat(run.decay[first + i]); });
             }
-            if (span.before) each([&](Size i) MKLPACK_LAMBDA { h[i] = load(span.before + place(i), used); });
+            const V b = load(span.b + s), c = load(span.c + s);
             each([&](Size i) MKLPACK_LAMBDA {
-                h[i] = fma(decay[i], h[i], load(span.b + s) * run.drive[first + i]);
-                sum[i] = fma(h[i], load(span.c + s), sum[i]);
+                const V h = fma(decay[i], span.before ? load(span.before + place(i), used) : V{}, b * drive[i]);
+                if (span.after) store(span.after + place(i), h, used);
+                sum[i] = fma(h, c, sum[i]);
             });
-            if (span.after) each([&](Size i) MKLPACK_LAMBDA { store(span.after + place(i), h[i], used); });
         });
-        MKLPACK_UNROLL
-        for (Size i = 0; i < channels; ++i) sums[i] = sum[i];
+        each([&](Size i) MKLPACK_LAMBDA { sums[i] = sum[i]; });
     }
 };
 
