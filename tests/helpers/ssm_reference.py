@@ -147,6 +147,12 @@ def results_and_gradients(function, arguments, dtype=None):
 
 
 TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-12}
+# Ways to make a state that cannot change in place, by a word of the error.
+UNWRITABLE = {
+    "expanded": lambda state: state[:1].expand_as(state),
+    "leaf": lambda state: state.clone().requires_grad_(),
+    "inference": torch.inference_mode()(torch.clone),
+}
 
 
 def assert_near(actual, expected, tolerance, name=""):

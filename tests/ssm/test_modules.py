@@ -3,10 +3,11 @@
 import copy
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import ssm_reference as reference
 import torch
-from ssm_reference import assert_near
+from ssm_reference import UNWRITABLE, assert_near
 from torch.nn import functional as F
 from transformers import Mamba2Config, MambaConfig
 from transformers.models.mamba.modeling_mamba import MambaMixer
@@ -168,3 +169,31 @@ def test_a_bad_step_changes_no_state(which):
     assert not conv_state.any() and not ssm_state.any()
     with pytest.raises(ValueError, match="layer_idx"):
         Mamba(12)(x, inference_params())
+
+
+@pytest.mark.parametrize("which", [0, 1])
+@pytest.mark.parametrize("name", ["conv_state", "ssm_state"])
+@pytest.mark.parametrize("kind", UNWRITABLE)
+def test_a_state_that_cannot_change_is_named_before_the_other_does(which, name, kind):
+    module = modules()[which]
+    states = dict(zip(["conv_state", "ssm_state"], module.allocate_inference_cache(2, 1), strict=True))
+    states[name] = UNWRITABLE[kind](states[name])
+    with pytest.raises(ValueError, match=f"^{name} .*{kind}"):
+        module.step(torch.randn(2, 1, 12), **states)
+    assert not any(state.any() for state in states.values())
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_a_new_sequence_drops_the_graph_of_the_last(which):
+    module, params, x = modules()[which], inference_params(), torch.randn(2, 5, 12)
+    (expected,) = torch.autograd.grad(module(x).sum(), module.A_log)
+    for _ in range(2):
+        (gradient,) = torch.autograd.grad(module(x, inference_params=params).sum(), module.A_log)
+        assert_near(gradient, expected, 1e-5)
+
+
+def test_sizes_may_be_numpys_integers():
+    module = Mamba2(*np.array([12, 5, 4]), headdim=np.int32(4), ngroups=np.int64(2), d_ssm=np.int64(16))
+    x = torch.randn(2, 5, 12)
+    assert torch.equal(module(x.flatten(0, 1), seqlen=np.int64(5)), module(x).flatten(0, 1))
+    assert Mamba(np.int64(12), dt_rank=np.int64(3))(x).shape == x.shape

@@ -7,6 +7,7 @@ import ssm_reference as reference
 import torch
 from ssm_reference import (
     TOLERANCES,
+    UNWRITABLE,
     assert_near,
     cast,
     chunk_arguments,
@@ -181,3 +182,26 @@ def test_final_states_can_be_written_over_the_initial_ones():
     actual, returned = ssm.causal_conv1d_fn(**arguments, final_states_out=state)
     assert returned is state and torch.equal(state, final)
     assert_near(actual, y, 1e-6)
+
+
+@pytest.mark.parametrize("kind", UNWRITABLE)
+def test_a_state_that_cannot_change_is_named_and_does_not(kind):
+    state, x, weight = UNWRITABLE[kind](torch.zeros(2, 6, 3)), torch.ones(2, 6), torch.ones(6, 3)
+    with pytest.raises(ValueError, match=f"^state .*{kind}"):
+        ssm.selective_state_update(state, x, x, weight, weight[:2], weight[:2])
+    with pytest.raises(ValueError, match=f"^conv_state .*{kind}"):
+        ssm.causal_conv1d_update(x, state, weight)
+    with pytest.raises(ValueError, match=f"^final_states_out .*{kind}"):
+        ssm.causal_conv1d_fn(x[..., None], torch.ones(6, 4), return_final_states=True, final_states_out=state)
+    assert not state.any()
+
+
+@pytest.mark.parametrize(("heads", "size"), [(7, 50), (2, 300)])
+def test_heads_that_straddle_the_runs_of_a_step(engine, heads, size):
+    state, x, (B, C) = torch.randn(1, heads, size, 3), torch.randn(1, heads, size), torch.randn(2, 1, 3)
+    dt, A, D = torch.rand(3, heads, 1)
+    expected = state * (dt * A).exp()[..., None] + (dt * x)[..., None] * B
+    tied = dt.expand_as(x), A[..., None].expand(heads, size, 3)
+    y = ssm.selective_state_update(state, x, *tied, B, C, D.expand(heads, size))
+    assert_near(state, expected, 1e-5)
+    assert_near(y, (expected * C).sum(3) + D * x, 1e-5)

@@ -254,3 +254,11 @@ def test_transformers_is_never_imported():
         "assert 'transformers' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_hooks_on_a_layer_that_transformers_never_calls_stay_idle():
+    plain, fast = twins("mamba")
+    for model in (plain, fast):
+        model.backbone.layers[0].mixer.dt_proj.register_forward_hook(lambda module, given, result: 2 * result)
+    assert_near(fast(IDS).logits, plain(IDS).logits, 2e-5)
+    assert_engine_ran(fast)

@@ -59,6 +59,20 @@ def integers(name: str, tensor: Any, shape: Shape) -> Tensor | None:
     return tensor.long()  # type: ignore[no-any-return]
 
 
+def writable(name: str, state: Tensor) -> None:
+    """PyTorch would refuse these too, but without a name, and after this or another state has changed."""
+    if torch.compiler.is_compiling():
+        return
+    if state.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{name} was made in inference mode, and can only change there. Pass a clone")
+    if state.requires_grad and state.is_leaf and torch.is_grad_enabled():
+        raise ValueError(f"{name} is a leaf that requires grad, and cannot change in place. Pass a clone")
+    if not state.is_contiguous() and any(
+        size > 1 and stride == 0 for size, stride in zip(state.shape, state.stride(), strict=True)
+    ):
+        raise ValueError(f"{name} is an expanded view, and cannot change in place. Pass a clone")
+
+
 def not_empty(name: str, what: str, *sizes: int) -> None:
     if 0 in sizes:
         raise ValueError(f"{name} must have at least one {what}")
@@ -73,9 +87,9 @@ class Rows:
     """Some rows of a pool of states, one for each sequence. A negative index marks a sequence as padding."""
 
     def __init__(self, name: str, indices: Tensor, pool: Tensor) -> None:
-        if not torch.compiler.is_compiling() and len(indices) and int(indices.max()) >= len(pool):
-            raise ValueError(f"{name} must be below the state's {len(pool)} rows, got {int(indices.max())}")
         self.pool, self.real, self.indices = pool, indices >= 0, indices.clamp(min=0)
+        if not torch.compiler.is_compiling() and len(indices) and int(self.indices.max()) >= len(pool):
+            raise ValueError(f"{name} must be below the state's {len(pool)} rows, got {int(indices.max())}")
         self.states = pool[self.indices]
 
     def _where_real(self, real: Tensor, padding: Tensor | int) -> Tensor:

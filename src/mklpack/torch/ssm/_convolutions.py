@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._bindings.torch.door import usual_convolution_step
 from . import _operators
-from ._arguments import Rows, floats, integers, not_empty, optional_floats
+from ._arguments import Rows, floats, integers, not_empty, optional_floats, writable
 from ._dispatch import unobserved
 
 
@@ -46,8 +46,10 @@ def causal_conv1d_fn(
         optional_floats("final_states_out", final_states_out, (batch, dim, reach))
         if seq_idx is not None:
             raise ValueError("return_final_states cannot be used with seq_idx")
-        if final_states_out is not None and initial_states is not None:
-            initial_states = initial_states.clone()  # they may be one tensor, which backward will need
+        if final_states_out is not None:
+            writable("final_states_out", final_states_out)
+            if initial_states is not None:
+                initial_states = initial_states.clone()  # they may be one tensor, which backward will need
 
     out = _operators.causal_convolution((x.mT, weight, bias, initial_states), seq_idx, silu)[0].mT
     if not return_final_states:
@@ -92,6 +94,7 @@ def causal_conv1d_update(
     kept = floats("conv_state", conv_state, (rows, dim, "state_len"))[2]
     if kept < reach:
         raise ValueError(f"conv_state must keep at least width - 1 = {reach} steps, got {kept}")
+    writable("conv_state", conv_state)
     starts = integers("cache_seqlens", cache_seqlens, (batch,))
     indices = integers("conv_state_indices", conv_state_indices, (batch,))
 

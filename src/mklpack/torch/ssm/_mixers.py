@@ -45,8 +45,8 @@ def _mamba_inputs(mixer: Any, hidden: Tensor, context: Context) -> tuple[Tensor,
 
 
 def _time_steps(dt_proj: Any, low_rank: Tensor) -> tuple[Tensor, Tensor | None]:
-    """transformers only reads this layer's weights. Calling it is the same, unless it is an adapter, say."""
-    if type(dt_proj) is nn.Linear:
+    """transformers only reads this layer's weights. A call is the same, but for an adapter or hooks."""
+    if type(dt_proj) is nn.Linear and not (dt_proj._forward_hooks or dt_proj._forward_pre_hooks):
         return project_time_steps(dt_proj, low_rank)
     return functional.linear(low_rank, dt_proj.weight), dt_proj.bias
 

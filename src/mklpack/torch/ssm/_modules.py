@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from . import _operators
-from ._arguments import floats, integers
+from ._arguments import floats, integers, writable
 from ._operators import ScanOptions
 from ._scans import bounds_of, limits, states_at_ends
 
@@ -24,12 +25,14 @@ def project_time_steps(dt_proj: Any, low_rank: Tensor) -> tuple[Tensor, Tensor |
     return functional.linear(low_rank, dt_proj.weight), dt_proj.bias
 
 
-def _check_sizes(**sizes: Any) -> None:
+def _sizes(**sizes: Any) -> list[int]:
+    """Checks them, and returns them as Python's own integers."""
     for name, size in sizes.items():
-        if not isinstance(size, int) or isinstance(size, bool):
+        if not isinstance(size, numbers.Integral) or isinstance(size, bool):
             raise TypeError(f"{name} must be an integer, got {size!r}")
         if size < 1:
             raise ValueError(f"{name} must be at least 1, got {size}")
+    return [int(size) for size in sizes.values()]
 
 
 def _first_step_bias(count: int, least: float, most: float, floor: float, **factory: Any) -> Tensor:
@@ -93,6 +96,8 @@ class _Mixer(nn.Module):
     def _check_states(self, states: States, batch: int) -> None:
         floats("conv_state", states[0], (batch, self.conv1d.in_channels, self.d_conv))
         floats("ssm_state", states[1], (batch, *self._state_shape()))
+        writable("conv_state", states[0])
+        writable("ssm_state", states[1])
 
     def _states_in(self, inference_params: Any, batch: int) -> States:
         """This layer's states, which are zeros at the start of a sequence."""
@@ -104,6 +109,8 @@ class _Mixer(nn.Module):
         states: States = kept[self.layer_idx]
         self._check_states(states, batch)
         if inference_params.seqlen_offset == 0:
+            if any(state.requires_grad for state in states):  # they hold the graph of the last sequence
+                states = kept[self.layer_idx] = states[0].detach(), states[1].detach()
             for state in states:
                 state.zero_()
         return states
@@ -151,10 +158,10 @@ class Mamba(_Mixer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _check_sizes(d_model=d_model, d_state=d_state, d_conv=d_conv)
+        d_model, d_state, d_conv = _sizes(d_model=d_model, d_state=d_state, d_conv=d_conv)
         inner = int(expand * d_model)
         rank: Any = math.ceil(d_model / 16) if dt_rank == "auto" else dt_rank
-        _check_sizes(dt_rank=rank, **{"expand * d_model": inner})
+        rank, inner = _sizes(dt_rank=rank, **{"expand * d_model": inner})
         if dt_init not in ("random", "constant"):
             raise ValueError(f"dt_init must be 'random' or 'constant', got {dt_init!r}")
         self.d_model, self.d_state, self.d_conv, self.expand = d_model, d_state, d_conv, expand
@@ -266,10 +273,11 @@ class Mamba2(_Mixer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _check_sizes(d_model=d_model, d_state=d_state, d_conv=d_conv, headdim=headdim, ngroups=ngroups)
+        d_model, d_state, d_conv = _sizes(d_model=d_model, d_state=d_state, d_conv=d_conv)
+        headdim, ngroups = _sizes(headdim=headdim, ngroups=ngroups)
         inner = int(expand * d_model)
         scanned = inner if d_ssm is None else d_ssm
-        _check_sizes(**{"expand * d_model": inner}, d_ssm=scanned)
+        inner, scanned = _sizes(**{"expand * d_model": inner}, d_ssm=scanned)
         if scanned > inner:
             raise ValueError(f"d_ssm must be at most expand * d_model = {inner}, got {scanned}")
         if scanned % (headdim * ngroups):
@@ -318,7 +326,7 @@ class Mamba2(_Mixer):
         `ssm.mamba_chunk_scan_combined`; with `cu_seqlens`, a prompt leaves each of them a row of the states.
         """
         if seqlen is not None:
-            _check_sizes(seqlen=seqlen)
+            (seqlen,) = _sizes(seqlen=seqlen)
             if floats("u", u, ("batch * seqlen", self.d_model))[0] % seqlen:
                 raise ValueError(f"seqlen must divide the {len(u)} rows of u, got {seqlen}")
             return self.forward(

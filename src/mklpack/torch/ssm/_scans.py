@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._bindings.torch.door import usual_scan_step
 from . import _operators
-from ._arguments import Rows, floats, groups_divide, integers, not_empty, optional_floats
+from ._arguments import Rows, floats, groups_divide, integers, not_empty, optional_floats, writable
 from ._dispatch import unobserved
 from ._operators import ScanOptions
 
@@ -114,6 +114,7 @@ def selective_state_update(
     shape = floats("state", state, ("batch", "dim", "dstate"), ("batch", "nheads", "dim", "dstate"))
     heads, (dim, states) = shape[1] if len(shape) == 4 else 1, shape[-2:]
     not_empty("state", "head, channel and state", heads, dim, states)
+    writable("state", state)
     channels = [(heads, dim), (dim,)] if heads == 1 else [(heads, dim)]
     rows = shape[0] if state_batch_indices is None else "batch"
     batch = floats("x", x, *[(rows, *each) for each in channels])[0]
