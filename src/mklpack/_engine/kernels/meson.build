@@ -44,7 +44,6 @@ kernel_libraries = [
 ]
 foreach name, build : builds
   flags = ['-DMKLPACK_ISA=' + name, '-DMKLPACK_VECTOR_BYTES=@0@'.format(build[0])] + build[2]
-  is_fallback = x86 and name == 'generic'  # see simd/vec.h
   units = {'tiles': [build[1], in_order]}
   if name in ['generic', 'avx2', 'avx512', 'emulated']
     units += {
@@ -57,7 +56,7 @@ foreach name, build : builds
     kernel_libraries += static_library(
       name + '_' + unit, parts[0],
       include_directories: source_root,
-      cpp_args: flags + (is_fallback and unit != 'tiles' ? ['-O1'] : parts[1]),
+      cpp_args: flags + parts[1],
       gnu_symbol_visibility: 'hidden',
       override_options: ['unity=on', 'unity_size=100'],
     )

@@ -40,18 +40,16 @@ MKLPACK_INLINE void map_vectors(T* out, Size n, Value value, Size ahead, Arrays.
 // dependent operations, so they are worked on `together` at a time, then in `fewer`, then singly. Each such group first
 // calls prepare(offset) on its cache lines.
 template <class T, Size together, Size... fewer, class Prepare, class Value, class Use>
-MKLPACK_INLINE void for_chains(Size first, Size end, [[maybe_unused]] Prepare prepare, Value value, Use use) {
-    if constexpr (!is_fallback) {
-        constexpr Size step = together * lanes<T>;
-        for (; first + step <= end; first += step) {
-            Vec<T> values[together];
-            MKLPACK_UNROLL
-            for (Size i = 0; i < step; i += line<T>) prepare(first + i);
-            MKLPACK_UNROLL
-            for (Size v = 0; v < together; ++v) values[v] = value(first + v * lanes<T>, Whole{});
-            MKLPACK_UNROLL
-            for (Size v = 0; v < together; ++v) use(first + v * lanes<T>, Whole{}, values[v]);
-        }
+MKLPACK_INLINE void for_chains(Size first, Size end, Prepare prepare, Value value, Use use) {
+    constexpr Size step = together * lanes<T>;
+    for (; first + step <= end; first += step) {
+        Vec<T> values[together];
+        MKLPACK_UNROLL
+        for (Size i = 0; i < step; i += line<T>) prepare(first + i);
+        MKLPACK_UNROLL
+        for (Size v = 0; v < together; ++v) values[v] = value(first + v * lanes<T>, Whole{});
+        MKLPACK_UNROLL
+        for (Size v = 0; v < together; ++v) use(first + v * lanes<T>, Whole{}, values[v]);
     }
     if constexpr (sizeof...(fewer) > 0) {
         for_chains<T, fewer...>(first, end, prepare, value, use);

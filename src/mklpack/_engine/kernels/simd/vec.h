@@ -12,17 +12,10 @@
 #include <type_traits>
 #include <utility>
 
-// Most of <immintrin.h> is AVX-512, which GCC takes half a second to read even where it cannot be used.
-#if defined(__AVX512F__) || (defined(__AVX__) && defined(__clang__))
+#if defined(__AVX__)
 #include <immintrin.h>
-#elif defined(__AVX__)
-#define _IMMINTRIN_H_INCLUDED  // its parts ask for this, and need this order
-#include <smmintrin.h>
-#include <avxintrin.h>
-#include <avx2intrin.h>
-#include <fmaintrin.h>
 #elif defined(__x86_64__)
-#include <emmintrin.h>
+#include <emmintrin.h>  // a tenth as long to read
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
@@ -54,13 +47,6 @@ constexpr Size vector_bytes = MKLPACK_VECTOR_BYTES;
 constexpr int registers = 32;
 #else
 constexpr int registers = vector_bytes == 64 ? 32 : 16;
-#endif
-
-// The build for x86 processors without AVX2, which few machines run. It gives up some speed to compile sooner.
-#if defined(__x86_64__) && !defined(__AVX2__)
-constexpr bool is_fallback = true;
-#else
-constexpr bool is_fallback = false;
 #endif
 
 template <class T, Size bytes = vector_bytes>
@@ -115,31 +101,14 @@ MKLPACK_INLINE __m256i first_words(Size n) {
 }
 #endif
 
-// For a build without masks. In line, each of these copies would be a thicket of branches, which is slow to compile.
-template <class T>
-__attribute__((noinline, pure)) Vec<T> load_first(const T* p, Size n) {
-    Vec<T> v{};
-    for (Size i = 0; i < lanes<T>; ++i)
-        if (i < n) v[i] = p[i];
-    return v;
-}
-
-template <class T>
-__attribute__((noinline)) void store_first(T* p, Vec<T> v, Size n) {
-    for (Size i = 0; i < lanes<T>; ++i)
-        if (i < n) p[i] = v[i];
-}
-
 // The other lanes read as zero, and their memory is not touched.
 template <class T>
 MKLPACK_INLINE Vec<T> load(const T* p, Size n) {
-    [[maybe_unused]] const Size words = n * Size(sizeof(T) / 4);
+    const Size words = n * Size(sizeof(T) / 4);
 #if defined(__AVX512F__)
     return Vec<T>(_mm512_maskz_loadu_ps(__mmask16((1u << words) - 1), p));
 #elif defined(__AVX2__) && MKLPACK_VECTOR_BYTES == 32
     return Vec<T>(_mm256_maskload_ps(reinterpret_cast<const float*>(p), first_words(words)));
-#elif defined(__x86_64__)
-    return load_first(p, n);
 #else
     Vec<T> v{};
     memcpy(&v, p, size_t(words) * 4);
@@ -149,13 +118,11 @@ MKLPACK_INLINE Vec<T> load(const T* p, Size n) {
 
 template <class T>
 MKLPACK_INLINE void store(T* p, Vec<T> v, Size n) {
-    [[maybe_unused]] const Size words = n * Size(sizeof(T) / 4);
+    const Size words = n * Size(sizeof(T) / 4);
 #if defined(__AVX512F__)
     _mm512_mask_storeu_ps(p, __mmask16((1u << words) - 1), __m512(v));
 #elif defined(__AVX2__) && MKLPACK_VECTOR_BYTES == 32
     _mm256_maskstore_ps(reinterpret_cast<float*>(p), first_words(words), __m256(v));
-#elif defined(__x86_64__)
-    store_first(p, v, n);
 #else
     memcpy(p, &v, size_t(words) * 4);
 #endif
