@@ -1,7 +1,8 @@
 """Run the numeric tests on the real instructions of every kernel build, on an x86-64 Debian machine.
 
 What this processor has runs on it, and the rest in emulators: x86 in Bochs, and aarch64 in QEMU. It tests the
-mklpack that this Python has installed, and a cross-compiled build of the work tree.
+mklpack that this Python has installed, and a cross-compiled build of the work tree. Each build runs
+operators.cpp, and then the tests that need only NumPy.
 """
 
 import argparse
@@ -16,7 +17,8 @@ from functools import partial
 
 import aarch64
 import bochs
-from places import ROOT, WORK
+import operators
+from places import INSTALLED, ROOT, WORK
 
 LAYERS = "activations", "batchnorm", "linear", "packed_weight", "quantize"
 TESTS = [*(f"layers/test_{name}" for name in LAYERS), "recurrent/test_*", "system/test_guard_pages"]
@@ -37,7 +39,11 @@ def pytest_arguments(builds: list[str]) -> list[str]:
     ]
 
 
-def run_here(arguments: list[str]) -> bool:
+def run_here(builds: list[str], arguments: list[str]) -> bool:
+    if subprocess.call([operators.PROGRAM, operators.RECORD, *builds]):
+        return False
+    if not arguments:
+        return True
     path = os.pathsep.join(filter(None, [str(ROOT / "tools/processors"), os.environ.get("PYTHONPATH")]))
     return not subprocess.call([sys.executable, *arguments], cwd=ROOT, env=os.environ | {"PYTHONPATH": path})
 
@@ -48,6 +54,9 @@ def main() -> None:
     parser.add_argument("--only", choices=["x86", "aarch64"])
     parser.add_argument(
         "--cases", type=int, default=3, help="of each test, for each emulated build (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--operators", action="store_true", help="run only operators.cpp, which is far quicker"
     )
     args = parser.parse_args()
     WORK.mkdir(parents=True, exist_ok=True)
@@ -63,9 +72,12 @@ def main() -> None:
         name for name in json.loads(subprocess.check_output([sys.executable, "-c", ask])) if name in builds
     ]
 
+    operators.compile_program("c++", INSTALLED / "_engine", operators.PROGRAM)
+    subprocess.run([operators.PROGRAM, operators.RECORD], check=True)
+
     # The first run times each case, and the emulators take a sample of the quick ones.
     timings = f"--timings={(WORK / 'timings.json').relative_to(ROOT)}"
-    runs: list[tuple[str, list[str], Callable[[list[str]], bool]]] = [("this processor", here, run_here)]
+    runs: list[tuple[str, list[str], Callable[..., bool]]] = [("this processor", here, run_here)]
     for family, model in BOCHS_MODELS.items() if args.only != "aarch64" else ():
         if left := [
             b for b in builds if b.partition("+")[0] == family and (args.emulate_x86 or b not in here)
@@ -80,7 +92,7 @@ def main() -> None:
         print(f"\n{', '.join(names)} on {where}", flush=True)
         start = time.monotonic()
         sampling = [] if run is run_here else [f"--cases={args.cases}"]
-        passed = run([*pytest_arguments(names), timings, *sampling])
+        passed = run(names, [] if args.operators else [*pytest_arguments(names), timings, *sampling])
         failed |= not passed
         outcome = "passed" if passed else "FAILED"
         report.append(f"{outcome} in {time.monotonic() - start:3.0f} s on {where}: {', '.join(names)}")

@@ -1,4 +1,4 @@
-"""Runs this Python, with its mklpack, on an x86 processor in Bochs. QEMU has no AVX-512 or AVX-VNNI.
+"""Runs the installed mklpack on an x86 processor in Bochs. QEMU has no AVX-512 or AVX-VNNI.
 
 Bochs emulates a whole machine. It boots Debian's kernel from a CD image, whose initial RAM disk holds every
 file that the tests need, and the results come out of the serial port.
@@ -6,7 +6,6 @@ file that the tests need, and the results come out of the serial port.
 
 import compileall
 import functools
-import importlib.util
 import os
 import pty
 import re
@@ -20,7 +19,8 @@ import time
 from pathlib import Path
 
 import debian
-from places import ROOT, WORK, guest_packages
+import operators
+from places import INSTALLED, ROOT, WORK, guest_packages
 
 PACKAGES = """
 bochs bochs-term bochsbios vgabios isolinux syslinux-common genisoimage busybox-static linux-image-cloud-amd64
@@ -41,7 +41,7 @@ busybox mount -t devtmpfs dev /dev
 cd /checkout
 export PYTHONHOME=/python PYTHONPATH=/site:/checkout/tools/processors PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 export LD_LIBRARY_PATH=/lib
-/python/python {arguments}
+{command}
 echo "exit status $?"
 exec busybox sleep 1000
 """
@@ -68,36 +68,43 @@ def tool(name: str) -> list[str | Path]:
     return [libraries / "ld-linux-x86-64.so.2", "--library-path", path, TOOLS / "usr/bin" / name]
 
 
-@functools.cache
-def fill_guest() -> None:
-    debian.unpack(TOOLS, "trixie", "amd64", PACKAGES.split())  # the first with Bochs 3
-    shutil.rmtree(GUEST, ignore_errors=True)
+def add_python() -> None:
     unused = "test", "tests", "site-packages", "config-*", "idlelib", "ensurepip", "*.opt-?.pyc"
     copy = functools.partial(shutil.copytree, ignore=shutil.ignore_patterns(*unused), dirs_exist_ok=True)
     version = sysconfig.get_python_version()
     copy(sysconfig.get_path("stdlib"), GUEST / f"python/lib/python{version}")
     copy(guest_packages("x86_64", version), GUEST / "site")
-    copy(Path(importlib.util.find_spec("mklpack").origin).parent, GUEST / "site/mklpack")
+    copy(INSTALLED, GUEST / "site/mklpack")
     for folder in "tests", "tools", "examples":
         copy(ROOT / folder, GUEST / "checkout" / folder)
-    for folder in "bin", "dev", "lib", "lib64", "proc", "tmp":
-        (GUEST / folder).mkdir()
     for file in ROOT / "pyproject.toml", WORK / "timings.json":
         target = GUEST / "checkout" / file.relative_to(ROOT)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, target)
     shutil.copy(sys.executable, GUEST / "python/python")
-    shutil.copy(TOOLS / "usr/bin/busybox", GUEST / "bin")
     compileall.compile_dir(GUEST, quiet=2)
 
-    linked = subprocess.run(["ldd", sys.executable, *GUEST.rglob("*.so")], capture_output=True, text=True)
+
+@functools.cache
+def fill_guest(with_python: bool) -> None:
+    debian.unpack(TOOLS, "trixie", "amd64", PACKAGES.split())  # the first with Bochs 3
+    shutil.rmtree(GUEST, ignore_errors=True)
+    for folder in "bin", "checkout", "dev", "lib", "lib64", "proc", "tmp":
+        (GUEST / folder).mkdir(parents=True)
+    for file in TOOLS / "usr/bin/busybox", operators.PROGRAM, operators.RECORD:
+        shutil.copy(file, GUEST / "bin")
+    if with_python:
+        add_python()
+
+    programs = [operators.PROGRAM, sys.executable, *GUEST.rglob("*.so")]
+    linked = subprocess.run(["ldd", *programs], capture_output=True, text=True)
     for library in map(Path, set(re.findall(r"(/\S+) \(0x", linked.stdout))):
         if not library.is_relative_to(GUEST):
             shutil.copy(library, GUEST / ("lib64" if library.name.startswith("ld-") else "lib"))
 
 
-def make_cd(arguments: list[str]) -> None:
-    (GUEST / "init").write_text(INIT.format(arguments=shlex.join(arguments)))
+def make_cd(command: str) -> None:
+    (GUEST / "init").write_text(INIT.format(command=command))
     (GUEST / "init").chmod(0o755)
     CD.mkdir(exist_ok=True)
     names = "\n".join(str(path.relative_to(GUEST)) for path in sorted(GUEST.rglob("*")))
@@ -112,10 +119,11 @@ def make_cd(arguments: list[str]) -> None:
     subprocess.run([*tool("genisoimage"), "-quiet", "-o", WORK / "cd.iso", *bootable, CD], check=True)
 
 
-def run(model: str, arguments: list[str]) -> bool:
-    """Tells whether Python succeeds with these arguments, on that processor."""
-    fill_guest()
-    make_cd(arguments)
+def run(model: str, builds: list[str], arguments: list[str]) -> bool:
+    """Tells whether the builds pass operators.cpp on that processor, and then Python with any arguments."""
+    fill_guest(with_python=bool(arguments))
+    command = shlex.join([f"/bin/{operators.PROGRAM.name}", f"/bin/{operators.RECORD.name}", *builds])
+    make_cd(f"{command} && /python/python {shlex.join(arguments)}" if arguments else command)
     (WORK / "bochsrc").write_text(MACHINE.format(model=model, tools=TOOLS))
     (WORK / "serial.txt").write_text("")
     screen, terminal = pty.openpty()  # its plainest display still needs a terminal

@@ -1,11 +1,13 @@
-"""The checkout, the folder in which the emulated machines are kept, and the packages that both need."""
+"""The checkout, the installed mklpack, the folder of the emulated machines, and the packages they need."""
 
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 WORK = ROOT / "build/processors"
+INSTALLED = Path(importlib.util.find_spec("mklpack").origin).parent
 
 
 def guest_packages(architecture: str, python_version: str) -> Path:
