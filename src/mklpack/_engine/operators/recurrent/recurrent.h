@@ -86,7 +86,7 @@ typedef struct {
     void* const* parameters;    /* as the arrays of mp_weights_new, and overwritten; NULL if none is wanted */
 } RecurrentGradients;
 
-/* `weights` have the stack and the values that made the tape. */
+/* `weights` have the stack and the values that made the tape, and are in full precision. */
 int mp_recurrent_backward(const RecurrentWeights* weights, const RecurrentTape* tape, const RecurrentGradients* call,
                           const Threads* threads);
 
