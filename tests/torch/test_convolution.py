@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations, parametrize
 
 from mklpack.torch import accelerate, restore
+from mklpack.torch._batch_norm import Statistics
 from mklpack.torch._swap import installed_swap
 
 FROZEN = pytest.mark.parametrize("frozen", [False, True], ids=["live", "frozen"])
@@ -313,5 +314,5 @@ def test_a_batch_norm_is_folded_in_and_followed(name):
     x = torch.randn(2, 48, 70)
     for tensor in norm.running_mean, norm.running_var, norm.weight, norm.bias:
         tensor.data.uniform_(0.5, 2)
-        folded = norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps
+        folded = Statistics(norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps)
         assert_like(installed_swap(fast).fused(x, norm=folded), norm(plain(x)))

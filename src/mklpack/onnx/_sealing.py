@@ -22,11 +22,11 @@ from .._bindings.numpy.engine import PRECISIONS
 from . import _stored_weights
 from ._library import checksum
 from ._outcome import Outcome
+from ._rewrite import DOMAIN
 from ._size_limit import SizeLimit
 from ._stored_weights import Rounding
 from ._tensors import bytes_of
 
-DOMAIN = "ai.mklpack"
 FORMAT_VERSION = 1
 
 # The inputs that each operator packs when its session is made. Others are read at each run.

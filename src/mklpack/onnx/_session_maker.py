@@ -27,7 +27,7 @@ from ._library import hosting, library_path
 from ._optimizer import EXTERNAL_FILE, optimize
 from ._options import Source
 from ._outcome import Outcome
-from ._rewrite import rewrite
+from ._rewrite import DOMAIN, rewrite
 from ._system import libraries_that_export
 
 _NONE_SWAPPED = "accelerate swapped no node, so ONNX Runtime runs the whole model"
@@ -55,7 +55,7 @@ class BadPlan(Exception):
 
 def is_converted(error: Exception) -> bool:
     """Whether ONNX Runtime, without our library, refused a model for having our nodes."""
-    return _sealing.DOMAIN in str(error)
+    return DOMAIN in str(error)
 
 
 def fault_warning(faults: Collection[str]) -> str:

@@ -40,15 +40,22 @@ class Statistics(NamedTuple):
         return all((each.shape, each.dtype, each.device) == like for each in self.tensors())
 
 
-def folded(sources: list[Tensor], key: tuple[Any, ...]) -> list[Tensor]:
-    """A weight and bias that do a norm's work too, from a weight, any bias, and the norm's `tensors`."""
+def scale_and_bias(vectors: list[Tensor], key: tuple[Any, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """What folds a norm into each output of a product, from the product's bias, if any, and the `tensors`."""
     has_gain, has_shift, eps = key
     count = 2 + has_gain + has_shift
-    weight, *bias = sources[:-count]
-    mean, var, *affine = (each.double() for each in sources[-count:])
+    bias = vectors[:-count]
+    mean, var, *affine = (each.double() for each in vectors[-count:])
     scale = (affine[0] if has_gain else 1) / torch.sqrt(var + eps)
     shift = ((bias[0] if bias else 0) - mean) * scale + (affine[-1] if has_shift else 0)
-    return [weight * scale.to(weight.dtype).view(-1, *[1] * (weight.dim() - 1)), shift.to(weight.dtype)]
+    return scale.to(dtype), shift.to(dtype)
+
+
+def folded(sources: list[Tensor], key: tuple[Any, ...]) -> list[Tensor]:
+    """A weight and bias that do a norm's work too, from a weight, any bias, and the norm's `tensors`."""
+    weight, *vectors = sources
+    scale, bias = scale_and_bias(vectors, key, weight.dtype)
+    return [weight * scale.view(-1, *[1] * (weight.dim() - 1)), bias]
 
 
 class BatchNormSwap(LightSwap):

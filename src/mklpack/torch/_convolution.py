@@ -21,15 +21,15 @@ from .._bindings.torch.door import (
     need_gradient,
 )
 from . import _compiled, _private
+from ._batch_norm import Statistics, scale_and_bias
 from ._convolution_calls import Settings, as_operator, by_pytorch
 from ._gradients import differentiable
-from ._swap import FULL, Pack, Swap
+from ._light import Activation
+from ._swap import FULL, UNUSUAL, Pack, Swap
 from ._weight_norm import Weight, hooked_weight, parametrized_weight, rest_hook, resting_weight
 
 _NEEDS_GRADIENT = "its backward pass is PyTorch's, and the call needs one"
 _BRIEF_MULTIPLY_ADDS = 2**16
-
-Activation = tuple[int, float, float]
 
 
 class _Convolving(Swap):
@@ -69,7 +69,7 @@ class _Convolving(Swap):
             reason, warns = str(unfit), type(unfit) is not AsFast
             if not warns and weight.gains is None and (form := self.form_of(settings, x, weight.values)):
                 self.last_futile = form, reason
-        self.ran_in, self.reason = None, reason or "the engine does not take these arguments"
+        self.ran_in, self.reason = None, reason or UNUSUAL
         y = by_pytorch(settings, weight.axis, *inputs)
         if reason and warns:
             self.warn_left(reason)
@@ -155,13 +155,12 @@ class ConvolutionSwap(_Convolving):
         *,
         before: Activation | None = None,
         padding: tuple[int, int, str] | None = None,
-        norm: tuple[Any, ...] | None = None,
+        norm: Statistics | None = None,
         after: Activation | None = None,
     ) -> Tensor:
         """`after(norm(module(padding(before(x)))))`, without gradients. It raises Unfit if it will not.
 
-        `padding` is (left, right, mode), for a module that has none of its own. `norm` is a batch norm's
-        (running_mean, running_var, weight, bias, eps), for a frozen module.
+        `padding` is (left, right, mode), for a module that has none of its own. `norm` is for a frozen one.
         """
         module = self.module()
         settings = self.settings_of(module)
@@ -176,28 +175,24 @@ class ConvolutionSwap(_Convolving):
             return self.run(settings, x, weight, bias, before, after)
 
         options = ConvolutionOptions(*settings)
-        tensors = weight.values, weight.gains, bias, *norm[:4]
-        sources, given = [t for t in tensors if t is not None], [t is not None for t in tensors]
-        key = options.layer, weight.axis, given, norm[4], self.precision, self.raw_input
+        sources = [each for each in (weight.values, weight.gains, bias) if each is not None] + norm.tensors()
+        key = options.layer, weight.axis, weight.gains is not None, norm.key(), self.precision, self.raw_input
         (packed, bias), self.ran_in, self.reason = self.packs_with_norm.get(
             sources, key, options.rows_of(x), self._pack_with_norm
         )
         return convolve(x, packed, None, bias, options, before, after, saves_more=True)
 
     def _pack_with_norm(self, sources: list[Tensor], key: Any) -> Pack:
-        layer, axis, given, eps, *_ = key
+        layer, axis, has_gains, norm_key, *_ = key
         transposed, _, _, groups = layer
-        remaining = iter(sources)
-        values, gains, bias, mean, variance, scale, shift = (next(remaining) if g else None for g in given)
-        weight = Weight(values, gains, axis).computed()  # type: ignore[arg-type]
-        units = weight.shape[1] * groups if transposed else weight.shape[0]
-        vectors = [each for each in (bias, mean, variance, scale, shift) if each is not None]
-        if mean is None or variance is None or weight.dim() != 3:
+        weight = Weight(sources[0], sources[1] if has_gains else None, axis).computed()
+        vectors = sources[1 + has_gains :]
+        if weight.dim() != 3:
             raise Unfit
+        units = weight.shape[1] * groups if transposed else weight.shape[0]
         if any(each.shape != (units,) or each.dtype != weight.dtype for each in vectors):
             raise Unfit
-        factor = (1 if scale is None else scale) / torch.sqrt(variance + eps)
-        bias = (-mean if bias is None else bias - mean) * factor + (0 if shift is None else shift)
+        factor, bias = scale_and_bias(vectors, norm_key, weight.dtype)
         by_group = factor.view(groups, 1, -1, 1) if transposed else factor.view(groups, -1, 1, 1)
         pack = self.pack_weight((torch.unflatten(weight, 0, (groups, -1)) * by_group).flatten(0, 1), layer)
         return pack._replace(weights=(pack.weights, bias))

@@ -24,7 +24,7 @@ from .._bindings.torch.door import (
 from . import _compiled, _private
 from ._batch_norm import Statistics, folded
 from ._light import Activation, Function
-from ._swap import FULL, Pack, Swap
+from ._swap import FULL, UNUSUAL, Pack, Swap
 
 _NAMES = "weight", "bias"
 
@@ -82,7 +82,7 @@ class LinearSwap(Swap):
             except Unfit as unfit:
                 if reason := str(unfit):
                     self.warn_left(reason)
-        self.ran_in, self.reason = None, reason or "the engine does not take these arguments"
+        self.ran_in, self.reason = None, reason or UNUSUAL
         return functional.linear(x, *weights)
 
     def _run(self, x: Any, weights: list[Any], packed: bool) -> Any:

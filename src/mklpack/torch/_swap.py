@@ -28,7 +28,7 @@ from ._shadows import ATTRIBUTE, Shadow
 
 FULL = "float32"  # the engine's name for full precision, which is float64 in such a module
 AS_FAST = "PyTorch is as fast on a call of this size"
-_UNUSUAL = "the engine does not take these arguments"
+UNUSUAL = "the engine does not take these arguments"
 
 
 class Pack(NamedTuple):
@@ -129,7 +129,7 @@ class Swap(Shadow):
 
     def leave(self, reason: str, *arguments: Any) -> Any:
         """As `decline`, with a warning if there is a reason and the call turns out to be right."""
-        result = self.decline(reason or _UNUSUAL, *arguments)
+        result = self.decline(reason or UNUSUAL, *arguments)
         if reason:
             self.warn_left(reason)
         return result
