@@ -29,7 +29,7 @@ from mklpack.bench.onnx_file import PLAIN, compare, sessions_for
 from mklpack.bench.onnx_inputs import Feed
 from mklpack.bench.report import duration
 from mklpack.bench.runtimes import published_models, torch_models
-from mklpack.onnx._profile import options_for
+from mklpack.onnx._tuning.profiling import options_for
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from datafiles import data_file

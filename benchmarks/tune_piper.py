@@ -21,7 +21,7 @@ import mklpack.onnx as mo
 from mklpack._base.outputs import difference, outputs_in
 from mklpack.bench.onnx_file import PLAIN, compare
 from mklpack.bench.onnx_inputs import Feed
-from mklpack.onnx._profile import options_for
+from mklpack.onnx._tuning.profiling import options_for
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 SENTENCES = [

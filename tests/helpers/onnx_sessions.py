@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 from support import assert_close
 
 from mklpack.onnx import accelerate
-from mklpack.onnx._session_maker import SessionMaker
+from mklpack.onnx._sessions.maker import SessionMaker
 
 RECENT = pytest.mark.skipif(
     tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32),

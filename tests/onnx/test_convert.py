@@ -17,7 +17,8 @@ from support import assert_close
 import mklpack as mp
 import mklpack.onnx as mo
 from mklpack.__main__ import main
-from mklpack.onnx import _library, _tensors
+from mklpack.onnx import _library
+from mklpack.onnx._graphs import tensors
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -223,7 +224,7 @@ def test_a_model_too_large_for_one_file(target, monkeypatch):
     """Its second file goes with it, and an earlier one is removed."""
     want = answer(plain(tagger()))
     with monkeypatch.context() as patch:
-        patch.setattr(_tensors, "MOST_MESSAGE_BYTES", 1000)
+        patch.setattr(tensors, "MOST_MESSAGE_BYTES", 1000)
         for precision in "int8", "float32":
             mo.convert(tagger(), target, precision=precision)
             (data,) = target.parent.glob("fast.onnx.*.data")
@@ -238,7 +239,7 @@ def test_a_model_too_large_for_one_file(target, monkeypatch):
 
 @pytest.mark.parametrize("most_bytes", [1000, 2**30])
 def test_a_failure_leaves_the_earlier_file_whole(target, most_bytes, monkeypatch):
-    monkeypatch.setattr(_tensors, "MOST_MESSAGE_BYTES", most_bytes)
+    monkeypatch.setattr(tensors, "MOST_MESSAGE_BYTES", most_bytes)
     mo.convert(tagger(), target)
     before = {path: path.read_bytes() for path in target.parent.iterdir()}
     monkeypatch.setattr("onnx_ir.to_proto", lambda model: 1 / 0)

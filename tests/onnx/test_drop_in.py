@@ -18,7 +18,9 @@ from support import assert_close
 
 import mklpack.onnx as mo
 from mklpack._base import system
-from mklpack.onnx import _providers, _sealing, _session_maker, _tensors
+from mklpack.onnx._graphs import tensors
+from mklpack.onnx._rewriting import sealing
+from mklpack.onnx._sessions import maker, other_providers
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -74,10 +76,12 @@ def test_providers_that_were_added_to_the_options(path):
 @RECENT
 def test_the_nodes_of_another_provider_are_left_to_it(path, monkeypatch):
     """Azure's stands for one that takes the convolution."""
-    truth = _providers.nodes_of_the_cpu
-    monkeypatch.setattr(_providers, "_TAKE_NO_NODE", [CPU])
+    truth = other_providers.nodes_of_the_cpu
+    monkeypatch.setattr(other_providers, "_TAKE_NO_NODE", [CPU])
     assert_accelerated(mo.accelerate(path, None, ["AzureExecutionProvider"]))
-    monkeypatch.setattr(_providers, "nodes_of_the_cpu", lambda *arguments: truth(*arguments) - {"filter"})
+    monkeypatch.setattr(
+        other_providers, "nodes_of_the_cpu", lambda *arguments: truth(*arguments) - {"filter"}
+    )
     session = mo.accelerate(path, None, ["AzureExecutionProvider"])
     assert {"Recurrent", "Conv", "Dense"}.issubset(operators(session))
     assert_same_outputs(session, plain(path), FEEDS)
@@ -221,8 +225,8 @@ def test_options_that_are_read_from_the_model(options, monkeypatch):
     ("variable", "option", "want"), [("1", 0, 1), ("5", 0, 5), ("1", 3, 3), ("0", 0, None)]
 )
 def test_our_nodes_plan_for_the_threads_that_a_session_has(path, variable, option, want, monkeypatch):
-    told, hosting = [], _session_maker.hosting
-    monkeypatch.setattr(_session_maker, "hosting", lambda *given: told.append(given[1]) or hosting(*given))
+    told, hosting = [], maker.hosting
+    monkeypatch.setattr(maker, "hosting", lambda *given: told.append(given[1]) or hosting(*given))
     monkeypatch.setenv("ORT_INTRA_OP_NUM_THREADS", variable)
     assert_accelerated(mo.accelerate(path, options_with(option)))
     assert told == [want or system.count_cores()]
@@ -272,7 +276,7 @@ def test_a_saved_graph_loads_again(tmp_path, path, kind, monkeypatch):
     saved = folder / ("model.ort" if kind == "ORT" else "model.onnx")
     options = options_with(optimized_model_filepath=str(saved))
     if kind == "over 2 GB":
-        monkeypatch.setattr(_tensors, "MOST_MESSAGE_BYTES", 1000)
+        monkeypatch.setattr(tensors, "MOST_MESSAGE_BYTES", 1000)
     if kind == "external":
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     want = answer(mo.accelerate(path, options, precision="int16"))
@@ -324,14 +328,14 @@ def test_one_buffer_as_input_and_output(kind, shift):
 
 @pytest.mark.parametrize("spoiled", [{"head"}, {"lstm", "head"}, {"lstm", "filter", "head"}], ids=len)
 def test_a_node_of_ours_that_is_refused_costs_no_other(path, spoiled, monkeypatch):
-    def rewrite(*arguments, sound=_session_maker.rewrite, **keywords):
+    def rewrite(*arguments, sound=maker.rewrite, **keywords):
         outcome = sound(*arguments, **keywords)
         for node in outcome.nodes:
             if node.name in spoiled:
                 node.op_type = "Unheard"
         return outcome
 
-    monkeypatch.setattr(_session_maker, "rewrite", rewrite)
+    monkeypatch.setattr(maker, "rewrite", rewrite)
     with pytest.warns(UserWarning, match="mklpack's own fault, not the model's") as warned:
         session = mo.accelerate(path)
     assert len(warned) == 1
@@ -346,7 +350,7 @@ def test_an_operator_that_is_always_refused_costs_no_other(monkeypatch):
     for n in range(30):
         model.graph.node.append(make_node("MatMul", [model.graph.node[-1].output[0], "M"], [f"z{n}"]))
     model.graph.output[0].name = "z29"
-    monkeypatch.setitem(_sealing._PACKED_INPUTS, "Dense", ())
+    monkeypatch.setitem(sealing._PACKED_INPUTS, "Dense", ())
     with pytest.warns(UserWarning, match="all other Dense nodes"):
         session = mo.accelerate(model, options_with())
     assert OURS.intersection(operators(session)) == {"Recurrent", "Convolution"}
@@ -354,7 +358,7 @@ def test_an_operator_that_is_always_refused_costs_no_other(monkeypatch):
 
 
 def test_a_fault_that_no_node_causes(path, monkeypatch):
-    monkeypatch.setattr(_session_maker, "rewrite", lambda *arguments, **keywords: 1 / 0)
+    monkeypatch.setattr(maker, "rewrite", lambda *arguments, **keywords: 1 / 0)
     with pytest.warns(UserWarning, match="swapped no node.*mklpack's own fault.*division by zero"):
         session = mo.accelerate(path, options_with())
     assert_same_outputs(session, plain(path), FEEDS, 0)

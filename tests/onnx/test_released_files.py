@@ -9,7 +9,8 @@ import pytest
 from onnx_samples import load_converted
 from support import assert_close
 
-from mklpack.onnx import _sealing, accelerate
+from mklpack.onnx import accelerate
+from mklpack.onnx._rewriting import sealing
 
 FILES = sorted(Path(__file__).with_name("files").glob("*.onnx"))
 BINDINGS = Path(__file__).parents[2] / "src/mklpack/_bindings/onnxruntime"
@@ -29,8 +30,8 @@ def test_a_released_file_gives_its_originals_numbers(engine, path, load):
 
 def test_the_files_have_this_format_and_each_operator():
     nodes = [
-        node for path in FILES for node in ir.load(path).graph.all_nodes() if node.domain == _sealing.DOMAIN
+        node for path in FILES for node in ir.load(path).graph.all_nodes() if node.domain == sealing.DOMAIN
     ]
     sources = "".join(path.read_text() for path in BINDINGS.glob("*.cpp"))
     assert {node.op_type for node in nodes} == set(re.findall(r'const Operator \w+\{\s*"(\w+)"', sources))
-    assert max(node.attributes["version"].value for node in nodes) == _sealing.FORMAT_VERSION
+    assert max(node.attributes["version"].value for node in nodes) == sealing.FORMAT_VERSION

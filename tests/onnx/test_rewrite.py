@@ -11,8 +11,9 @@ from onnx_sessions import assert_same_outputs, floats, operators, options_with, 
 from onnx_texts import agreeing, parsed
 
 from mklpack._bindings.numpy.engine import PRECISIONS
-from mklpack.onnx import _rewrite, accelerate
-from mklpack.onnx._rewrite import rewrite
+from mklpack.onnx import accelerate
+from mklpack.onnx._rewriting import rewrite as rewriting
+from mklpack.onnx._rewriting.rewrite import rewrite
 
 K = 130
 STORED = {name: floats(K, K, seed=seed, scale=0.1) for seed, name in enumerate(["A", "B", "C"])}
@@ -105,7 +106,7 @@ def test_a_node_may_be_left_by_name(records_for):
 
 
 def test_a_rule_that_fails_costs_only_its_node(monkeypatch):
-    monkeypatch.setitem(_rewrite._PRODUCTS, "FusedConv", lambda node, context: 1 / 0)
+    monkeypatch.setitem(rewriting._PRODUCTS, "FusedConv", lambda node, context: 1 / 0)
     model = parsed(LAYERS, **STORED)
     with pytest.warns(UserWarning, match="mklpack's own fault.*ZeroDivisionError") as warned:
         session = accelerate(model, options_with(), precision="int16")
@@ -117,13 +118,13 @@ def test_a_rule_that_fails_costs_only_its_node(monkeypatch):
 def chain_with_faults(monkeypatch, is_spoiled, count):
     """The warning and the operators for a chain of layers, of whose nodes ONNX Runtime refuses some."""
 
-    def apply(model, swaps, sound=_rewrite._apply):
+    def apply(model, swaps, sound=rewriting._apply):
         nodes = sound(model, swaps)
         for node in filter(is_spoiled, nodes):
             node.op_type = "Unheard"
         return nodes
 
-    monkeypatch.setattr(_rewrite, "_apply", apply)
+    monkeypatch.setattr(rewriting, "_apply", apply)
     layer = "c{0} = Conv(x{0}, G)  m{0} = Mul(c{0}, c{0})  s{0} = Sin(m{0})  x{1} = Sub(s{0}, c{0}) "
     layers = "".join(layer.format(k, k + 1) for k in range(count))
     model = parsed(f"(float[2, 5, 12] x0) => (float[] x{count}) {{ {layers} }}", G=floats(5, 5, 1, scale=0.2))
@@ -151,7 +152,7 @@ def test_a_simplification_that_spoils_the_graph_costs_only_its_node(monkeypatch,
         node.resize_inputs(1)
         assert not raises
 
-    monkeypatch.setitem(_rewrite._SIMPLIFIERS, "FusedConv", spoil)
+    monkeypatch.setitem(rewriting._SIMPLIFIERS, "FusedConv", spoil)
     model = parsed(LAYERS, **STORED)
     with pytest.warns(UserWarning, match="left some nodes.*mklpack's own fault"):
         session = accelerate(model, options_with(), precision="int16")

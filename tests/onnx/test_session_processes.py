@@ -39,13 +39,13 @@ for delay in 1e-4, 4e-4, 2e-3:
 KILLED = """
 import os, signal, sys
 import mklpack.onnx as mo
-from mklpack.onnx import _session_maker
+from mklpack.onnx._sessions import maker
 
 def die(*arguments, **keywords):
     os.kill(os.getpid(), signal.SIGKILL)
 
 session = mo.accelerate(sys.argv[1])
-_session_maker.rewrite = die
+maker.rewrite = die
 mo.accelerate(sys.argv[1])
 """
 

@@ -14,7 +14,7 @@ from mklpack._base.outputs import difference, outputs_in
 from mklpack._base.report import Report
 from mklpack.bench.onnx_inputs import Feed, made_up, read_feed
 from mklpack.bench.worker import time_calls, wait_until_idle
-from mklpack.onnx._profile import RUNTIME, options_for, profile, session_for
+from mklpack.onnx._tuning.profiling import RUNTIME, options_for, profile, session_for
 
 PLAIN = "onnxruntime"
 

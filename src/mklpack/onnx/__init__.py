@@ -18,10 +18,10 @@ __all__ = [
 
 # Running a converted file takes `library_path` alone, so that works without the packages that the rest need.
 try:
-    from ._layers import load_layers, load_states  # isort: skip
-    from ._accelerate import accelerate, accelerating
-    from ._convert import convert
-    from ._tune import explain, tune
+    from ._loading.layers import load_layers, load_states  # isort: skip
+    from ._converting.convert import convert
+    from ._sessions.accelerate import accelerate, accelerating
+    from ._tuning.tune import explain, tune
 except ModuleNotFoundError as error:
     _missing_package = str(error.name)
 

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError  # type: ignore[import-untyped,unused-ignore]
 
 from .._base import plans
-from ._options import Source
-from ._origins import SEPARATORS, name_of
+from ._graphs.origins import SEPARATORS, name_of
+from ._sessions.session_options import Source
 
 Model = str | os.PathLike[str] | bytes | onnx.ModelProto
 Precision = str | Mapping[str, str]  # one for all nodes, or a plan

@@ -1,4 +1,4 @@
-// A run of arithmetic on tensors that broadcast. onnx/_rules/formula.py writes its steps.
+// A run of arithmetic on tensors that broadcast. onnx/_rewriting/rules/formula.py writes its steps.
 //
 // The rewrite expects a result of three axes. But it goes by the shapes that a file declares, to which ONNX Runtime
 // does not hold it. So steps that name no axis take any number.

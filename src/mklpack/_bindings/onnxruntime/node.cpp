@@ -11,7 +11,7 @@
 namespace operators {
 namespace {
 
-constexpr Size format_version = 1;  // as in onnx/_sealing.py
+constexpr Size format_version = 1;  // as in onnx/_rewriting/sealing.py
 
 // Files store these codes.
 static_assert(MP_FULL == 0 && MP_BFLOAT16 == 1 && MP_INT8 == 2 && MP_INT16 == 3);

@@ -36,7 +36,7 @@ extern const Operator recurrent, cell, cell_loop, dense, convolution, formula, g
 // A node's attributes and weights. It lasts only while its kernel is being made.
 class Node {
 public:
-    // Throws if the node is from a later release, or is not as onnx/_sealing.py left it.
+    // Throws if the node is from a later release, or is not as onnx/_rewriting/sealing.py left it.
     Node(const Operator& definition, const OrtKernelInfo* info, Session& session);
 
     Size integer(const char* name, Size least, Size most) const;

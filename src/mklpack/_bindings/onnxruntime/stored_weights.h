@@ -2,7 +2,7 @@
 // that an enclosing graph holds for several of those inside it.
 //
 // Such a tensor is one axis of uint8: a header, then a float32 scale for each unit if the values are whole numbers,
-// then the values. onnx/_stored_weights.py writes it.
+// then the values. onnx/_rewriting/stored_weights.py writes it.
 #pragma once
 
 #include "_bindings/onnxruntime/tensor.h"

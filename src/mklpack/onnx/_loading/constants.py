@@ -19,7 +19,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from ..._base.arrays import Array
-from .._values import attributes_of, inputs_of
+from .._graphs.values import attributes_of, inputs_of
 
 # The operators that may be evaluated are deterministic, and `_result_size` can bound their results.
 _NEVER_GROW = frozenset({

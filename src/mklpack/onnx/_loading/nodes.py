@@ -13,8 +13,8 @@ from onnx_ir import AttributeType
 
 from ...convert._weights import Arrays, build, reorder_gates
 from ...recurrent import GRU, LSTM, RNN
-from .._gates import GATES, PEEPHOLES, activations_of
-from .._values import attributes_of, input_of, is_standard
+from .._graphs.gates import GATES, PEEPHOLES, activations_of
+from .._graphs.values import attributes_of, input_of, is_standard
 from .constants import Reader
 
 _CLASSES = {"RNN": RNN, "GRU": GRU, "LSTM": LSTM}

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..._base.arrays import Array
-from .._values import attributes_of, input_of, inputs_of, nested, subgraphs
+from .._graphs.values import attributes_of, input_of, inputs_of, nested, subgraphs
 from .constants import Reader
 
 _LENGTHS_INPUT, _STATE_INPUTS = 4, (5, 6)  # the positions of sequence_lens, initial_h and initial_c

@@ -1,0 +1,1 @@
+"""`convert`, and how a file that is shipped stores its weights."""

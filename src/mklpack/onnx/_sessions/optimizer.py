@@ -1,0 +1,91 @@
+"""Has ONNX Runtime optimise a model, and reads the result.
+
+That folds the weights into constants, inlines functions and makes its own fusions, so what we rewrite is the
+graph that it would have run. It can only save that graph, so it is given files that have no name on any disk.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnxruntime import GraphOptimizationLevel, SessionOptions
+
+from .._graphs import tensors
+from .._system import anonymous_file
+from .session_options import CPU, Source, native_session
+
+EXTERNAL_FILE = "session.optimized_model_external_initializers_file_name"
+_EXTERNAL_BYTES = "session.optimized_model_external_initializers_min_size_in_bytes"
+
+
+class Optimized:
+    """An optimised model. Its weights last until `close`."""
+
+    def __init__(self, proto: onnx.ModelProto, data: mmap.mmap) -> None:
+        self._proto, self._data = proto, data
+
+    def model(self) -> ir.Model:
+        """Return a new model each time. They share their large tensors."""
+        model = ir.from_proto(self._proto)
+        tensors.read_external(model, np.frombuffer(memoryview(self._data).toreadonly(), np.uint8))
+        return model
+
+    def close(self) -> None:
+        """Free the weights now. A graph is full of cycles, so its views of them last until a collection."""
+        self._data.madvise(mmap.MADV_REMOVE)
+
+
+def optimize(
+    source: Source,
+    options: SessionOptions,
+    disabled_optimizers: Collection[str] = (),
+    *,
+    for_any_provider: bool = False,
+) -> Optimized:
+    """Return a model as ONNX Runtime's CPU provider runs it. `options` are changed."""
+    # The levels above the extended one choose layouts for the processor. A later session still applies them.
+    levels = GraphOptimizationLevel
+    highest = levels.ORT_ENABLE_BASIC if for_any_provider else levels.ORT_ENABLE_EXTENDED
+    options.graph_optimization_level = min(options.graph_optimization_level, highest, key=int)
+    options.enable_profiling = False
+    options.log_severity_level = 4  # a later session logs it all again
+    options.add_session_config_entry("session.save_model_format", "ONNX")
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "0")
+    options.add_session_config_entry(_EXTERNAL_BYTES, str(tensors.LEAST_EXTERNAL_BYTES))
+    with anonymous_file() as (graph_file, graph_path), anonymous_file() as (data_file, data_path):
+        options.optimized_model_filepath = graph_path
+        options.add_session_config_entry(EXTERNAL_FILE, os.path.basename(data_path))  # it is in that folder
+        native_session(source, options).initialize_session([CPU], [{}], set(disabled_optimizers))
+        proto = onnx.load_from_string(graph_file.read())
+        data_file.truncate(data_file.seek(0, os.SEEK_END) + 1)  # an empty file cannot be mapped
+        data = mmap.mmap(data_file.fileno(), 0)
+    _tidy(proto.graph)
+    return Optimized(proto, data)
+
+
+def _tidy(graph: onnx.GraphProto) -> None:
+    """Mend what onnx-ir cannot read, in a graph and in those inside it."""
+    # ONNX Runtime 1.23 and some others save the initializers of a subgraph twice.
+    last = {tensor.name: index for index, tensor in enumerate(graph.initializer)}
+    for index in sorted(set(range(len(graph.initializer))).difference(last.values()), reverse=True):
+        del graph.initializer[index]
+    graph.initializer.extend(map(_dense, graph.sparse_initializer))
+    graph.ClearField("sparse_initializer")
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _tidy(attribute.g)
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> Any:
+    values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+    array = np.zeros(tuple(sparse.dims), values.dtype)
+    array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, array.shape)] = values
+    return onnx.numpy_helper.from_array(array, sparse.values.name)

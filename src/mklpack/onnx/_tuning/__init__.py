@@ -1,0 +1,1 @@
+"""`explain` and `tune`, which time the sessions that `accelerate` makes."""
