@@ -90,6 +90,25 @@ finally:
     run(CHECK + script, saved)
 
 
+@needs_mkl
+@pytest.mark.skipif(SANITIZED, reason="a fork can inherit the sanitizer's allocator locked")
+def test_a_fork_while_a_thread_that_used_mkl_is_ending(saved):
+    script = """
+layer, x = mp.LSTM(256, 256, backend="mkl").quantize("int16"), np.ones((2, 1, 256))
+
+def fork_after_a_thread():
+    thread = threading.Thread(target=layer, args=[x])
+    thread.start()
+    thread.join()  # returns before MKL has freed the thread's buffers
+    in_child(lambda: layer(x))
+
+mp.set_num_threads(1)
+for _ in range(30):
+    in_child(fork_after_a_thread)
+"""
+    run(CHECK + script, saved)
+
+
 def test_exit_while_daemon_threads_compute(saved):
     script = """
 def keep_busy(layer, started):

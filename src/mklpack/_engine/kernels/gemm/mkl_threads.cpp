@@ -2,6 +2,7 @@
 
 #include <mkl_cblas.h>
 #include <mkl_service.h>
+#include <pthread.h>
 
 #include <atomic>
 #include <chrono>
@@ -56,16 +57,43 @@ void in_forked_child() {
 
 [[maybe_unused]] const int fork_handlers = pthread_atfork(before_fork, [] { --forks_waiting; }, in_forked_child);
 
+void enter_mkl(CallCount& count) {
+    for (++count.calls; forks_waiting > 0; ++count.calls) {
+        --count.calls;
+        while (forks_waiting > 0) pause_briefly();
+    }
+}
+
+// MKL frees an ending thread's buffers under a lock, in the destructor of a pthread key, so that counts as a call too.
+// A thread_local is destroyed before any key's value, and a key that is set again is destroyed after all the others.
+pthread_key_t make_ending_key();
+const pthread_key_t ending_key = make_ending_key();
+
+pthread_key_t make_ending_key() {
+    pthread_key_t key{};
+    pthread_key_create(&key, [](void* value) {
+        if (value == &this_thread)
+            pthread_setspecific(ending_key, this_thread.count);
+        else
+            --this_thread.count->calls;
+    });
+    return key;
+}
+
+struct ThreadEnding {
+    ~ThreadEnding() {
+        if (pthread_setspecific(ending_key, &this_thread) == 0) enter_mkl(*this_thread.count);
+    }
+};
+
 }  // namespace
 
 ForkBarrier::ForkBarrier() {
     ThisThread& own = this_thread;
     if (own.depth++ > 0) return;
     if (!own.count) own.count = &in_mkl[threads_seen++ % call_counts];
-    for (++own.count->calls; forks_waiting > 0; ++own.count->calls) {
-        --own.count->calls;
-        while (forks_waiting > 0) pause_briefly();
-    }
+    enter_mkl(*own.count);
+    thread_local const ThreadEnding ending;
 }
 
 ForkBarrier::~ForkBarrier() {
