@@ -52,11 +52,56 @@ class BatchNormTape(Tape[RunningStatistics]):
 
 
 class BatchNorm(Layer[RunningStatistics]):
-    """y = activation((x - mean) / sqrt(var + eps) * weight + bias), for each channel along `axis`.
+    """Batch normalisation: `y = activation((x - mean) / sqrt(var + eps) * weight + bias)`, for each channel.
 
-    x has 2 to 5 axes. `forward` moves each running statistic `momentum` of the way to the batch's;
-    with None they are the plain average of all batches. With `fix_gamma`, `weight` acts as 1 and its
-    gradient is zero. With `bias=False` there is no `bias`.
+    Parameters
+    ----------
+    num_features : int
+        C, the number of channels.
+    eps : float
+        Added to the variance.
+    momentum : float or None
+        The weight of a new batch: `running += momentum * (batch - running)`. With None, all batches weigh
+        the same.
+    affine : bool
+        False leaves out `weight` and `bias`.
+    axis : int
+        The axis of the channels; -1 is the last. The statistics are over all the other axes.
+    activation : str or tuple, optional
+        As for `Linear`.
+    fix_gamma : bool
+        If True, `weight` stays in the state dict but acts as 1, and its gradient is zero.
+    bias : bool
+        False leaves out `bias` alone.
+    unbiased_running_var : bool
+        Whether the running variance takes the batch's times n / (n - 1). The batch itself is always
+        normalised by the biased one.
+    dtype : {"float32", "float64"}
+        The type of the weights and the results.
+    backend : {"native", "mkl"}, optional
+        The default is `get_backend()`.
+
+    Notes
+    -----
+    The state dict has `weight`, `bias`, `running_mean` and `running_var`, each (C,), and
+    `num_batches_tracked`. Updates from several threads are atomic, and an `edit()` that leaves a statistic
+    alone keeps the updates that were made meanwhile.
+
+    Sums are float64, about a value from the channel itself, and the mean is subtracted in two parts. So
+    float32 noise of size 1 on an offset of a million is within 1e-5 of float64, and a constant channel gives
+    exactly the bias. The thread count changes no bit. NaN or inf spoils its own channel, with that channel's
+    running statistics, and no other.
+
+    These options give the defaults of other frameworks, whose momentum is the weight of the old value:
+
+    | Framework | Options |
+    |---|---|
+    | Keras | `eps=1e-3, momentum=0.01, axis=-1, unbiased_running_var=False` |
+    | PaddlePaddle | `unbiased_running_var=False` |
+    | MXNet's operator | `eps=1e-3, unbiased_running_var=False, fix_gamma=True` |
+
+    PyTorch's defaults are ours. Its `train()` is `forward`, its `eval()` is a plain call, and its
+    `track_running_stats=False` is a call with `use_global_stats=False`.
     """
 
     num_features: int
@@ -161,14 +206,51 @@ class BatchNorm(Layer[RunningStatistics]):
         )
 
     def __call__(self, x: ArrayLike, out: Array | None = None, *, use_global_stats: bool = True) -> Array:
-        """Normalises by the running statistics, or else by the batch's. Either way nothing is updated."""
+        """Normalise `x`, for inference. The running statistics are never updated.
+
+        Parameters
+        ----------
+        x : array_like
+            It has 2 to 5 axes, and C channels along `axis`.
+        out : ndarray, optional
+            Receives the result. It must be writable, with the result's shape and dtype, and may overlap `x`.
+        use_global_stats : bool
+            Whether to normalise by the running statistics, or else by the batch's.
+
+        Returns
+        -------
+        ndarray
+            Shaped as `x`.
+        """
         weights, x = self._current(), as_real("x", x)
         work = self._prepare(weights, x, use_global_stats)
         values = contiguous(x, self.dtype)
         return compute_into(out, x.shape, self.dtype, (values,), lambda y: work.forward(values, y))
 
     def forward(self, x: ArrayLike, *, use_global_stats: bool = False) -> tuple[Array, BatchNormTape]:
-        """The output, and the tape for `backward`. Batch statistics also update the running ones."""
+        """Normalise `x` for training, update the running statistics, and record a tape for `backward`.
+
+        Parameters
+        ----------
+        x : array_like
+            It has 2 to 5 axes, and C channels along `axis`. An empty batch is not counted, and has zero
+            gradients. Padding would count as data, so lay unequal sequences end to end.
+        use_global_stats : bool
+            If True, normalise by the running statistics and leave them unchanged. `backward` then treats
+            them as constants.
+
+        Returns
+        -------
+        y : ndarray
+            Shaped as `x`.
+        tape : object
+            Its `mean` and `var`, each (C,) in float64, are the statistics that were used.
+
+        Raises
+        ------
+        ValueError
+            If the batch's statistics would come from one value in each channel.
+        """
         tape, x = BatchNormTape(self, self._current()), as_real("x", x)
         tape._pass = self._prepare(tape._weights, x, use_global_stats)
         if not use_global_stats:
@@ -191,7 +273,26 @@ class BatchNorm(Layer[RunningStatistics]):
         param_grad: bool = True,
         accumulate_into: Mapping[str, Array] | None = None,
     ) -> Gradients:
-        """The gradients of x, `weight` and `bias`, given that of the output."""
+        """Compute the gradients of a `forward` call.
+
+        Parameters
+        ----------
+        tape : object
+            What this layer's `forward` returned.
+        dy : array_like
+            The loss's gradient with respect to `y`, in its shape.
+        input_grad : bool
+            False skips the gradient of `x`.
+        param_grad : bool
+            False skips the gradients of the parameters.
+        accumulate_into : dict, optional
+            The `params` of an earlier result, to which the new gradients are added in place.
+
+        Returns
+        -------
+        Gradients
+            The gradients of `x`, in its shape, and of `weight` and `bias`.
+        """
         self._check_backward(tape, param_grad, accumulate_into)
         dy = contiguous(check_shape("dy", as_real("dy", dy), tape._x.shape), self.dtype)
         dx = empty(dy.shape, self.dtype) if checks.flag("input_grad", input_grad) else None
@@ -203,9 +304,20 @@ class BatchNorm(Layer[RunningStatistics]):
 
 
 def fold_batch_norm(linear: Linear, bn: BatchNorm) -> Linear:
-    """A new Linear that computes `bn(linear(x))` with the running statistics as they are now.
+    """Make a `Linear` that computes `bn(linear(x))` in one product, with the present running statistics.
 
-    It has the dtype and backend of `linear`, and the activation of `bn`.
+    Parameters
+    ----------
+    linear : Linear
+        It must have no activation, and must not be quantised.
+    bn : BatchNorm
+        It must normalise the last axis of the output of `linear`. With the default `axis=1`, that means
+        inputs of two axes.
+
+    Returns
+    -------
+    Linear
+        A new layer, with the dtype and backend of `linear` and the activation of `bn`.
     """
     for name, layer, kind in ("linear", linear, Linear), ("bn", bn, BatchNorm):
         if not isinstance(layer, kind):

@@ -34,9 +34,32 @@ class LinearTape(Tape[PackedMatrix]):
 
 
 class Linear(Quantizable[PackedMatrix]):
-    """y = activation(x @ weight.T + bias), over the last axis of x.
+    """A fully connected layer: `y = activation(x @ weight.T + bias)`.
 
-    `weight` is (out_features, in_features). With `flatten`, all axes after the first together are the input.
+    Parameters
+    ----------
+    in_features, out_features : int
+        The sizes of an input and of an output.
+    bias : bool
+        Whether there is a `bias`.
+    activation : str or tuple, optional
+        The name of an element-wise activation, or a name with its parameters, as in
+        `("gelu", {"approximate": "tanh"})`. It is applied while the values are still in cache.
+    flatten : bool
+        Whether all axes after the first together are the input, as in (N, C, H, W) to (N, out_features).
+        Otherwise the last axis is.
+    dtype : {"float32", "float64"}
+        The type of the weights and the results.
+    backend : {"native", "mkl"}, optional
+        The default is `get_backend()`.
+    rng : int or numpy.random.Generator, optional
+        The source of the initial weight and bias, which are uniform within 1 / sqrt(in_features).
+
+    Notes
+    -----
+    The state dict has `weight`, (out_features, in_features), and `bias`, (out_features,), as in PyTorch.
+    Transpose the weight of Keras's `Dense` or PaddlePaddle's `fc`. `fc` and MXNet's `FullyConnected` flatten
+    their input by default, so they need `flatten=True`.
     """
 
     in_features: int
@@ -105,7 +128,20 @@ class Linear(Quantizable[PackedMatrix]):
         weights.packed.forward(x, y, weights.arrays.get("bias"), self._activation, z=z)
 
     def __call__(self, x: ArrayLike, out: Array | None = None) -> Array:
-        """(..., in_features) to (..., out_features)."""
+        """Apply the layer, for inference.
+
+        Parameters
+        ----------
+        x : array_like
+            (..., in_features), with any number of leading axes. With `flatten`, it is (N, ...).
+        out : ndarray, optional
+            Receives the result. It must be writable, with the result's shape and dtype, and may overlap `x`.
+
+        Returns
+        -------
+        ndarray
+            (..., out_features), or (N, out_features) with `flatten`.
+        """
         weights = self._current()
         if not self.flatten:
             y = weights.packed.try_forward(x, out, weights.arrays.get("bias"), self._activation)
@@ -117,7 +153,20 @@ class Linear(Quantizable[PackedMatrix]):
         return compute_into(out, shape, self.dtype, (rows,), lambda y: self._run(weights, rows, y))
 
     def forward(self, x: ArrayLike) -> tuple[Array, LinearTape]:
-        """The output, and the tape for `backward`."""
+        """Apply the layer for training, and record a tape for `backward`.
+
+        Parameters
+        ----------
+        x : array_like
+            (..., in_features), or (N, ...) with `flatten`.
+
+        Returns
+        -------
+        y : ndarray
+            (..., out_features), or (N, out_features) with `flatten`.
+        tape : object
+            It keeps the weights and a copy of `x`, and serves any number of `backward` calls on this layer.
+        """
         tape = LinearTape(self, self._require_float("forward"))
         self._require_trainable()
         x = as_real("x", x)
@@ -137,7 +186,27 @@ class Linear(Quantizable[PackedMatrix]):
         param_grad: bool = True,
         accumulate_into: Mapping[str, Array] | None = None,
     ) -> Gradients:
-        """The gradients of x and the parameters, given that of the output."""
+        """Compute the gradients of a `forward` call.
+
+        Parameters
+        ----------
+        tape : object
+            What this layer's `forward` returned.
+        dy : array_like
+            The loss's gradient with respect to `y`, in its shape.
+        input_grad : bool
+            False skips the gradient of `x`. On a network's first layer, that also saves packing the
+            transposed weights.
+        param_grad : bool
+            False skips the gradients of the parameters.
+        accumulate_into : dict, optional
+            The `params` of an earlier result, to which the new gradients are added in place.
+
+        Returns
+        -------
+        Gradients
+            The gradients of `x`, in its shape, and of `weight` and `bias`.
+        """
         self._check_backward(tape, param_grad, accumulate_into)
         x_shape, y_shape = tape._shapes
         dy = contiguous(check_shape("dy", as_real("dy", dy), y_shape), self.dtype)

@@ -12,10 +12,20 @@ from ._bindings.numpy.engine import PackedMatrix
 
 
 class PackedWeight(Closeable[PackedMatrix]):
-    """The right-hand side of `a @ b`, laid out for the processor.
+    """A matrix that is packed once, for many products `a @ w`.
 
-    `b` is (K, M), or (M, K) with `transpose`. It is copied.
-    float64 stays float64; any other real type is float32.
+    A product first copies its right-hand side into the order in which its kernel reads. When `a` has few
+    rows, that copy is a large share of the work, and packing does it only once. Threads may share the result.
+
+    Parameters
+    ----------
+    b : array_like
+        (K, M), or (M, K) with `transpose`. It is copied. Float64 stays float64, and other real types become
+        float32.
+    transpose : bool
+        Whether `b` is (M, K), as the weight of a `Linear` is.
+    backend : {"native", "mkl"}, optional
+        The default is `get_backend()`.
     """
 
     __array_ufunc__ = None  # makes NumPy leave `a @ w` to __rmatmul__
@@ -44,10 +54,12 @@ class PackedWeight(Closeable[PackedMatrix]):
 
     @property
     def dtype(self) -> DType:
+        """The type of the matrix and of its products: float32 or float64."""
         return self._dtype
 
     @property
     def backend(self) -> str:
+        """The backend that the matrix is packed for: `"native"` or `"mkl"`."""
         return self._backend
 
     @property
@@ -56,7 +68,22 @@ class PackedWeight(Closeable[PackedMatrix]):
         return self._current().nbytes
 
     def matmul(self, a: ArrayLike, *, out: Array | None = None, accumulate: bool = False) -> Array:
-        """(..., K) to (..., M). With `accumulate`, the product is added to `out`."""
+        """Multiply `a` by the matrix, as `a @ w` does.
+
+        Parameters
+        ----------
+        a : array_like
+            (..., K), with any number of rows.
+        out : ndarray, optional
+            Receives the result. It must be writable, with the result's shape and dtype, and may overlap `a`.
+        accumulate : bool
+            Whether to add the product to `out`.
+
+        Returns
+        -------
+        ndarray
+            (..., M), in the matrix's dtype.
+        """
         packed = self._current()
         if accumulate is False and (product := packed.try_forward(a, out)) is not None:
             return product
@@ -78,7 +105,13 @@ class PackedWeight(Closeable[PackedMatrix]):
         return self.matmul(a)
 
     def repack(self, b: ArrayLike) -> None:
-        """Replaces the matrix with another of the same shape, laid out as the first was."""
+        """Replace the matrix's values.
+
+        Parameters
+        ----------
+        b : array_like
+            Shaped as it was for the constructor: (K, M), or (M, K) with `transpose`.
+        """
         self._replace(self._pack(check_shape("b", as_real("b", b), self._current().values.shape)))
 
     def __getstate__(self) -> dict[str, Any]:

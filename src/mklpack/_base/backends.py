@@ -70,14 +70,25 @@ def _checked(name: str, backend: Any) -> str:
 
 
 def set_backend(backend: str) -> None:
-    """Sets the default for new objects and for activations: "mkl", "native", or "auto", which is "native"."""
+    """Set the default backend, for activations and for layers and sessions that are made from now on.
+
+    Parameters
+    ----------
+    backend : {"auto", "native", "mkl"}
+        `"auto"` means `"native"`. The environment variable `MKLPACK_BACKEND` gives the first value.
+
+    Raises
+    ------
+    RuntimeError
+        If `"mkl"` is not available. The message says why.
+    """
     global _default
     _default = _checked("backend", backend)
     core.set_default_backend(CODES[get_backend()])
 
 
 def get_backend() -> str:
-    """What the default resolves to: "mkl" or "native"."""
+    """Return the default backend: `"native"` or `"mkl"`."""
     return "mkl" if _default == "mkl" else "native"
 
 
@@ -100,7 +111,17 @@ def find(backend: str, dtype: DType, precision: str | None = None) -> core.Backe
 
 @system.keeping_affinity()
 def info() -> dict[str, Any]:
-    """What mklpack runs on here. `mkl_version` is None where MKL is absent, and `mkl_error` then says why."""
+    """Describe what mklpack runs on here, as the command `mklpack info` does.
+
+    Returns
+    -------
+    dict
+        - `cpu`: the processor's name.
+        - `isa`: the instruction set of the native kernels.
+        - `backend`, `reason`: the default backend, and why it is that one.
+        - `mkl_version`, `mkl_error`: MKL's version, or why it is missing. The other one is None.
+        - `threads`: the value of `get_num_threads()`.
+    """
     module = _mkl()
     reason = (
         "the default on every processor" if _default == "auto" else "chosen by set_backend or MKLPACK_BACKEND"

@@ -64,10 +64,14 @@ class Closeable(Generic[Held]):
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self._weights is None
 
     def close(self) -> None:
-        """Lets go of the weights. Later use raises ValueError; closing again does nothing."""
+        """Free the weights without waiting for garbage collection, as leaving a `with` block does.
+
+        A running call is not disturbed. Later use raises `ValueError`, and closing again does nothing.
+        """
         self._closed = True
         self._weights = None
 

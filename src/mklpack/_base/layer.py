@@ -31,7 +31,19 @@ class Snapshot(Generic[Packing]):
 
 
 class Gradients(NamedTuple):
-    """What `backward` returns. A part is None where it was not asked for or does not apply."""
+    """What a layer's `backward` returns: a named tuple of the loss's gradients.
+
+    Attributes
+    ----------
+    input : ndarray or None
+        The gradient of `x`, in its shape. None with `input_grad=False`.
+    state : ndarray, tuple or None
+        The gradient of a recurrent layer's initial state, in its form and shape, even if no state was passed.
+        None for other layers.
+    params : dict or None
+        The gradient of each parameter, by its name in `state_dict()`, summed over all steps and sequences.
+        None with `param_grad=False`.
+    """
 
     input: Any
     state: Any
@@ -196,7 +208,11 @@ class Layer(Closeable[Snapshot[Packing]]):
 
     @property
     def options(self) -> dict[str, Any]:
-        """The constructor's arguments, without `backend` and `rng`."""
+        """The constructor's arguments as a dict, without `backend` and `rng`.
+
+        `type(layer)(**layer.options)` makes a layer of the same kind and sizes. Each option is also a
+        read-only attribute, as are `backend` and `precision`, which is None unless the layer is quantised.
+        """
         return dict(self._options.listed())
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -212,7 +228,13 @@ class Layer(Closeable[Snapshot[Packing]]):
     # ---- Weights ----
 
     def state_dict(self) -> dict[str, Array]:
-        """Read-only copies of the weights, with PyTorch's names, shapes and gate order."""
+        """Return a copy of the weights.
+
+        Returns
+        -------
+        dict
+            Read-only arrays, with PyTorch's names, shapes and gate order. The layer's class lists them.
+        """
         # Copies, because torch.from_numpy writes through a read-only flag.
         arrays = {name: copy_of(array, array.dtype) for name, array in self._arrays().items()}
         for array in arrays.values():
@@ -220,9 +242,23 @@ class Layer(Closeable[Snapshot[Packing]]):
         return arrays
 
     def load_state_dict(self, arrays: Mapping[str, Any], *, prefix: str = "", strict: bool = True) -> None:
-        """Takes the arrays or CPU tensors whose names start with `prefix`, all or nothing.
+        """Copy new weights in, and pack them. After an error, none has changed.
 
-        Without `strict`, missing names keep their values and unknown ones are ignored, but one must match.
+        Parameters
+        ----------
+        arrays : mapping
+            Arrays or CPU tensors, with the names and shapes of `state_dict()`.
+        prefix : str
+            Takes only the names that start with this, such as `"encoder.lstm."` from a whole model's dict.
+        strict : bool
+            If False, missing names keep their values and unknown ones are ignored, as long as one matches.
+
+        Raises
+        ------
+        ValueError
+            If a name or a shape is wrong, or the layer is quantised.
+        RuntimeError
+            If an `edit()` is open.
         """
         self._require_float("load_state_dict")
         if not isinstance(arrays, Mapping):
@@ -249,7 +285,23 @@ class Layer(Closeable[Snapshot[Packing]]):
         self._install(self._checked("arrays", given, prefix), kept)
 
     def edit(self) -> AbstractContextManager[MutableMapping[str, Array]]:
-        """Gives writable copies of the weights. They are repacked on exit, or discarded on an exception."""
+        """Change the weights in a `with` block, as in `with layer.edit() as weights: weights["bias"] += 1`.
+
+        The changes are packed and take effect when the block ends. An exception discards them. Calls that
+        are running on other threads finish on the old weights.
+
+        Returns
+        -------
+        context manager
+            It gives a dict like `state_dict()`, whose arrays may be changed in place or replaced.
+
+        Raises
+        ------
+        ValueError
+            If the layer is quantised.
+        RuntimeError
+            If another `edit()` is open.
+        """
         return Edit(self, self._edits)
 
     def _begin_edit(self) -> tuple[dict[str, Array], dict[str, Array]]:

@@ -23,9 +23,19 @@ class Quantizable(Layer[Packing]):
     _kind: ClassVar[str]  # of operator
 
     def quantize(self: Narrow, precision: str) -> Narrow:
-        """A new layer in "int16", "bfloat16" or "int8", for inference only, or in "float32".
+        """Make a copy of the layer whose product runs in another precision.
 
-        It takes and gives float32. A layer with over 131,072 inputs takes int16 for int8.
+        Parameters
+        ----------
+        precision : {"int16", "bfloat16", "int8", "float32"}
+            A layer with over 131,072 inputs takes int16 for int8, as its `precision` then shows.
+
+        Returns
+        -------
+        layer
+            A layer of the same class, which takes and gives float32. In a reduced precision it is for
+            inference only: `forward`, `edit` and `load_state_dict` raise, so change the float layer and
+            quantise that again. It keeps the float32 weights too, for `state_dict` and for files.
         """
         return self._quantized(precision=checks.choice("precision", precision, PRECISIONS))
 
@@ -56,11 +66,23 @@ class QuantizableStack(Quantizable[Packing]):
     _kind = "recurrent"
 
     def quantize(self: NarrowStack, precision: str, *, input_precision: str | None = None) -> NarrowStack:
-        """A new layer in "int16", "bfloat16" or "int8", for inference only, or in "float32".
+        """Make a copy of the layer whose products run in another precision.
 
-        It takes and gives float32. A layer with over 131,072 inputs takes int16 for int8.
-        `input_precision`, one of the four, is for the first layer's input product, which meets raw features.
-        It defaults to float32 under int16, to int16 under int8, and to bfloat16 under bfloat16.
+        Parameters
+        ----------
+        precision : {"int16", "bfloat16", "int8", "float32"}
+            A layer with over 131,072 inputs takes int16 for int8, as its `precision` then shows.
+        input_precision : {"int16", "bfloat16", "int8", "float32"}, optional
+            The precision of the product that reads `x`, whose features may differ widely in size. The default
+            is float32 under int16, int16 under int8, and bfloat16 under bfloat16. If the features are all of
+            a size, as embeddings are, pass `precision` here too.
+
+        Returns
+        -------
+        layer
+            A layer of the same class, which takes and gives float32. In a reduced precision it is for
+            inference only: `forward`, `edit` and `load_state_dict` raise, so change the float layer and
+            quantise that again. It keeps the float32 weights too, for `state_dict` and for files.
         """
         precision = checks.choice("precision", precision, PRECISIONS)
         if input_precision is None:

@@ -10,16 +10,26 @@ was_set = False  # until then, calls from PyTorch use its count
 
 
 def set_num_threads(n: int) -> None:
-    """Sets the most threads that one call uses, for the whole process. Small calls use fewer."""
+    """Set the most threads that one call may use, for the whole process and both backends.
+
+    Calls from PyTorch follow `torch.set_num_threads` until this has been called. ONNX sessions always use
+    their own threads.
+
+    Parameters
+    ----------
+    n : int
+        At least 1. Small calls use fewer: a product takes a thread for about every million multiply-adds.
+    """
     global was_set
     engine.set_thread_count(checks.integer("n", n, 1, 2**31 - 1))
     was_set = True
 
 
 def get_num_threads() -> int:
-    """The most threads that one call uses.
+    """Return the most threads that one call may use.
 
-    It starts as the least of the CPU affinity, the cgroup's CPU quota and OMP_NUM_THREADS.
+    At import, it is the least of the CPU affinity, `OMP_NUM_THREADS` and the container's CPU quota. The quota
+    is rounded up to whole processors, and is read from `/sys/fs/cgroup` for cgroups of either version.
     """
     return engine.get_thread_count()
 

@@ -11,14 +11,35 @@ from ..recurrent.base import Recurrent
 
 
 class Chain(tuple[Recurrent, ...]):
-    """A tuple of recurrent layers, which a call runs in turn. Its state has an entry for each of them."""
+    """A tuple of recurrent layers that is called as one, for a stack whose layers differ.
+
+    Make one as you make any tuple: `Chain([first, second])`. `mklpack.save` takes it as it does a layer. To
+    train, stream or quantise, use the layers in it: `Chain(layer.quantize("int16") for layer in chain)`.
+    """
 
     __slots__ = ()
 
     def __call__(
         self, x: ArrayLike, state: Any = None, *, lengths: Any = None, resets: Any = None
     ) -> tuple[Array, tuple[Any, ...]]:
-        """Inference. Returns the last layer's y, and the final state."""
+        """Run the layers in turn, for inference.
+
+        Parameters
+        ----------
+        x : array_like
+            The first layer's input: (T, N, I), or (N, T, I) if the layers are `batch_first`.
+        state : tuple, optional
+            The initial state of each layer.
+        lengths, resets : array_like, optional
+            Passed to every layer.
+
+        Returns
+        -------
+        y : ndarray
+            The last layer's output.
+        state : tuple
+            The final state of each layer.
+        """
         starts = [None] * len(self) if state is None else state
         if not isinstance(starts, (tuple, list)):
             raise TypeError(f"state must be a tuple of the layers' states, got {type(state).__name__}")

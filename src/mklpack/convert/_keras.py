@@ -23,12 +23,53 @@ _Layers = list[tuple[Description, Arrays]]  # in the order that they run
 
 
 def from_keras(layer: Any) -> Any:
-    """Return the layer that computes what a built Keras layer does, on a copy of its weights.
+    """Make the layer that computes what a Keras 3 layer does, on a copy of its weights.
 
-    Takes `SimpleRNN`, `LSTM`, `GRU`, their cells, an `RNN` of such cells, `Bidirectional`, `Dense`,
-    `BatchNormalization`, and `TimeDistributed` around the last two. A recurrent result is `batch_first` and
-    returns every step and the state; cells that differ give a `Chain`. With `go_backwards` the last step
-    comes first, as in Keras. Where training would differ from Keras's, as with dropout, `forward` raises.
+    Parameters
+    ----------
+    layer : keras.layers.Layer
+        A built `SimpleRNN`, `LSTM` or `GRU`, one of their cells, an `RNN` of such cells, `Bidirectional`,
+        `Dense`, `BatchNormalization`, or `TimeDistributed` around one of the last two. Activations may come
+        from `keras.activations` or `keras.ops`, or be an `Activation`, `ReLU`, `LeakyReLU` or `ELU`.
+
+    Returns
+    -------
+    RNN, LSTM, GRU, Chain, Linear or BatchNorm
+        A recurrent layer is `batch_first`, and always returns every step and the state. Stacked cells that
+        differ in kind, units or activations give a `Chain`.
+
+    Raises
+    ------
+    ValueError
+        - For a `merge_mode` other than `"concat"`, or unlike directions. Convert `forward_layer` and
+          `backward_layer` on their own.
+        - For `Dense(activation="softmax")`. Set `layer.activation = keras.activations.linear` first, and
+          apply `mklpack.softmax` to the output.
+        - For another activation that mklpack lacks, or a quantised `Dense`.
+
+    Notes
+    -----
+    | In Keras | In mklpack |
+    |---|---|
+    | `return_sequences=False` | The final `h`, with its directions concatenated |
+    | A mask of trailing padding | `lengths=`; `y` is zero in the padding |
+    | `go_backwards=True` | `reverse=True, flip_output=True`: `y` has the last step first, as in Keras |
+    | `RNN([cells])` | `num_layers`, or a `Chain` |
+    | `Bidirectional(RNN([cells]))` | The same; the weights from one direction to the other are zeros |
+    | `TimeDistributed` | `Linear` or `BatchNorm`, on all steps at once |
+    | `stateful=True` | `layer.stream()` |
+    | `center=False` | `bias=False` |
+
+    Inference always matches Keras's. Where training would not, `forward` raises a `ValueError` that says why:
+
+    - `dropout` or `recurrent_dropout`, whose masks differ from mklpack's;
+    - stacked cells that are bidirectional, or of which only some have a bias;
+    - a `Dense` under LoRA;
+    - batch statistics with `renorm`, with `trainable=False`, or under `TimeDistributed`.
+
+    To train such a layer in mklpack's way, make `type(layer)(**layer.options)`, with any dropout that you
+    want, and load `layer.state_dict()` into it. Where Keras has one bias, `bias_ih` holds it and `bias_hh` is
+    zero. Update only the first to take the same steps as Keras.
     """
     readers = {
         **dict.fromkeys((*_RECURRENT, *_CELLS), _recurrent),

@@ -26,16 +26,45 @@ _KINDS = "an RNN, LSTM or GRU, one of their cells, a Linear or a batch norm"
 
 
 def from_torch(module_or_state_dict: Any, *, prefix: str = "", **options: Any) -> Any:
-    """Return the layer that computes what a PyTorch module does, on a copy of its weights.
+    """Make the layer that computes what a PyTorch module does, on a copy of its weights.
 
-    Takes `nn.RNN`, `nn.LSTM`, `nn.GRU`, their cells (which become one-layer stacks), `nn.Linear`, the
-    batch norms and the modules of `mklpack.torch`, or the state dict of one, as tensors or arrays. `prefix`,
-    such as `"encoder.lstm."`, picks one out of a larger model. Pruning, weight norm, spectral norm and weight
-    drop give the weights of evaluation mode. Any other forward hook raises `TypeError`.
+    Parameters
+    ----------
+    module_or_state_dict : torch.nn.Module or mapping
+        One of these, or its state dict, as tensors or as arrays, which need no PyTorch:
 
-    `options` go to the layer's constructor and override what the module says. A state dict gives only
-    the kind and the sizes: it needs `batch_first` for a recurrent stack and `nonlinearity` for a plain RNN,
-    and `eps` and the like if they were not the defaults.
+        - `nn.RNN`, `nn.LSTM` or `nn.GRU`, or those of `mklpack.torch` with all their options.
+        - One of their cells, which becomes a stack of one layer. `layer.stream(batch).step(x)` is the cell.
+        - `nn.Linear`.
+        - `nn.BatchNorm1d`, `2d` or `3d`, with running statistics.
+
+        For a TorchScript model, pass its `state_dict()`. Half-precision weights become float32.
+    prefix : str
+        Picks one module out of a larger model, as in `"encoder.lstm."`.
+    **options
+        Passed to the layer's constructor, in place of what the module says. A state dict gives only the kind
+        and the sizes. So it needs `batch_first` for an RNN, LSTM or GRU, and `nonlinearity` for a plain RNN
+        or its cell. Pass `dropout`, `eps` and `momentum` too, if they were not the defaults.
+
+    Returns
+    -------
+    RNN, LSTM, GRU, Linear or BatchNorm
+
+    Notes
+    -----
+    | If the module has | The module gives | Its state dict gives |
+    |---|---|---|
+    | Pruning, weight norm or spectral norm | The numbers of `eval()` | The same |
+    | Another parametrization | The numbers of `eval()` | `ValueError` |
+    | Weight drop, as `weight_hh_l0_raw` | The raw weights, with a warning | The raw weights |
+    | An edited `_flat_weights` list | The module's numbers | The parameters |
+    | Any other forward hook | `TypeError` | The layer without it |
+    | A `__call__`, `forward` or `permute_hidden` of your own | `TypeError` | The layer without it |
+    | PyTorch's quantisation | `TypeError`: convert the float model, and call `quantize` | `ValueError` |
+
+    A state dict does not show a parametrization without state that is stacked on weight norm or spectral
+    norm. Nor does it show the `dim` of spectral norm on a square weight, which is guessed. For those, pass
+    the module.
     """
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, got {type(prefix).__name__}")

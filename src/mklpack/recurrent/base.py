@@ -28,16 +28,7 @@ class RecurrentTape(Tape[PackedStack]):
 
 
 class Recurrent(QuantizableStack[PackedStack]):
-    """T steps, N sequences, I inputs, H hidden units, L layers, D directions.
-
-    x is (T, N, I), or (N, T, I) with `batch_first`, or (T, I) for one sequence, whose states have no N.
-    A state is h, or (h, c) for an LSTM, each (L * D, N, size). None is zeros, or with
-    `initial_states` the parameters `initial_h` and `initial_c`, each (L * D, initial_states, size).
-
-    `lengths` gives each sequence's steps: the padding after them is never read, and is zero in results.
-    `offsets` instead takes sequences laid end to end, as (rows, I): N + 1 numbers from 0 to the row count.
-    `resets`, booleans shaped as x without its features, zero a sequence's state before those steps.
-    """
+    """The base of the three layers. `LSTM` describes their options, and the letters that shapes use."""
 
     input_size: int | None
     hidden_size: int
@@ -139,7 +130,35 @@ class Recurrent(QuantizableStack[PackedStack]):
         offsets: ArrayLike | None = None,
         resets: ArrayLike | None = None,
     ) -> Any:
-        """Inference. Returns y, laid out as x with D * (proj_size or H) features, and the final state."""
+        """Run whole sequences, for inference.
+
+        Parameters
+        ----------
+        x : array_like
+            (T, N, I), or (N, T, I) with `batch_first`, or (T, I) for one sequence, or (rows, I) with
+            `offsets`.
+        state : array_like, optional
+            The initial `h`: (L * D, N, H), or (L * D, H) for one sequence. The default is zeros, or the
+            learned state of a layer with `initial_states`.
+        lengths : array_like, optional
+            N integers from 0 to T, in any order: the steps of each sequence. The padding after them is never
+            read. A reverse direction starts at each sequence's own last step, and an empty sequence returns
+            its initial state.
+        offsets : array_like, optional
+            In place of `lengths`, for sequences that are laid end to end: their N + 1 boundaries, from 0 to
+            the number of rows.
+        resets : array_like, optional
+            Booleans, or 0 and 1, shaped as `x` without I. Where one is true, that sequence's state is zero in
+            every layer before that step. No value or gradient crosses a reset, not even NaN, and one in the
+            padding does nothing. A layer with `reverse`, `bidirectional` or `initial_states` refuses it.
+
+        Returns
+        -------
+        y : ndarray
+            The last layer's output, laid out as `x` with D * P features. It is zero in the padding.
+        state : ndarray
+            Each sequence's state after its own last step, shaped as the initial one.
+        """
         return self._infer(x, state, lengths, offsets, resets, False)
 
     def forward(
@@ -152,7 +171,28 @@ class Recurrent(QuantizableStack[PackedStack]):
         resets: ArrayLike | None = None,
         rng: Any = None,
     ) -> tuple[tuple[Array, Any], RecurrentTape]:
-        """Training: returns (y, state) and the tape. Dropout draws from `rng`, or the layer's generator."""
+        """Run whole sequences for training: apply both kinds of dropout, and record a tape for `backward`.
+
+        Parameters
+        ----------
+        x, state, lengths, offsets, resets
+            As for a call of the layer.
+        rng : int or numpy.random.Generator, optional
+            The source of this call's dropout masks. The default is the layer's own generator.
+
+        Returns
+        -------
+        result : tuple
+            `(y, state)`, as from a call of the layer.
+        tape : object
+            It keeps the weights that it ran on and its own copy of the data, so it stays right after an edit,
+            and serves any number of `backward` calls on this layer. Its memory grows with T.
+
+        Raises
+        ------
+        ValueError
+            If the layer is quantised, or came from a Keras layer that would train differently.
+        """
         tape = RecurrentTape(self, self._require_float("forward"))
         self._require_trainable()
         batch, arrays = self._arguments(tape._weights, x, state, lengths, offsets, resets)
@@ -184,9 +224,32 @@ class Recurrent(QuantizableStack[PackedStack]):
         param_grad: bool = True,
         accumulate_into: Mapping[str, Array] | None = None,
     ) -> Gradients:
-        """The gradients of x, the initial state and the parameters, given those of y and the final state.
+        """Compute the gradients of a `forward` call.
 
-        None, for `dy`, `dstate` or a part of it, is zeros.
+        Parameters
+        ----------
+        tape : object
+            What this layer's `forward` returned.
+        dy : array_like or None
+            The loss's gradient with respect to `y`, in its shape. None is zeros. The padding is never read.
+        dstate : array_like or tuple, optional
+            Its gradient with respect to the final state, in that form. None, for a part too, is zeros.
+        input_grad : bool
+            False skips the gradient of `x`.
+        param_grad : bool
+            False skips the gradients of the parameters.
+        accumulate_into : dict, optional
+            The `params` of an earlier result, to which the new gradients are added in place.
+
+        Returns
+        -------
+        Gradients
+            The gradients of `x`, which is zero in the padding, of the initial state and of the parameters.
+
+        Notes
+        -----
+        To train through a long sequence in chunks, give each chunk the final state of the one before. Going
+        back, pass each result's `state` as the `dstate` of the chunk before, or leave it out to truncate.
         """
         self._check_backward(tape, param_grad, accumulate_into)
         sizes, batch = self._sizes, tape._batch
@@ -204,5 +267,22 @@ class Recurrent(QuantizableStack[PackedStack]):
         return self._gradients(dx, public_state(dh, dc, batch.batched), params, accumulate_into)
 
     def stream(self, batch: int = 1, state: Any = None) -> Stream:
-        """A stream of `batch` sequences, starting from `state`."""
+        """Make a stream, which holds the state between calls, for input that arrives bit by bit.
+
+        Parameters
+        ----------
+        batch : int
+            N, the number of sequences.
+        state : array_like or tuple, optional
+            `h`, or `(h, c)` for an LSTM, each (L, N, size). The default is the layer's initial state.
+
+        Returns
+        -------
+        Stream
+
+        Raises
+        ------
+        ValueError
+            If the layer has `reverse`, `bidirectional`, `default_lengths`, or `initial_states` above 1.
+        """
         return Stream(self, batch, state)

@@ -37,10 +37,23 @@ def check_streamable(layer: Recurrent, batch: Any) -> int:
 
 
 class Stream(StreamBase):
-    """Made by `layer.stream()`. Each call runs on the layer's current weights. For one thread at a time.
+    """A recurrent layer's state between calls, for input that arrives a step or a chunk at a time.
 
-    `step`, `run`, `reset` and `select` are compiled, and come here with all but their plainest arguments.
+    `layer.stream()` makes one. It holds only the state, and each call uses the layer's current weights, with
+    no dropout. A call that is refused leaves the state as it was. Give each thread its own stream: using one
+    from two threads at once raises `RuntimeError`. Shapes have the letters of `LSTM`.
+
+    Parameters
+    ----------
+    layer : RNN, LSTM or GRU
+        A layer that runs only forward in time.
+    batch : int
+        N, the number of sequences, which are also called rows.
+    state : array_like or tuple, optional
+        `h`, or `(h, c)` for an LSTM, each (L, N, size). The default is the layer's initial state.
     """
+
+    # `step`, `run`, `reset` and `select` are compiled, and come here with all but their plainest arguments.
 
     _layer: Recurrent
 
@@ -81,14 +94,20 @@ class Stream(StreamBase):
 
     @property
     def state(self) -> Any:
-        """A copy: h, or (h, c) for an LSTM, each (L, N, size)."""
+        """A copy of the state: `h`, or `(h, c)` for an LSTM, each (L, N, size)."""
         with InUse(self):
             h, c = self._layer._sizes.new_state("state", None, self.batch)
             self._read(h, c)
             return public_state(h, c)
 
     def resize(self, batch: int) -> None:
-        """Keeps the first `batch` rows. New ones start from the layer's initial state."""
+        """Change the number of sequences, keeping the first ones.
+
+        Parameters
+        ----------
+        batch : int
+            The new N, which may be 0. New sequences start from the layer's initial state.
+        """
         with InUse(self):
             index = np.arange(check_streamable(self._layer, batch))
             added = index[self.batch :]

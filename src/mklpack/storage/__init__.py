@@ -22,12 +22,41 @@ _CONTENTS_KEY = "mklpack.contents"
 
 
 def save(path: str | os.PathLike[str], obj: Layer[Any] | Chain | Mapping[str, Any]) -> None:
-    """Write a layer, or a dict of layers, arrays and JSON values, to a safetensors file.
+    """Write layers to a safetensors file, which loads on any backend and processor.
 
-    Dicts and lists may nest. The file holds plain weights, so it loads on any backend and processor.
-    Saving is atomic: after a failure or a kill, `path` is either the old file or the new one, whole.
-    An old file keeps its owner and permissions; a read-only one raises `PermissionError`.
-    A layer with methods or attributes of your own raises `TypeError`, since a file cannot hold them.
+    This needs the `storage` extra.
+
+    Parameters
+    ----------
+    path : str or path
+        The file to write. A symbolic link is followed, and an existing file keeps its owner, group and
+        permissions.
+    obj : layer, Chain or dict
+        A dict with string keys may hold these, nested as you like:
+
+        - Layers, quantised or not, with their dropout generators and running statistics, and `Chain`s. A
+          subclass that adds only a constructor loads as the mklpack class that it derives from.
+        - NumPy arrays of booleans, integers, float16, float32, float64 or complex64. They load writable, in
+          C order and native byte order.
+        - Dicts, which keep their order, and lists and tuples, which both load as lists.
+        - None, `bool`, `int`, `float`, `str` and real NumPy scalars, which load as Python values.
+
+        An object that appears twice is saved twice. Everything but the arrays goes in the file's header,
+        which safetensors limits to 100 MB.
+
+    Raises
+    ------
+    TypeError
+        For any other value, and for a layer with methods or attributes of your own, since a file holds no
+        code. Pickle such a layer, or save its `state_dict()` beside your values.
+    PermissionError
+        If the file is read-only, even to root, or is another user's, to whom only root can give the new one.
+
+    Notes
+    -----
+    Saving is atomic: it writes beside the target, flushes to the disk and renames. After an error, a full
+    disk or a kill, `path` holds the old file or the new one, whole. A kill may leave a `.mklpack-*.tmp` file,
+    which can be deleted.
     """
     path = _path(path)
     if not isinstance(obj, (Layer, Chain, Mapping)):
@@ -41,9 +70,34 @@ def save(path: str | os.PathLike[str], obj: Layer[Any] | Chain | Mapping[str, An
 
 
 def load(path: str | os.PathLike[str], *, backend: str | None = None) -> Any:
-    """Return what `save` wrote, with its layers packed for `backend`. No code in the file is run.
+    """Read a file that `save` wrote, in this release or any earlier one. No code in the file is run.
 
-    Raises `ValueError` that says whether the file is truncated, damaged, not mklpack's or too new.
+    Parameters
+    ----------
+    path : str or path
+        The file to read.
+    backend : {"native", "mkl"}, optional
+        The backend of the layers. The default is `get_backend()`.
+
+    Returns
+    -------
+    layer, Chain or dict
+        What was saved.
+
+    Raises
+    ------
+    ValueError
+        The message says which of these holds:
+
+        - `is truncated`: the file is shorter than its header says.
+        - `not an mklpack file`: it has another format, or is another program's safetensors file.
+        - `is from a newer mklpack`: its format's version is above this release's.
+        - `is damaged`: the checksum is wrong or missing, or the header, options and tensors do not agree.
+
+    Notes
+    -----
+    Every size is checked against the tensors before a layer is allocated, so a small file cannot describe a
+    large layer.
     """
     path = _path(path)
     if backend is not None:

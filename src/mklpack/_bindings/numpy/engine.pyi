@@ -25,7 +25,9 @@ def fma_peak(iterations: int) -> float: ...
 def set_thread_count(count: int) -> None: ...
 def get_thread_count() -> int: ...
 def allow_processor(number: int) -> None: ...
-def empty_cache() -> None: ...
+def empty_cache() -> None:
+    """Give back to the system the freed memory that mklpack keeps for reuse, which is at most 256 MB."""
+
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array: ...
 
 class Edit:
@@ -205,7 +207,8 @@ def backward(
 class StreamBase:
     _layer: Any
     @property
-    def batch(self) -> int: ...
+    def batch(self) -> int:
+        """N, the number of sequences."""
     def _open(self, layer: Any, batch: int) -> None: ...
     def _step(self, weights: PackedStack, x: Array, y: Array, index: Array | None) -> None: ...
     def _run(
@@ -220,7 +223,24 @@ class StreamBase:
     def _read(self, h: Array, cell: Array | None) -> None: ...
     def _write(self, index: Array | None, h: Array, cell: Array | None) -> None: ...
     def _select(self, index: Array) -> None: ...
-    def step(self, x: ArrayLike, out: Array | None = None, *, rows: ArrayLike | None = None) -> Array: ...
+    def step(self, x: ArrayLike, out: Array | None = None, *, rows: ArrayLike | None = None) -> Array:
+        """Advance by one step.
+
+        Parameters
+        ----------
+        x : array_like
+            (N, I), or (I,) for one sequence.
+        out : ndarray, optional
+            Receives the result. It must be writable, and have the result's exact shape and dtype.
+        rows : array_like, optional
+            The sequences that advance, as distinct indices or as a boolean mask of N entries. `x` and the
+            result then hold only those, in that order.
+
+        Returns
+        -------
+        ndarray
+            The last layer's output: (N, P), or (P,) if `x` is (I,).
+        """
     def run(
         self,
         x: ArrayLike,
@@ -228,9 +248,44 @@ class StreamBase:
         lengths: ArrayLike | None = None,
         rows: ArrayLike | None = None,
         resets: ArrayLike | None = None,
-    ) -> Array: ...
-    def reset(self, rows: ArrayLike | None = None, state: Any = None) -> None: ...
-    def select(self, rows: ArrayLike) -> None: ...
+    ) -> Array:
+        """Advance by a chunk of steps.
+
+        Parameters
+        ----------
+        x : array_like
+            (T, N, I), or (N, T, I) if the layer is `batch_first`, or (T, I) for one sequence.
+        lengths : array_like, optional
+            N integers from 0 to T: the steps by which each sequence advances.
+        rows : array_like, optional
+            The sequences that advance, as for `step`. The other arguments and the result hold only those.
+        resets : array_like, optional
+            Booleans, shaped as `x` without I. Where one is true, the state is zero before that step.
+
+        Returns
+        -------
+        ndarray
+            The last layer's output, laid out as `x` with P features.
+        """
+    def reset(self, rows: ArrayLike | None = None, state: Any = None) -> None:
+        """Start some or all of the sequences afresh.
+
+        Parameters
+        ----------
+        rows : array_like, optional
+            The sequences to reset, as indices or as a boolean mask of N entries. The default is all.
+        state : array_like or tuple, optional
+            `h`, or `(h, c)` for an LSTM, each (L, number of rows, size). The default is the layer's initial
+            state, which is zeros unless it is learned.
+        """
+    def select(self, rows: ArrayLike) -> None:
+        """Reorder, repeat or drop sequences, as a beam search does.
+
+        Parameters
+        ----------
+        rows : array_like
+            The sequences to keep, as indices or as a boolean mask of N entries. Their number becomes N.
+        """
 
 class InUse:
     def __init__(self, owner: StreamBase, replaces_all: bool = ...) -> None: ...

@@ -72,6 +72,6 @@ def empty(tuple shape, cnp.dtype dtype):
 
 
 def empty_cache():
-    """Gives the freed blocks that are kept for reuse back to the system."""
+    """Give back to the system the freed memory that mklpack keeps for reuse, which is at most 256 MB."""
     with nogil:
         c.mp_block_empty_cache()

@@ -151,9 +151,22 @@ cdef class StreamBase:
         return out
 
     def step(self, x, out=None, *, rows=None):
-        """Advances by one step: (N, I) to (N, H), or (I,) to (H,) for one sequence.
+        """Advance by one step.
 
-        With `rows`, indices or a mask, only those sequences advance, and x and the result hold only them, in order.
+        Parameters
+        ----------
+        x : array_like
+            (N, I), or (I,) for one sequence.
+        out : ndarray, optional
+            Receives the result. It must be writable, and have the result's exact shape and dtype.
+        rows : array_like, optional
+            The sequences that advance, as distinct indices or as a boolean mask of N entries. `x` and the
+            result then hold only those, in that order.
+
+        Returns
+        -------
+        ndarray
+            The last layer's output: (N, P), or (P,) if `x` is (I,).
         """
         cdef PackedStack weights = self.enter()
         if weights is not None:
@@ -183,9 +196,23 @@ cdef class StreamBase:
         return y
 
     def run(self, x, *, lengths=None, rows=None, resets=None):
-        """Advances by a chunk of steps, laid out as the layer's input; each sequence by its `lengths`.
+        """Advance by a chunk of steps.
 
-        `rows` is as for `step`. Where `resets` is true, that sequence's state is zero before that step.
+        Parameters
+        ----------
+        x : array_like
+            (T, N, I), or (N, T, I) if the layer is `batch_first`, or (T, I) for one sequence.
+        lengths : array_like, optional
+            N integers from 0 to T: the steps by which each sequence advances.
+        rows : array_like, optional
+            The sequences that advance, as for `step`. The other arguments and the result hold only those.
+        resets : array_like, optional
+            Booleans, shaped as `x` without I. Where one is true, the state is zero before that step.
+
+        Returns
+        -------
+        ndarray
+            The last layer's output, laid out as `x` with P features.
         """
         cdef PackedStack weights = self.enter() if lengths is None and rows is None and resets is None else None
         if weights is not None:
@@ -198,7 +225,16 @@ cdef class StreamBase:
         return self._checked_run(x, lengths, rows, resets)
 
     def reset(self, rows=None, state=None):
-        """Sets those rows, or all, to `state`, which holds only them, or else to the layer's initial state."""
+        """Start some or all of the sequences afresh.
+
+        Parameters
+        ----------
+        rows : array_like, optional
+            The sequences to reset, as indices or as a boolean mask of N entries. The default is all.
+        state : array_like or tuple, optional
+            `h`, or `(h, c)` for an LSTM, each (L, number of rows, size). The default is the layer's initial
+            state, which is zeros unless it is learned.
+        """
         cdef cnp.ndarray index
         if state is None and self.starts_from_zeros and self.enter() is not None:
             try:
@@ -211,7 +247,13 @@ cdef class StreamBase:
         self._checked_reset(rows, state)
 
     def select(self, rows):
-        """Keeps these rows, in this order. They may repeat, and their number becomes the batch."""
+        """Reorder, repeat or drop sequences, as a beam search does.
+
+        Parameters
+        ----------
+        rows : array_like
+            The sequences to keep, as indices or as a boolean mask of N entries. Their number becomes N.
+        """
         if self.enter() is not None:
             try:
                 index = try_rows(rows, self.stream.count, False)
