@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 import threading
 import warnings
@@ -22,6 +23,7 @@ from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 from ..._base import backends, plans
 from .._arguments import Model, Precision, checked_precision, source_of
 from .._rewriting.outcome import Outcome
+from . import forks
 from .maker import BadPlan, Request, SessionMaker
 from .overlapping import Overlapping
 
@@ -180,3 +182,8 @@ class _Constructor:
 
 _constructor = _Constructor()
 _replacing_the_constructor = Overlapping(_constructor.replace, _constructor.restore)
+
+# The last to be registered runs first, so the threads that a fork waits for can still take our other locks.
+os.register_at_fork(
+    before=forks.before_fork, after_in_parent=forks.after_in_parent, after_in_child=forks.after_in_child
+)

@@ -223,8 +223,6 @@ class SessionMaker:
         self, source: Source, options: SessionOptions, lent: list[NDArray[np.float32]] | None
     ) -> None:
         options.register_custom_ops_library(library_path())
-        # ONNX Runtime holds a lock for its memory patterns in a first run, and a forked child inherits it.
-        options.enable_mem_pattern = False
         with hosting(self._request.backend, session_options.pool_size(options), lent):
             self._load(source, options)
 
