@@ -11,7 +11,7 @@ TEST_BUILD := -Csetup-args=-Demulate_avx512=true -Csetup-args=-Dcpp_args=-Werror
 # A wheel from `make test-wheel`, for `test`, `lint` and `installs` to use instead of compiling.
 WHEEL ?=
 
-.PHONY: demo test lint test-wheel wheel installs processors clang sanitize clean
+.PHONY: demo test lint test-wheel wheel installs windows processors clang sanitize clean
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py
@@ -60,6 +60,10 @@ processors: .venv-test/ready
 # Every way to install the last commit, or those in MODES.
 installs:
 	$(PYTHON) tools/check_installs.py $(if $(WHEEL),--wheel $(WHEEL)) $(MODES)
+
+# A win_amd64 wheel in dist/, and the test suite on it under Wine. OPTIONS=--speed compares it with the Linux build.
+windows:
+	$(PYTHON) tools/windows $(OPTIONS) $(TESTS)
 
 # Python itself is not instrumented, so the run-time library is preloaded, with libstdc++ for PyTorch's exceptions.
 # Python frees little at exit, which would pass for leaks; benchmarks/stress.py looks for real ones.
