@@ -21,7 +21,7 @@ from torch import nn
 
 from mklpack.bench.runtimes.with_accelerate import follow_as_intel
 from mklpack.torch import accelerate
-from mklpack.torch._swap import installed_swap
+from mklpack.torch._swaps.base import installed_swap
 
 ROUNDS, ROUND_SECONDS = 5, 1e-3
 WAYS: dict[str, dict[str, Any]] = {

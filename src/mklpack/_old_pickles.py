@@ -42,7 +42,7 @@ def _blank(cls: Any) -> Any:
 
 
 def _fill(module: Any, state: dict[str, Any]) -> None:
-    from .torch._shadows import fill
+    from .torch._overrides import fill
 
     swap = state.get("_mklpack") or swap_for(module, state["_mklpack_cache"].frozen, None)
     fill(module, ({name: value for name, value in state.items() if not name.startswith("_mklpack")}, swap))

@@ -5,7 +5,7 @@ import copy
 import torch
 
 from mklpack.torch import accelerate
-from mklpack.torch._swap import installed_swap
+from mklpack.torch._swaps.base import installed_swap
 
 
 def twins(module, **settings):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mklpack.torch._watch import swap_with_products
+from mklpack.torch._dataflow.first_call import swap_with_products
 
 LEVELS = torch.logspace(0, -5, 257)  # of a power spectrum that falls by 50 dB
 MODELS = {}

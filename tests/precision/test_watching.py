@@ -10,7 +10,8 @@ import torch
 from raw_features import Net, dense, error, on_spectra, raw_in_pytorch, spectra
 from torch import nn
 
-from mklpack.torch import Mamba, Mamba2, _watch, accelerate, restore
+from mklpack.torch import Mamba, Mamba2, accelerate, restore
+from mklpack.torch._dataflow import first_call
 
 pytestmark = pytest.mark.filterwarnings("error:mklpack")
 
@@ -20,7 +21,7 @@ def nothing_is_left_on():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
-    assert not _watch.watches and not torch._C._len_torch_function_stack() and sys.getprofile() is None
+    assert not first_call.watches and not torch._C._len_torch_function_stack() and sys.getprofile() is None
 
 
 class Recogniser(nn.Module):
@@ -87,7 +88,7 @@ def test_a_branch_that_is_first_taken_later():
 def test_later_calls_are_not_watched(monkeypatch):
     model, _ = narrowed()
     model(spectra(12))
-    monkeypatch.setattr(_watch, "Watch", None)
+    monkeypatch.setattr(first_call, "Watch", None)
     model(spectra(3))
     wired = {name for name, module in model.named_modules() if module._compiled_call_impl}
     assert wired == {"norm", "other", "after_other"}
@@ -154,7 +155,7 @@ def test_a_profiler_that_starts_amid_a_method_leaves_no_watch_on():
         return m.second(y)
 
     accelerate(Net(forward, first=on_spectra(), second=dense()), precision="int16").forward(spectra(3))
-    assert not _watch.watches
+    assert not first_call.watches
 
 
 def test_a_loop_that_starts_from_zeros():
@@ -218,4 +219,6 @@ def test_a_trace_is_no_first_call():
 @pytest.mark.parametrize("undo", [restore, accelerate])
 def test_a_model_that_is_not_narrowed_has_no_wires(undo):
     model = undo(narrowed()[0])
-    assert not any(module._compiled_call_impl or _watch.WIRE in vars(module) for module in model.modules())
+    assert not any(
+        module._compiled_call_impl or first_call.WIRE in vars(module) for module in model.modules()
+    )

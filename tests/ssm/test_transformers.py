@@ -12,8 +12,8 @@ from ssm_reference import assert_near
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mklpack.torch import accelerate, restore
-from mklpack.torch._swap import installed_swap
-from mklpack.torch._transformers import MixerSwap
+from mklpack.torch._swaps.base import installed_swap
+from mklpack.torch._transformers.swaps import MixerSwap
 
 COMMON = {"hidden_size": 24, "num_hidden_layers": 2, "vocab_size": 50, "initializer_range": 0.2}
 COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}

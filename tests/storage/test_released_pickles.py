@@ -11,7 +11,7 @@ import torch
 from support import assert_close
 
 import mklpack as mp
-from mklpack.torch._swap import installed_swap
+from mklpack.torch._swaps.base import installed_swap
 
 PICKLES = sorted((Path(__file__).parent / "files").glob("*.pickle"))
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mklpack._bindings.numpy import engine as core
-from mklpack.torch._swap import Swap
+from mklpack.torch._swaps.base import Swap
 
 
 @pytest.fixture

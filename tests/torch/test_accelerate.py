@@ -12,7 +12,7 @@ from torch_twins import STRICT, Decoder, Tagger, agree, twins
 
 from mklpack._base import plans
 from mklpack.torch import accelerate, restore
-from mklpack.torch._swap import installed_swap
+from mklpack.torch._swaps.base import installed_swap
 
 pytestmark = STRICT
 

@@ -26,7 +26,8 @@ from torch_twins import (
     twins,
 )
 
-from mklpack.torch import _autograd, accelerate
+from mklpack.torch import accelerate
+from mklpack.torch._recurrent import autograd
 
 pytestmark = [STRICT, pytest.mark.usefixtures("engine_only")]
 
@@ -301,14 +302,14 @@ def test_every_storage_stays_resizable(frozen):
 @pytest.fixture
 def tapes(monkeypatch):
     """Counts the tapes that are alive."""
-    made, record = [], _autograd.record
+    made, record = [], autograd.record
 
     def recording(*arguments):
         results = record(*arguments)
         made.append(weakref.ref(arguments[-1].untyped_storage().mklpack_tape))
         return results
 
-    monkeypatch.setattr(_autograd, "record", recording)
+    monkeypatch.setattr(autograd, "record", recording)
     gc.disable()
     yield lambda: sum(tape() is not None for tape in made)
     gc.enable()

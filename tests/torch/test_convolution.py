@@ -12,8 +12,8 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations, parametrize
 
 from mklpack.torch import accelerate, restore
-from mklpack.torch._batch_norm import Statistics
-from mklpack.torch._swap import installed_swap
+from mklpack.torch._swaps.base import installed_swap
+from mklpack.torch._swaps.batch_norm import Statistics
 
 FROZEN = pytest.mark.parametrize("frozen", [False, True], ids=["live", "frozen"])
 

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torch_twins import STRICT, agree, gradients, leaves, loss, twins
 
 from mklpack.torch import accelerate, restore
-from mklpack.torch._swap import installed_swap
+from mklpack.torch._swaps.base import installed_swap
 
 pytestmark = [STRICT, pytest.mark.usefixtures("untuned_host")]
 

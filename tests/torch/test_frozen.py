@@ -14,7 +14,7 @@ from torch_twins import STRICT, Decoder, Tagger, agree, gradients, leaves, loss,
 from mklpack._bindings.torch import door
 from mklpack.convert import from_torch
 from mklpack.torch import accelerate
-from mklpack.torch._swap import installed_swap
+from mklpack.torch._swaps.base import installed_swap
 
 pytestmark = [STRICT, pytest.mark.usefixtures("engine_only", "untuned_host")]
 

@@ -17,7 +17,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch_twins import STRICT, Tagger, agree, gradients, leaves, loss, twins
 
 from mklpack.torch import accelerate
-from mklpack.torch._swap import installed_swap
+from mklpack.torch._swaps.base import installed_swap
 
 pytestmark = [STRICT, pytest.mark.usefixtures("engine_only")]
 

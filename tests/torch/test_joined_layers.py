@@ -13,15 +13,17 @@ from torch.nn.utils.parametrizations import weight_norm
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from mklpack.torch import _functional, _light, _sequential, accelerate, restore
-from mklpack.torch._swap import installed_swap
+from mklpack.torch import accelerate, restore
+from mklpack.torch._containers import functional_calls, sequential
+from mklpack.torch._swaps import functions
+from mklpack.torch._swaps.base import installed_swap
 
 pytestmark = pytest.mark.usefixtures("untuned_host")
 
 
 @pytest.fixture(autouse=True)
 def small_stacks_are_joined(monkeypatch):
-    monkeypatch.setattr(_sequential, "_LEAST_JOINED", 0)
+    monkeypatch.setattr(sequential, "_LEAST_JOINED", 0)
 
 
 def dense():
@@ -272,10 +274,10 @@ def taken(monkeypatch):
             names.append(function.theirs.__name__)
             return result
 
-        return _light.Function(function.theirs, ours, *function[2:])
+        return functions.Function(function.theirs, ours, *function[2:])
 
-    for theirs, function in _functional.FUNCTIONS.items():
-        monkeypatch.setitem(_functional.FUNCTIONS, theirs, noting(function))
+    for theirs, function in functional_calls.FUNCTIONS.items():
+        monkeypatch.setitem(functional_calls.FUNCTIONS, theirs, noting(function))
     return names
 
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from mklpack.torch import accelerate
-from mklpack.torch._swap import installed_swap
+from mklpack.torch._swaps.base import installed_swap
 
 # Each with an input that is large enough to be taken, and of sizes that fit no vector.
 TRAINED = {

@@ -11,16 +11,17 @@ from torch import nn
 
 from .._base import checks, plans
 from ..convert._torch import is_quantised
-from . import _recurrent, _watch
-from ._functional import FunctionalSwap
+from ._containers.functional_calls import FunctionalSwap
+from ._dataflow import first_call
 from ._kinds import kind_of
 from ._layers import Recurrent
-from ._shadows import Attributes, make_ordinary
-from ._swap import NOT_IN_TORCHSCRIPT, installed_swap, name_of
+from ._overrides import Attributes, make_ordinary
+from ._swaps import recurrent
+from ._swaps.base import NOT_IN_TORCHSCRIPT, installed_swap, name_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-_RECURRENT_NAMES = [cls.__name__ for kind in _recurrent.KINDS for cls in kind.classes]
+_RECURRENT_NAMES = [cls.__name__ for kind in recurrent.KINDS for cls in kind.classes]
 QUANTISED = "PyTorch has quantised it. Load the model unquantised, and give accelerate a precision instead"
 
 
@@ -87,7 +88,7 @@ def accelerate(
 
     narrowed = any(getattr(installed_swap(module), "precision", None) for module in paths)
     for module in paths:
-        (_watch.arm if narrowed and raw_features else _disarm)(module)
+        (first_call.arm if narrowed and raw_features else _disarm)(module)
 
     if not served and not left:
         scripted = isinstance(model, torch.jit.ScriptModule)
@@ -137,7 +138,7 @@ def _remove_swap(module: nn.Module) -> None:
 
 
 def _disarm(module: nn.Module) -> None:
-    _watch.disarm(module)
+    first_call.disarm(module)
     if type(vars(module)) is Attributes and not installed_swap(module):
         make_ordinary(module)
 

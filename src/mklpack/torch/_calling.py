@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as modules
 
-from . import _watch
+from ._dataflow import first_call
 
 # The method that runs a module's hooks and its `forward`, and the code of that.
 CALLER = "_call_impl"
@@ -22,7 +22,7 @@ def is_called_directly(module: Any) -> bool:
     return type(module).__call__ is _CALL and not (
         attributes["_forward_hooks"]
         or attributes["_forward_pre_hooks"]
-        or not _watch.is_called_as_usual(module)
+        or not first_call.is_called_as_usual(module)
         or CALLER in attributes
     )
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._bindings.torch.door import PackCache
-from . import _private
+from . import _internals
 
 
 def differentiable(results: Any, reference: Callable[..., Any], packs: PackCache | None, *inputs: Any) -> Any:
@@ -65,4 +65,4 @@ class _Repeated(torch.autograd.Function):
         return None, *gradients_of(ctx.reference, inputs, upstream, needed)
 
 
-_apply = _private.applier(_Repeated)
+_apply = _internals.applier(_Repeated)

@@ -4,33 +4,32 @@ from __future__ import annotations
 
 from torch import nn
 
-from . import (
-    _batch_norm,
-    _convolution,
-    _functional,
-    _linear,
-    _loss,
-    _norm,
-    _pointwise,
-    _pooling,
-    _recurrent,
-    _sequential,
-    _transformers,
+from ._containers import functional_calls, sequential
+from ._swaps import (
+    batch_norm,
+    convolution,
+    cross_entropy,
+    instance_norm,
+    linear,
+    pointwise,
+    pooling,
+    recurrent,
 )
-from ._swap import Swap
+from ._swaps.base import Swap
+from ._transformers import swaps
 
 KINDS: tuple[type[Swap], ...] = (
-    *_recurrent.KINDS,
-    *_linear.KINDS,
-    *_convolution.KINDS,
-    *_batch_norm.KINDS,
-    *_norm.KINDS,
-    *_pointwise.KINDS,
-    *_pooling.KINDS,
-    *_loss.KINDS,
-    *_sequential.KINDS,
-    *_transformers.KINDS,
-    *_functional.KINDS,  # last: it is for modules of no other kind
+    *recurrent.KINDS,
+    *linear.KINDS,
+    *convolution.KINDS,
+    *batch_norm.KINDS,
+    *instance_norm.KINDS,
+    *pointwise.KINDS,
+    *pooling.KINDS,
+    *cross_entropy.KINDS,
+    *sequential.KINDS,
+    *swaps.KINDS,
+    *functional_calls.KINDS,  # last: it is for modules of no other kind
 )
 
 

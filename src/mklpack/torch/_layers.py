@@ -17,9 +17,10 @@ from .._base.arrays import as_integers, as_real
 from .._base.options import fraction
 from .._bindings.torch.door import Unfit, is_usual_call, parts_of
 from ..recurrent.sizes import norm_start
-from . import _autograd, _equations, _operator, _private, _sequences
-from ._call import BATCH_FIRST, TIME_FIRST, Call, Results
-from ._design import OPTIONS, describe, design_from, runner_for
+from . import _internals
+from ._recurrent import autograd, custom_operator, equations, sequences
+from ._recurrent.calls import BATCH_FIRST, TIME_FIRST, Call, Results
+from ._recurrent.design import OPTIONS, describe, design_from, runner_for
 
 # The options that may be set after construction, with their checks.
 _SETTABLE = {"batch_first": checks.flag, "dropout": fraction, "recurrent_dropout": fraction}
@@ -117,29 +118,29 @@ class Recurrent(nn.Module):
         """
         if is_dynamo_compiling():
             if isinstance(x, PackedSequence):  # its sizes are data
-                return _private.uncompiled(self._forward, x, state, lengths, resets)  # type: ignore[no-any-return]
+                return _internals.uncompiled(self._forward, x, state, lengths, resets)  # type: ignore[no-any-return]
         elif lengths is resets is None and not (self.training and (self.dropout or self.recurrent_dropout)):
             # The engine's own checks are quicker than those below, which are there for their messages.
-            weights = _private.stored_weights(self, self._names)
-            if weights and type(x) is Tensor and is_usual_call(self, [], _private.PROBES):
+            weights = _internals.stored_weights(self, self._names)
+            if weights and type(x) is Tensor and is_usual_call(self, [], _internals.PROBES):
                 try:
                     h, c = parts_of(state, len(self._state_sizes) == 2)
                     call = BATCH_FIRST if self.batch_first else TIME_FIRST
-                    y, h, c = _autograd.run(runner_for(self._design, x), weights, x, h, c, call)
+                    y, h, c = autograd.run(runner_for(self._design, x), weights, x, h, c, call)
                     return y, h if c is None else (h, c)
                 except Unfit:
                     pass
         return self._forward(x, state, lengths, resets)
 
     def _forward(self, x: Any, state: Any, lengths: Any, resets: Any) -> tuple[Any, Any]:
-        weights = None if is_dynamo_compiling() else _private.stored_weights(self, self._names)
+        weights = None if is_dynamo_compiling() else _internals.stored_weights(self, self._names)
         weights = weights or [getattr(self, name) for name in self._names]
         packed = x if isinstance(x, PackedSequence) else None
         x = _checked_tensor("x", x if packed is None else packed.data, weights[0])
         batch = self._batch(x, packed)
         h, c = self._checked_state(state, batch, weights[0])
         if packed is not None:
-            h, c = _sequences.reorder(h, packed.sorted_indices), _sequences.reorder(c, packed.sorted_indices)
+            h, c = sequences.reorder(h, packed.sorted_indices), sequences.reorder(c, packed.sorted_indices)
         call = Call(
             batch_first=self.batch_first and packed is None,
             batch_sizes=None if packed is None else packed.batch_sizes,
@@ -149,24 +150,24 @@ class Recurrent(nn.Module):
         )
         if self.training and self.dropout and self.num_layers > 1:
             runs = [self._run] * self.num_layers
-            results = _sequences.with_dropout(runs, self._layers, self.dropout, weights, x, h, c, call)
+            results = sequences.with_dropout(runs, self._layers, self.dropout, weights, x, h, c, call)
         else:
             results = self._run(self._design, weights, x, h, c, call)
-        return _sequences.returned(results, packed)
+        return sequences.returned(results, packed)
 
     def _run(self, design: str, weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call) -> Results:
-        seed = _sequences.draw_seed() if call.recurrent_dropout else None
+        seed = sequences.draw_seed() if call.recurrent_dropout else None
         if is_dynamo_compiling():
-            if _operator.serves(x):
-                return _operator.run(design, weights, x, h, c, call, seed)
-            return _private.uncompiled(self._loop, "", design, weights, x, h, c, call)  # type: ignore[no-any-return]
+            if custom_operator.serves(x):
+                return custom_operator.run(design, weights, x, h, c, call, seed)
+            return _internals.uncompiled(self._loop, "", design, weights, x, h, c, call)  # type: ignore[no-any-return]
         try:
-            if reason := _private.as_at_first(self, _private.observer(x, h, c, weights)):
-                if _private.takes_operators() and call.batch_sizes is None and _operator.serves(x):
-                    return _operator.run(design, weights, x, h, c, call, seed)
+            if reason := _internals.as_at_first(self, _internals.observer(x, h, c, weights)):
+                if _internals.takes_operators() and call.batch_sizes is None and custom_operator.serves(x):
+                    return custom_operator.run(design, weights, x, h, c, call, seed)
                 raise Unfit(reason)
             seeded = call if seed is None else call._replace(seed=int(seed))
-            return _autograd.run(runner_for(design, x), weights, x, h, c, seeded)
+            return autograd.run(runner_for(design, x), weights, x, h, c, seeded)
         except Unfit as unfit:
             reason = str(unfit)
         return self._loop(reason, design, weights, x, h, c, call)
@@ -180,9 +181,9 @@ class Recurrent(nn.Module):
                 raise ValueError(f"{name} must have shape {shape}, got {tuple(weight.shape)}")
         masks = None
         if call.recurrent_dropout:
-            ones = x.new_ones(design.sweeps, _equations.count_of(x, call), design.state_sizes[0])
+            ones = x.new_ones(design.sweeps, equations.count_of(x, call), design.state_sizes[0])
             masks = nn.functional.dropout(ones, call.recurrent_dropout)
-        results = _equations.compute(design, weights, x, h, c, call, masks)
+        results = equations.compute(design, weights, x, h, c, call, masks)
         if reason and not self._warned:
             self._warned = True
             name = f"{type(self).__name__}({self.extra_repr()})"
@@ -216,7 +217,7 @@ class Recurrent(nn.Module):
     def _checked_lengths(self, lengths: Any, x: Tensor, batch: tuple[int, ...], packed: Any) -> Tensor:
         if packed is not None or not batch:
             raise ValueError("lengths is for a padded batch, not for a PackedSequence or one sequence alone")
-        if is_dynamo_compiling() or _private.observer():  # the engine checks the values
+        if is_dynamo_compiling() or _internals.observer():  # the engine checks the values
             checked = _as_tensor("lengths", lengths).cpu()
             if checked.is_floating_point() or checked.dtype == torch.bool:
                 raise TypeError(f"lengths must be integers, got {checked.dtype}")
@@ -237,7 +238,7 @@ class Recurrent(nn.Module):
         checked = _as_tensor("resets", resets).to(x.device)
         if checked.is_complex():
             raise TypeError(f"resets must hold booleans, got dtype {checked.dtype}")
-        if checked.dtype != torch.bool and not (is_dynamo_compiling() or _private.observer(checked)):
+        if checked.dtype != torch.bool and not (is_dynamo_compiling() or _internals.observer(checked)):
             others = checked[(checked != 0) & (checked != 1)]
             if len(others):
                 raise ValueError(f"resets must hold booleans, or only 0 and 1, got {others[0].item()}")
@@ -254,7 +255,7 @@ def _as_tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
     # PyTorch takes no negative strides, warns of a read-only array, and reads what a mask hides.
-    if not is_dynamo_compiling() and (isinstance(value, np.ndarray) or not _private.observer()):
+    if not is_dynamo_compiling() and (isinstance(value, np.ndarray) or not _internals.observer()):
         value = as_real(name, value).copy()
     return torch.as_tensor(value, device="cpu")
 

@@ -3,7 +3,7 @@
 import torch
 
 from mklpack.torch import accelerate
-from mklpack.torch._swap import installed_swap
+from mklpack.torch._swaps.base import installed_swap
 
 from .case import differentiate, named
 

@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..._bindings.torch.door import NotInMemory, scan_needs
-from .. import _private
+from .. import _internals
 
 Tensors = tuple[Any, ...]  # each a tensor of floats or None, but the first, which sets the result's dtype
 
 
 def unobserved(*tensors: Any) -> bool:
-    return not (is_dynamo_compiling() or _private.observer(*tensors))
+    return not (is_dynamo_compiling() or _internals.observer(*tensors))
 
 
 class Operator:
@@ -75,7 +75,7 @@ class Operator:
         wide = tuple(None if each is None else each.to(dtype) for each in tensors)
         if unobserved(wide) and scan_needs(wide) != "conversion":
             results = self(wide, *others)
-        elif tensors[0].is_cpu and (is_dynamo_compiling() or _private.takes_operators()):
+        elif tensors[0].is_cpu and (is_dynamo_compiling() or _internals.takes_operators()):
             results = self.forward_operator(*wide, *others)
         else:
             results = self.equations(*wide, *others)
@@ -93,7 +93,7 @@ class Operator:
         places = [place for place in range(self.count) if inputs[place] is not None]
         gradients = None
         # With gradients enabled, these will be differentiated in their turn.
-        if not torch.is_grad_enabled() and (unobserved(upstream) or _private.takes_operators()):
+        if not torch.is_grad_enabled() and (unobserved(upstream) or _internals.takes_operators()):
             plain = unobserved(upstream) and scan_needs((*upstream, *inputs[: self.count])) is None
             backward = self._run_backward if plain else self.backward_operator
             with contextlib.suppress(NotInMemory):  # batched gradients, for one

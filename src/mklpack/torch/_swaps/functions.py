@@ -1,0 +1,131 @@
+"""What the layers without a product share. Most are a call of `torch.nn.functional` that the engine can make.
+
+Those run on the engine when no gradient is needed. In a frozen model they do so anyway, and a backward pass
+repeats them in PyTorch.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from ..._bindings.numpy.engine import reason_to_leave
+from ..._bindings.torch.door import AsFast, Unfit, is_smaller, layout_of, need_gradient
+from .._gradients import differentiable
+from .base import AS_FAST, Swap
+
+Activation = tuple[int, float, float]  # the engine's: kind, alpha and beta
+
+NEEDS_GRADIENT = "it needs a backward pass"
+
+
+class Function(NamedTuple):
+    """One of PyTorch's functions, and the engine's form of it."""
+
+    theirs: Callable[..., Any]
+    ours: Callable[..., Any]  # it has the same parameters, and raises Unfit for a call that it leaves
+    least: int  # an input of fewer values is left to PyTorch
+    saving: float  # about how many nanoseconds it saves on each value of its input
+    records: bool = False  # whether `ours` joins the autograd graph
+    more_saving: Callable[..., float] | None = None  # in a whole call, from its arguments
+
+
+def least_values(kind: str, **facts: Any) -> int:
+    """The fewest that the engine's rule takes. `saves_more` is for what PyTorch computes slowly."""
+    sizes = range(1, 1 << 30)
+    return sizes[
+        bisect_left(sizes, True, key=lambda n: not reason_to_leave("pytorch", kind, rows=n, **facts))
+    ]
+
+
+class LightSwap(Swap):
+    """It sends small calls straight to PyTorch."""
+
+    weight_names: ClassVar[tuple[str, ...]] = ()
+    least: int  # values in an input
+    least_unless_contiguous = 0
+
+    def forward(self, input: Any) -> Any:
+        # Written out, since a small call would feel each further step.
+        if not is_dynamo_compiling():
+            if not is_smaller(input, self.least, self.least_unless_contiguous):
+                return self.call(input)
+            self.ran_in, self.reason = None, AS_FAST
+        module = self.module()
+        return type(module).forward(module, input)
+
+    def stored_weights(self, module: Any) -> dict[str, Tensor]:
+        """Those that are not None. One that is computed is PyTorch's to evaluate, and only once."""
+        weights = {}
+        for name in self.weight_names:
+            if name not in module._parameters:
+                raise Unfit
+            if (weight := module._parameters[name]) is not None:
+                weights[name] = weight
+        return weights
+
+
+class FunctionSwap(LightSwap):
+    """For a module that only calls a Function."""
+
+    function: Function
+    left: Any = None  # the layout of the last input that was not worth taking. Finding that out takes time.
+
+    def function_of(self, module: nn.Module) -> Function:
+        raise NotImplementedError
+
+    def options(self, module: Any, x: Tensor) -> dict[str, Any]:
+        """The function's keywords, apart from the weights."""
+        raise NotImplementedError
+
+    def install(self) -> None:
+        super().install()
+        self.function = self.function_of(self.module())
+        self.least = self.function.least
+
+    def compute(self, module: Any, x: Any, **fusion: Any) -> Any:  # type: ignore[override]
+        """`fusion` is for a function that can work in place, or apply the activation that follows it."""
+        if self.left and not fusion and self.left == layout_of(x):
+            return self.decline(AS_FAST, x)
+        function, weights = self.function, self.stored_weights(module)
+        if not need_gradient(list(weights.values()), x):
+            try:
+                return function.ours(x, **self.options(module, x), **weights, **fusion)
+            except AsFast:
+                self.left = layout_of(x)
+                raise
+        if not self.frozen or not self.can_repeat(options := self.options(module, x)):
+            return self.decline(NEEDS_GRADIENT, x)
+
+        def reference(x: Tensor, *values: Tensor) -> Any:
+            return function.theirs(x, **options, **dict(zip(weights, values, strict=True)))
+
+        with torch.no_grad():
+            y = function.ours(x, **options, **weights)
+        return differentiable(y, reference, None, x, *weights.values())
+
+    def can_repeat(self, options: dict[str, Any]) -> bool:
+        """Whether PyTorch too would keep the input for the backward pass."""
+        return True
+
+
+def options_of(module: Any, *names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names}
+
+
+def number(value: Any) -> float:
+    """Anything else is for PyTorch to convert, or to refuse."""
+    if type(value) not in (float, int) or not abs(value) < 1e30:
+        raise Unfit
+    return float(value)
+
+
+def whole(value: Any) -> int:
+    if type(value) is not int or not abs(value) < 1 << 62:
+        raise Unfit
+    return value

@@ -1,0 +1,95 @@
+"""The swaps of max and average pooling, along one axis or two."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..._bindings.torch.door import Unfit, pool
+from .base import Swap
+from .functions import Function, FunctionSwap, least_values, options_of
+
+
+def _windows(axes: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> list[tuple[Any, ...]]:
+    """For each axis: its taps, stride, padding and dilation."""
+    options = kernel_size, kernel_size if stride is None else stride, padding, dilation
+    sizes = [each if isinstance(each, (tuple, list)) else [each] * axes for each in options]
+    if any(len(each) != axes for each in sizes):
+        raise Unfit
+    return list(zip(*sizes, strict=True))
+
+
+def _max_pool(
+    axes: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: Any = False,
+    return_indices: Any = False,
+) -> Tensor:
+    if return_indices or type(ceil_mode) is not bool:
+        raise Unfit
+    return pool(input, "max", _windows(axes, kernel_size, stride, padding, dilation), ceil_mode)
+
+
+def _avg_pool(
+    axes: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: Any = False,
+    count_include_pad: Any = True,
+    divisor_override: Any = None,
+) -> Tensor:
+    if divisor_override is not None or type(ceil_mode) is not bool or type(count_include_pad) is not bool:
+        raise Unfit
+    kind = "padded mean" if count_include_pad else "mean"
+    return pool(input, kind, _windows(axes, kernel_size, stride, padding, 1), ceil_mode)
+
+
+_WINDOW = "kernel_size", "stride", "padding", "ceil_mode"
+_OF_MAX, _OF_MEAN = (*_WINDOW, "dilation", "return_indices"), (*_WINDOW, "count_include_pad")
+_LEAST = least_values("pooling", saves_more=True)
+_LEAST_WITH_CHANNELS_LAST = [
+    least_values("pooling", saves_more=slow, transposed=True) for slow in (False, True)
+]
+_FORMS: dict[type[nn.Module], tuple[Function, tuple[str, ...]]] = {
+    nn.MaxPool1d: (
+        Function(functional.max_pool1d, partial(_max_pool, 1), least_values("pooling"), 0.1),
+        _OF_MAX,
+    ),
+    nn.MaxPool2d: (Function(functional.max_pool2d, partial(_max_pool, 2), _LEAST, 2), _OF_MAX),
+    nn.AvgPool1d: (Function(functional.avg_pool1d, partial(_avg_pool, 1), _LEAST, 2), _OF_MEAN),
+    nn.AvgPool2d: (
+        Function(functional.avg_pool2d, partial(_avg_pool, 2), _LEAST, 0.8),
+        (*_OF_MEAN, "divisor_override"),
+    ),
+}
+
+
+def _form_of(module: nn.Module) -> tuple[Function, tuple[str, ...]]:
+    return _FORMS.get(type(module)) or next(form for cls, form in _FORMS.items() if isinstance(module, cls))
+
+
+class PoolingSwap(FunctionSwap):
+    classes = tuple(_FORMS)
+
+    def install(self) -> None:
+        super().install()
+        self.least_unless_contiguous = _LEAST_WITH_CHANNELS_LAST[isinstance(self.module(), nn.MaxPool2d)]
+
+    def function_of(self, module: nn.Module) -> Function:
+        return _form_of(module)[0]
+
+    def options(self, module: Any, x: Tensor) -> dict[str, Any]:
+        return options_of(module, *_form_of(module)[1])
+
+
+FUNCTIONS = tuple(function for function, _ in _FORMS.values())
+KINDS: tuple[type[Swap], ...] = (PoolingSwap,)

@@ -1,0 +1,1 @@
+"""The Mamba layers of the transformers library, which is never imported here."""
