@@ -77,7 +77,7 @@ clean:
 
 .venv/ready: $(SOURCES) $(DATA)
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install -q .
+	.venv/bin/python -m pip install -q '.[onnx]' huggingface_hub
 	.venv/bin/python -m pip install -q --no-compile --no-deps -r $(DATA)
 	touch $@
 

@@ -186,6 +186,7 @@ class Modes:
         # The tests' own PyTorch: the latest may come with gigabytes of CUDA.
         torch = re.findall(r'"(torch==[\d.]+)"', (ROOT / "pyproject.toml").read_text())
         env.install("--no-compile", "--only-binary=:all:", f"{self._wheel}[torch,onnx]", *torch)
+        env.install("--no-compile", "huggingface_hub")  # for the demo
         env.install("--no-compile", "--no-deps", "-r", ROOT / "examples/requirements-data.txt")
         check_backends(env)
         for script in "examples/demo.py", "tools/probe_accelerate.py":
