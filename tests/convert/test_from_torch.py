@@ -12,8 +12,6 @@ from torch.nn.utils import parametrizations, prune
 import mklpack as mp
 from mklpack.convert import from_torch
 
-pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
-
 
 def trained(module):
     torch.manual_seed(0)
@@ -132,7 +130,6 @@ REPARAMETRISED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning", "error::UserWarning")
 @pytest.mark.parametrize("how", REPARAMETRISED)
 @pytest.mark.parametrize(("cls", "name"), [(nn.Linear, "weight"), (nn.LSTM, "weight_hh_l0")])
 def test_computed_weights_of_a_reloaded_module(how, cls, name):
@@ -203,7 +200,6 @@ def test_other_hooks_are_named_and_not_run(register):
         from_torch(module)
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("cls", [nn.Linear, nn.LSTM, nn.GRU, nn.GRUCell])
 def test_a_quantised_state_dict_is_refused_as_such(cls):
     model = torch.ao.quantization.quantize_dynamic(nn.Sequential(cls(3, 5)))
@@ -217,7 +213,6 @@ def test_an_accelerated_module_converts():
     assert isinstance(from_torch(accelerate(nn.GRU(3, 5))), mp.GRU)
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_modules_that_pytorch_has_converted():
     module = trained(nn.Sequential(nn.Linear(3, 5)))
     with pytest.raises(TypeError, match="Linear is quantised"):

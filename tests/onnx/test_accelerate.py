@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -334,10 +333,8 @@ class Tagger(torch.nn.Module):
 def test_files_from_both_of_pytorchs_exporters(cls, dynamo, tmp_path):
     path, x = tmp_path / "model.onnx", floats(2, 40, 5)
     free = {} if dynamo else {"dynamic_axes": {"x": {0: "batch", 2: "steps"}}}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        arguments = Tagger(cls).eval(), (torch.from_numpy(x),), path
-        torch.onnx.export(*arguments, input_names=["x"], dynamo=dynamo, verbose=False, **free)
+    arguments = Tagger(cls).eval(), (torch.from_numpy(x),), path
+    torch.onnx.export(*arguments, input_names=["x"], dynamo=dynamo, verbose=False, **free)
     session = check(path, {"x": x}, "Recurrent", threads=2)
     assert {cls.__name__, "Conv", "FusedConv"}.isdisjoint(operators(session))
     if not dynamo:

@@ -1,7 +1,6 @@
 """Cells that an exporter has spelled out, against ONNX Runtime running their nodes."""
 
 import itertools
-import warnings
 
 import numpy as np
 import pytest
@@ -133,12 +132,8 @@ def test_pytorchs_cells(dynamo, tmp_path):
         tmp_path / "cells.onnx",
         {"x": floats(3, N, FEATURES), "h": floats(N, H), "c": floats(N, H, seed=1)},
     )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        inputs = tuple(map(torch.from_numpy, feeds.values()))
-        torch.onnx.export(
-            Unrolled().eval(), inputs, path, input_names=list(feeds), dynamo=dynamo, verbose=False
-        )
+    inputs = tuple(map(torch.from_numpy, feeds.values()))
+    torch.onnx.export(Unrolled().eval(), inputs, path, input_names=list(feeds), dynamo=dynamo, verbose=False)
     assert operators(check(path, feeds, "Cell")).count("Cell") == 6
     narrow = check(path, feeds, "Cell", precision="int8", tol=3e-2)
     assert np.abs(narrow.run(None, feeds)[0] - plain(path).run(None, feeds)[0]).max() > 1e-5

@@ -89,7 +89,7 @@ def test_any_activation_in_any_place_gives_their_numbers(op, name):
         names = [*usual[:place], name, *usual[place + 1 :]] * DIRECTIONS[direction]
         model, feeds = small(op, direction, activations=names, **given)
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+            warnings.filterwarnings("ignore", "accelerate swapped no node", UserWarning)
             session = accelerate(model, options_with())
         assert_same_outputs(session, plain(model), feeds)
         taken += "Recurrent" in operators(session)
@@ -213,7 +213,7 @@ def test_a_node_that_we_cannot_run_stays(op, direction, attributes, why):
     check_left(*small(op, direction, **attributes), f"1 {op} left, because .*{why}")
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning:onnx.backend.test.case.*")
 def test_onnx_conformance_cases():
     """Their weights are inputs, so each is tried as it is, and with the weights stored."""
     from onnx.backend.test.case import node as cases

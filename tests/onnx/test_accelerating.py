@@ -2,7 +2,6 @@
 
 import contextvars
 import os
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
@@ -17,8 +16,6 @@ from recordings import need_recordings
 from support import assert_close
 
 import mklpack.onnx as mo
-
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 MODEL = tagger().SerializeToString()
 
@@ -111,9 +108,7 @@ def test_a_converted_file_needs_no_library_in_a_block(tmp_path):
 
 def package(name):
     """Skips a test without it, or in CI fails it."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
+    return import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
 
 
 def picture_of(text, size):
@@ -124,7 +119,7 @@ def picture_of(text, size):
     return image
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:path is deprecated:DeprecationWarning:silero_vad.model")
 def test_silero():
     import torch
     from detect_speech import DEBIAN_RECORDINGS

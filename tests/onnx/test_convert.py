@@ -20,8 +20,6 @@ from mklpack.__main__ import main
 from mklpack.onnx import _library
 from mklpack.onnx._graphs import tensors
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
 TOLERANCES = {"float32": 1e-5, "int16": 1e-3, "bfloat16": 1e-2, "int8": 3e-2}
 
 

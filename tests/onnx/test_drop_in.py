@@ -22,8 +22,6 @@ from mklpack.onnx._graphs import tensors
 from mklpack.onnx._rewriting import sealing
 from mklpack.onnx._sessions import maker, other_providers
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
 CPU = "CPUExecutionProvider"
 OURS = {"Recurrent", "Convolution", "Dense"}
 

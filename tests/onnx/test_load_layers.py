@@ -28,9 +28,6 @@ from support import assert_close
 
 from mklpack.onnx import load_layers
 
-# No model here stores a state, so none may be said to.
-pytestmark = pytest.mark.filterwarnings("error:.* node .*:UserWarning")
-
 
 def agree(got, want):
     for a, b in zip(got, want, strict=True):
@@ -271,7 +268,6 @@ def test_external_data(engine, tmp_path):
             load_layers(broken)
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("op", "export"),
     [
@@ -295,7 +291,6 @@ def test_files_from_pytorch(op, export, tmp_path):
     assert_close(y, module(x)[0].detach().numpy(), 1e-5)
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_a_traced_loop_holds_its_weights_once(tmp_path, monkeypatch):
     import torch
 

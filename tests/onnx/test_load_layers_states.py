@@ -1,7 +1,5 @@
 """A state or lengths that an ONNX file stores are never dropped in silence."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -37,17 +35,15 @@ def exported(model, path, dynamic=True, dynamo=False):
     axes = (
         {"dynamic_shapes": [{1: "N"}]} if dynamo else {"dynamic_axes": {"x": {1: "N"}} if dynamic else None}
     )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(
-            model.eval(),
-            (torch.ones(4, 2, 3),),
-            path,
-            input_names=["x"],
-            dynamo=dynamo,
-            verbose=False,
-            **axes,
-        )
+    torch.onnx.export(
+        model.eval(),
+        (torch.ones(4, 2, 3),),
+        path,
+        input_names=["x"],
+        dynamo=dynamo,
+        verbose=False,
+        **axes,
+    )
     return path
 
 
@@ -88,7 +84,6 @@ def test_a_learned_state_of_a_batch_that_is_sorted_at_run_time(dynamic, tmp_path
     assert_close(h, model(x)[2:].detach().numpy(), 1e-5)
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "start",
     [lambda h, x: None, lambda h, x: x.new_zeros(4, x.shape[1], 5), lambda h, x: h * x[:, :, :1]],

@@ -119,7 +119,6 @@ def test_the_first_weights():
 
 
 @pytest.mark.parametrize("which", range(2))
-@pytest.mark.filterwarnings("error:mklpack")
 def test_half_precision_autocast_and_accelerate(which):
     module, x = modules()[which], torch.randn(2, 9, 12)
     expected = result_and_gradients(copy.deepcopy(module), x)

@@ -222,7 +222,6 @@ def small_calls():
     ]
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # by forward-mode differentiation
 @pytest.mark.parametrize("which", range(4))
 def test_gradients_against_finite_differences(which):
     function, arguments = small_calls()[which]

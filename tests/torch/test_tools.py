@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,8 +16,7 @@ from torch_twins import Decoder, Tagger, agree, gradients, twins
 import mklpack.torch
 from mklpack.torch import accelerate
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
+LEFT_TO_THE_TOOL = pytest.mark.filterwarnings("ignore:mklpack leaves .* Only calls outside that:UserWarning")
 X = torch.randn(4, 2, 3, generator=torch.Generator().manual_seed(0))
 
 
@@ -85,8 +83,7 @@ def test_a_function_mode_sees_the_call_and_a_default_device_does_not_hold_it_bac
             return (2 * result[0], result[1]) if function is torch.gru else result
 
     ours, theirs = twins(nn.GRU(3, 5))
-    with warnings.catch_warnings(), torch.device("cpu"):
-        warnings.simplefilter("error")
+    with torch.device("cpu"):
         want = 2 * ours(X)[0]
     with Doubling(), pytest.warns(UserWarning, match="TorchFunctionMode"):
         agree([ours(X)[0], theirs(X)[0]], [want, want])
@@ -95,7 +92,8 @@ def test_a_function_mode_sees_the_call_and_a_default_device_does_not_hold_it_bac
 def test_a_class_that_gains_its_own_forward():
     ours, theirs = twins(nn.GRU(3, 5))
     ours.__class__ = Doubled
-    agree(ours(X), 2 * theirs(X)[0])
+    with pytest.warns(UserWarning, match="it has its own forward"):
+        agree(ours(X), 2 * theirs(X)[0])
 
 
 @pytest.mark.parametrize("first", ["patch", "accelerate"])
@@ -165,6 +163,7 @@ def test_enable_grad_inside_inference_mode(make, frozen):
 @pytest.mark.parametrize("counted", ["forward", "backward", "both"])
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("make", [Tagger, Decoder, OwnModule])
+@LEFT_TO_THE_TOOL
 def test_a_checkpoint_with_a_flop_counter_on_one_pass(make, frozen, counted):
     def counter(name):
         return FlopCounterMode(display=False) if counted in (name, "both") else contextlib.nullcontext()
@@ -191,10 +190,8 @@ def test_a_module_may_leave_the_cpu_and_return(packs):
 
 
 def test_an_empty_batch():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for ours, theirs in (twins(Tagger()), twins(Decoder())):
-            agree(ours(X[:, :0]), theirs(X[:, :0]))
+    for ours, theirs in (twins(Tagger()), twins(Decoder())):
+        agree(ours(X[:, :0]), theirs(X[:, :0]))
 
 
 def with_tangent(model, x):
@@ -238,6 +235,8 @@ TOOLS = {
     [(lambda: Tagger(nn.GRU), {}), (Decoder, {"precision": "int8"})],
     ids=["gru", "int8 cell"],
 )
+@LEFT_TO_THE_TOOL
+@pytest.mark.filterwarnings("ignore:Iterating over a tensor:torch.jit.TracerWarning")
 def test_tools_get_pytorchs_own_operators(name, make, options):
     ours, theirs = twins(make(), **options)
     tolerance = 1e-2 if options and name == "fullgraph" else 1e-5  # a compiled graph keeps a precision
@@ -248,6 +247,7 @@ def test_tools_get_pytorchs_own_operators(name, make, options):
 @pytest.mark.parametrize(
     "make", [lambda: nn.GRUCell(3, 5), lambda: nn.Sequential(nn.Linear(3, 5), nn.ReLU())]
 )
+@LEFT_TO_THE_TOOL
 def test_tools_take_a_module_that_is_itself_swapped(name, make):
     ours, theirs = twins(make(), frozen=True)
     agree(TOOLS[name](ours, X[0]), TOOLS[name](theirs, X[0]))

@@ -2,7 +2,6 @@
 
 import functools
 import io
-import warnings
 
 import torch
 from onnx_sessions import operators, options_with
@@ -17,9 +16,7 @@ THEIRS = {"RNN", "LSTM", "GRU", "MatMul", "FusedMatMul", "Gemm", "FusedGemm", "C
 @functools.cache
 def exported(case):
     file = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that this exporter, much the quicker one, is the older
-        torch.onnx.export(case.model(), (torch.from_numpy(case.x),), file, input_names=["x"], dynamo=False)
+    torch.onnx.export(case.model(), (torch.from_numpy(case.x),), file, input_names=["x"], dynamo=False)
     return file.getvalue()
 
 
