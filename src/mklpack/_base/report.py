@@ -27,14 +27,30 @@ _REMEDIES = {
 
 
 class Row(NamedTuple):
-    """One layer. Its time does not include that of the layers within it."""
+    """One layer in a `Report`.
 
-    name: str  # as a plan has it
-    kind: str  # its class, or its operator
-    accelerated: bool  # whether mklpack runs it
-    precision: str | None  # None if mklpack does not run it
-    share: float  # of the model's time, from 0 to 1
-    reason: str  # why it was left or kept wider than asked, and what to do; or ""
+    Attributes
+    ----------
+    name : str
+        The layer's name, as a plan has it.
+    kind : str
+        Its class, or its operator.
+    accelerated : bool
+        Whether mklpack runs it.
+    precision : str or None
+        The precision that mklpack runs it in; None if it does not.
+    share : float
+        Its share of the model's time, from 0 to 1, without that of the layers within it.
+    reason : str
+        Why it was left or kept wider than asked, and what to do; or `""`.
+    """
+
+    name: str
+    kind: str
+    accelerated: bool
+    precision: str | None
+    share: float
+    reason: str
 
 
 class Timed(NamedTuple):
@@ -48,13 +64,22 @@ class Timed(NamedTuple):
 
 
 class Report:
-    """A table of a model's layers, the costliest first. Print it, or read its `rows`.
+    """What `explain` returns: a table of a model's layers, the costliest first.
+
+    Print it, show it in a notebook, or index and iterate it for its rows.
+
+    Parameters
+    ----------
+    runtime : str
+        The name of what runs the layers that mklpack does not.
+    layers : iterable
+        What `explain` has measured of each layer.
 
     Attributes
     ----------
-    rows
-        A `Row` for each layer: `name`, `kind`, `accelerated`, `precision`, `share` and `reason`.
-    seconds
+    rows : list of Row
+        One for each layer.
+    seconds : float
         The time of all the layers together, in one run.
     """
 
@@ -76,7 +101,7 @@ class Report:
 
     @property
     def share(self) -> float:
-        """That of the time which is spent in mklpack."""
+        """The share of the time that is spent in mklpack, from 0 to 1."""
         return sum(row.share for row in self.rows if row.accelerated)
 
     def __iter__(self) -> Iterator[Row]:
@@ -98,7 +123,18 @@ class Report:
         return self.table()
 
     def table(self, most: int | None = None) -> Group:
-        """The table for rich to print, with at most so many layers. Each reason stands once, below it."""
+        """Lay the report out for `rich` to print. Each reason stands once, below the table.
+
+        Parameters
+        ----------
+        most : int, optional
+            The most layers to give a line of their own.
+
+        Returns
+        -------
+        rich.console.Group
+            A summary, the table and the reasons.
+        """
         from rich.console import Group
         from rich.table import Column, Table
         from rich.text import Text

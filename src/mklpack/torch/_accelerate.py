@@ -33,21 +33,81 @@ def accelerate(
     linear: bool | None = None,
     raw_features: bool = True,
 ) -> _Model:
-    """Make each layer of `model` that mklpack is faster at run on mklpack, and return the model.
+    """Make each layer of a model that mklpack is faster at run on mklpack.
 
-    The modules change in place, and keep their class, Parameters, state-dict keys and hooks. What mklpack
-    cannot serve, such as another device or dtype, stays with PyTorch. Another call replaces the settings.
+    The modules change in place, and keep their class, Parameters, state-dict keys and hooks. Sums are taken
+    in another order, so float32 results agree with PyTorch's to about 1e-5. Another call replaces the
+    settings, and `restore` undoes it.
 
-    Args:
-        model: Any module.
-        frozen: For weights that seldom change: pack them once, and again after a change. Otherwise each call
-            reads them afresh.
-        precision: "float32", "int16", "bfloat16" or "int8", for the products; or a plan, which is a dict from
-            names of modules to those. A name covers all below it, "" is the whole model, the longest match
-            wins, and what no name covers stays in float32. A layer that is narrower than that is frozen.
-        linear: False leaves each `nn.Linear` alone.
-        raw_features: Whether the model may be given features of very different sizes, as a spectrum has. The
-            products that meet those are kept wider than `precision`. False narrows them like the others.
+    Parameters
+    ----------
+    model : torch.nn.Module
+        Any module.
+    frozen : bool
+        For weights that seldom change: pack them once, and again after a change. Otherwise each call reads
+        them afresh.
+    precision : str or dict, optional
+        `"float32"`, `"int16"`, `"bfloat16"` or `"int8"`, for the products. Any but float32 implies `frozen`.
+        Or a plan, such as `tune` gives: a dict from the names of `named_modules()` to those. A name covers
+        all below it, `""` is the whole model, the longest match wins, and the rest stays in float32.
+    linear : bool, optional
+        False leaves each `nn.Linear` alone.
+    raw_features : bool
+        Whether the model may be given features of very different sizes, as a spectrum has. The products
+        that meet those are kept wider than `precision`. False narrows them like the others.
+
+    Returns
+    -------
+    torch.nn.Module
+        The same model.
+
+    Raises
+    ------
+    ValueError
+        If a precision is unknown, or a name in a plan matches no module.
+
+    Warns
+    -----
+    UserWarning
+        Once, with the module's name and the cause, if a recurrent layer or a precision is lost.
+
+    Notes
+    -----
+    **Calls that stay with PyTorch because it is as fast.** Outside the recurrent layers, these are calls on
+    a few values, a `Linear` with under 16 outputs, and on Intel's processors most float32 `Linear`s. So are
+    2-D convolutions, and a 1-D one that needs a gradient, unless it is frozen.
+
+    **Neighbouring layers.** Without gradients, an `nn.Sequential` with large results runs a product together
+    with the padding and activations around it. Frozen, it also folds each batch norm into the `Linear` or
+    convolution before it. A layer that has a hook is never joined to another. Large calls of
+    `torch.nn.functional` in your own modules, such as `conv1d`, `pad` and `cross_entropy`, run on mklpack
+    too, in full precision. Large results get huge pages, so fresh memory costs few page faults.
+
+    **Frozen weights.** All threads share one pack. That of a float32 convolution on long sequences is about
+    three times the size of its weights. Whatever PyTorch counts as a change is seen at the next call. For
+    writes that it does not count, as through `.data` or NumPy, each call compares a sample of every tensor,
+    so a rewritten or pruned tensor is seen at the next call too. An uncounted write to a few values amid
+    short calls is found within about 4,000 calls.
+
+    **Raw features.** With a precision, the first call shows how the data flows, and takes longer. Later calls
+    are not traced, unless they reach a module that has not run yet. What a part of the model is given from
+    outside counts as raw, and a layer that has once met raw features stays wider.
+
+    **Where mklpack cannot compute something, PyTorch does:**
+
+    - The backward pass under `create_graph=True`, as in a gradient penalty or MAML, and batched gradients.
+    - Calls on another device, in a dtype other than float32 and float64, under autocast, or on subclasses of
+      `Tensor`.
+    - Calls under `torch.jit.trace`, `torch.export`, ONNX export, `torch.func`, forward-mode derivatives,
+      function modes other than a default device, and dispatch modes such as a FLOP counter. That holds for
+      their thread alone. An exported program has only PyTorch's operators, on the float weights.
+    - Under `torch.compile`, an RNN, LSTM or GRU breaks the graph, as it always does, and runs on mklpack;
+      with `allow_rnn` it is compiled as PyTorch's. So is any other layer, unless it has a `precision`: then
+      it runs on mklpack inside the graph, though PyTorch 2.7 compiles it in full precision.
+    - `torch.jit.script` gives the model its plain modules back.
+    - A layer with a `forward` of your own, and one that is already scripted or quantised, is left alone.
+    - A clone made by copying a module's `__dict__` is a plain module. `copy.copy`, `copy.deepcopy` and
+      `pickle` give accelerated ones.
     """
     check_model(model)
     frozen = checks.flag("frozen", frozen)
@@ -100,7 +160,18 @@ def accelerate(
 
 
 def restore(model: _Model) -> _Model:
-    """Undo `accelerate` in place, on a model or on any part of one, and return it."""
+    """Undo `accelerate`, in place.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A model or any part of one, accelerated or not.
+
+    Returns
+    -------
+    torch.nn.Module
+        The same model, which PyTorch now runs alone.
+    """
     check_model(model)
     for module in model.modules():
         _remove_swap(module)

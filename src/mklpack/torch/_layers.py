@@ -27,10 +27,7 @@ _SETTABLE = {"batch_first": checks.flag, "dropout": fraction, "recurrent_dropout
 
 
 class Recurrent(nn.Module):
-    """Takes the keywords of mklpack's layer of the same name, less `rng`, and PyTorch's `device` and `dtype`.
-
-    Parameters have PyTorch's names, shapes and initial values. Those that it lacks are as in mklpack's layer.
-    """
+    """What `RNN`, `LSTM` and `GRU` share."""
 
     _kind: ClassVar[str]
 
@@ -87,6 +84,7 @@ class Recurrent(nn.Module):
         return {name: getattr(self, name) for name in self._option_names}
 
     def extra_repr(self) -> str:
+        """The sizes, and the options that differ from their defaults, for `print`."""
         usual = {field.name: field.default for field in dataclasses.fields(OPTIONS[self._kind])}
         changed = {name: value for name, value in self.options.items() if value != usual.get(name)}
         sizes = [str(changed.pop(name)) for name in ("input_size", "hidden_size")]
@@ -107,14 +105,27 @@ class Recurrent(nn.Module):
     def forward(
         self, x: Any, state: Any = None, *, lengths: Any = None, resets: Any = None
     ) -> tuple[Any, Any]:
-        """Return y and the final state, as PyTorch's module does.
+        """Run the stack over some sequences.
 
-        x is (T, N, I), or (N, T, I) with `batch_first`, or (T, I), or a PackedSequence. A state is h, or
-        (h, c) for an LSTM, each (layers * directions, N, size); None is zeros.
+        Parameters
+        ----------
+        x : Tensor or PackedSequence
+            (T, N, I), or (N, T, I) with `batch_first`, or (T, I) for one sequence alone.
+        state : Tensor or tuple, optional
+            `h`, which is (L·D, N, P); for an LSTM `(h, c)`, where `c` is (L·D, N, H). One sequence alone has
+            no N. None is zeros.
+        lengths : integers, optional
+            (N,): the steps of each sequence of a padded batch. The padding is never read, and is zero in `y`.
+        resets : booleans, optional
+            Or 0 and 1. They are shaped as `x` without I, and packed as `x` is if it is packed. Where one is
+            true, the state is zero before that step. They are not for a reverse or bidirectional module.
 
-        `lengths` gives each sequence's steps: the padding after them is never read, and is zero in y.
-        `resets` are booleans, or 0 and 1, shaped as x without I: where one is true, the state is zero before
-        that step. For a PackedSequence they are packed as x is.
+        Returns
+        -------
+        y : Tensor or PackedSequence
+            The last layer's output, laid out as `x` with D·P features.
+        state : Tensor or tuple
+            The state after each sequence's last step, shaped as the one given.
         """
         if is_dynamo_compiling():
             if isinstance(x, PackedSequence):  # its sizes are data
@@ -271,18 +282,71 @@ def _checked_tensor(name: str, value: Any, weight: Tensor) -> Tensor:
 
 
 class RNN(Recurrent):
-    """`mklpack.RNN` as a PyTorch module."""
+    """A stack of plain recurrent layers, as `nn.RNN` with layer norm, recurrent dropout, lengths and resets.
+
+    Its shapes and notes are those of `LSTM`, with P equal to H and a state of `h` alone.
+
+    Parameters
+    ----------
+    input_size, hidden_size, num_layers, device, dtype, backend
+        As for `LSTM`.
+    **options
+        `bias`, `batch_first`, `dropout`, `bidirectional`, `layer_norm`, `recurrent_dropout`, `reverse`,
+        `clip` and `nonlinearity`, as for `mklpack.RNN`.
+    """
 
     _kind = "rnn"
 
 
 class LSTM(Recurrent):
-    """`mklpack.LSTM` as a PyTorch module."""
+    """A stack of LSTM layers, as `nn.LSTM` with layer norm, recurrent dropout, lengths and resets.
+
+    In shapes, T counts steps, N sequences, I inputs, H hidden units, L layers and D directions. P is
+    `proj_size`, or H without one.
+
+    Parameters
+    ----------
+    input_size : int or None
+        I. None means that `x` is already multiplied by the input's weights, and has 4·H features.
+    hidden_size : int
+        H.
+    num_layers : int
+        L.
+    device, dtype : optional
+        Those of the parameters, as in PyTorch.
+    backend : str, optional
+        `"native"` or `"mkl"`. None follows `mklpack.get_backend()`.
+    **options
+        `bias`, `batch_first`, `dropout`, `bidirectional`, `proj_size`, `layer_norm`, `recurrent_dropout`,
+        `reverse`, `clip`, `peepholes` and `activations`, as for `mklpack.LSTM`. Only `batch_first`,
+        `dropout` and `recurrent_dropout` can be set later.
+
+    Notes
+    -----
+    Parameters have PyTorch's names, shapes and initial values, so without layer norm and peepholes a state
+    dict passes either way. Both kinds of dropout follow `train`, `eval` and `torch.manual_seed`.
+
+    `torch.compile` and `torch.export` keep a call as one operator, `mklpack::recurrent`, for any length and
+    batch size; a `PackedSequence` breaks the graph. Under autocast the module computes in its weights' dtype.
+    Second derivatives run as a Python loop over PyTorch's operators. So, with one warning, do other devices,
+    dtypes other than float32 and float64, `torch.func` and tracing.
+    """
 
     _kind = "lstm"
 
 
 class GRU(Recurrent):
-    """`mklpack.GRU` as a PyTorch module."""
+    """A stack of GRU layers, as `nn.GRU` with layer norm, recurrent dropout, lengths and resets.
+
+    Its shapes and notes are those of `LSTM`, with P equal to H and a state of `h` alone.
+
+    Parameters
+    ----------
+    input_size, hidden_size, num_layers, device, dtype, backend
+        As for `LSTM`.
+    **options
+        `bias`, `batch_first`, `dropout`, `bidirectional`, `layer_norm`, `recurrent_dropout`, `reverse`,
+        `clip`, `reset_after` and `activations`, as for `mklpack.GRU`.
+    """
 
     _kind = "gru"

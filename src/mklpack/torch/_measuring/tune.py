@@ -27,9 +27,22 @@ from .explain import as_compiled, profile
 
 
 def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
-    """Run `model(*args, **kwargs)`, and report who runs each layer, in what precision and time.
+    """Run a model, and report who runs each layer, in what precision and time, and why.
 
     It runs a few times, on a copy, so nothing changes. Gradients are on or off as they are around this call.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        Any module, accelerated or not.
+    *args, **kwargs
+        The arguments of one real call of the model.
+
+    Returns
+    -------
+    Report
+        A `Row` for each module, the costliest first. Of layers that run as one, the first with weights has
+        the time of all.
     """
     check_model(model)
     with keeping_generators(), warnings.catch_warnings():
@@ -39,15 +52,37 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
 
 
 def tune(model: nn.Module, examples: Iterable[Any], *, tolerance: float = 1e-2) -> Plan:
-    """Return the fastest plan that can be found within a tolerance, for the `precision` of `accelerate`.
+    """Find the fastest plan of precisions that keeps a model's outputs within a tolerance.
 
-    It runs copies of the model without gradients, so nothing changes.
+    It runs uncompiled copies of the model, without gradients, so nothing changes.
 
-    Args:
-        model: Any module, accelerated or not. Its output must be the same on every run.
-        examples: A few real calls: each a tuple of arguments, a dict of keywords, or one tensor.
-        tolerance: It bounds the relative L2 error of each floating-point output on each example, against
-            plain PyTorch. Shapes and other outputs must stay equal.
+    Parameters
+    ----------
+    model : torch.nn.Module
+        Any module, accelerated or not. Its output must be the same on every run, so call `eval()` first.
+    examples : iterable
+        A few real calls: each a tuple of arguments, a dict of keywords, or one tensor.
+    tolerance : float
+        It bounds the relative L2 error of each floating-point output on each example, against plain
+        PyTorch. Shapes and other outputs must stay equal.
+
+    Returns
+    -------
+    dict
+        A precision for each layer, by name. It is for the `precision` of `accelerate`, and can be kept as
+        JSON.
+
+    Raises
+    ------
+    ValueError
+        If there are no examples, if the output has NaN or changes from run to run, or if even float32 misses
+        the tolerance.
+
+    Notes
+    -----
+    A plan does worse on inputs that it was not fitted to, so one that mixes precisions keeps 30% of the
+    tolerance in reserve. Layers that no example reaches stay in float32. So do those whose results go on to
+    be rounded to whole numbers, as the durations of speech are.
     """
     check_model(model)
     tolerance = tuning.checked_tolerance(tolerance)

@@ -25,18 +25,32 @@ def causal_conv1d_fn(
 ) -> Any:
     """Convolve each channel alone over its last `width` steps.
 
-    Args:
-        x: (batch, dim, length).
-        weight: (dim, width), with the oldest step first.
-        bias: (dim,).
-        seq_idx: (batch, length) integers, for sequences that are packed into one row. A step sees only those
-            of its own number, and its output is zero if that is negative.
-        initial_states: (batch, dim, width - 1), the steps before x; zeros if None.
-        final_states_out: (batch, dim, width - 1), where `return_final_states` is to write.
-        activation: None, "silu" or "swish", which is the same.
+    Parameters
+    ----------
+    x : Tensor
+        (batch, dim, length).
+    weight : Tensor
+        (dim, width), with the oldest step first.
+    bias : Tensor, optional
+        (dim,).
+    seq_idx : Tensor, optional
+        (batch, length) integers, for sequences that are packed into one row. A step sees only those of its
+        own number, and its output is zero if that is negative.
+    initial_states : Tensor, optional
+        (batch, dim, width - 1): the steps before `x`. None is zeros.
+    return_final_states : bool
+        Whether to return `final_states` too. It excludes `seq_idx`.
+    final_states_out : Tensor, optional
+        (batch, dim, width - 1): where to write those.
+    activation : str, optional
+        `"silu"`, or `"swish"`, which is the same.
 
-    Returns:
-        The output, shaped and typed as x. With `return_final_states`, also the next call's `initial_states`.
+    Returns
+    -------
+    out : Tensor
+        Shaped and typed as `x`.
+    final_states : Tensor
+        Only with `return_final_states`: the next call's `initial_states`.
     """
     batch, dim, length = floats("x", x, ("batch", "dim", "length"))
     reach, silu = _check_filter(weight, bias, dim), _is_silu(activation)
@@ -69,18 +83,25 @@ def causal_conv1d_update(
 ) -> Tensor:
     """Continue `causal_conv1d_fn` by one step or a few, and update `conv_state` in place.
 
-    Args:
-        x: (batch, dim) or (batch, dim, length).
-        conv_state: (batch, dim, state_len), the latest inputs, with the oldest first. It needs at least
-            width - 1 of them.
-        weight, bias, activation: as for `causal_conv1d_fn`.
-        cache_seqlens: (batch,) integers. With these the state is a ring, and x is written to it from
-            `cache_seqlens % state_len` on.
-        conv_state_indices: (batch,) integers: the row of `conv_state` that each sequence uses. A sequence
-            with a negative one is padding: it changes no state, and its output is zero.
+    Parameters
+    ----------
+    x : Tensor
+        (batch, dim) or (batch, dim, length).
+    conv_state : Tensor
+        (batch, dim, state_len): the latest inputs, with the oldest first. It needs at least width - 1.
+    weight, bias, activation
+        As for `causal_conv1d_fn`.
+    cache_seqlens : Tensor, optional
+        (batch,) integers. With these the state is a ring, and `x` is written to it from
+        `cache_seqlens % state_len` on.
+    conv_state_indices : Tensor, optional
+        (batch,) integers: the row of `conv_state` that each sequence uses. A sequence with a negative one is
+        padding: it changes no state, and its output is zero.
 
-    Returns:
-        The output, shaped and typed as x.
+    Returns
+    -------
+    Tensor
+        The output, shaped and typed as `x`.
     """
     silu, given = _is_silu(activation), (x, conv_state, weight, bias)
     if cache_seqlens is None and conv_state_indices is None and unobserved(given):

@@ -68,7 +68,24 @@ class _Mixer(nn.Module):
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None, **kwargs: Any
     ) -> States:
-        """Zeros for `step`'s two states. Their size does not depend on `max_seqlen`."""
+        """Make the two states that `step` takes, as zeros.
+
+        Parameters
+        ----------
+        batch_size : int
+            The number of sequences.
+        max_seqlen, **kwargs
+            They are ignored: a state's size does not depend on the length.
+        dtype : torch.dtype, optional
+            None is that of the weights.
+
+        Returns
+        -------
+        conv_state : Tensor
+            (batch, the channels of `conv1d`, d_conv).
+        ssm_state : Tensor
+            (batch, d_inner, d_state) for `Mamba`, and (batch, nheads, headdim, d_state) for `Mamba2`.
+        """
         weight = self.conv1d.weight
         return (
             weight.new_zeros(batch_size, self.conv1d.in_channels, self.d_conv, dtype=dtype),
@@ -78,10 +95,23 @@ class _Mixer(nn.Module):
     def step(
         self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Go on from two states such as `allocate_inference_cache` makes, and update them in place.
+        """Go on from two states by one step or several, and update them in place.
 
-        `hidden_states` is (batch, 1, d_model), or has several steps. Returns the output, which is shaped
-        alike, and the states.
+        Step under `torch.no_grad()` unless you want gradients, or the states keep the graph of every step.
+
+        Parameters
+        ----------
+        hidden_states : Tensor
+            (batch, steps, d_model).
+        conv_state, ssm_state : Tensor
+            Such as `allocate_inference_cache` makes.
+
+        Returns
+        -------
+        out : Tensor
+            Shaped as `hidden_states`.
+        conv_state, ssm_state : Tensor
+            The same two tensors.
         """
         batch = self._check_input("hidden_states", hidden_states)[0]
         self._check_states((conv_state, ssm_state), batch)
@@ -123,19 +153,34 @@ class _Mixer(nn.Module):
 
 
 class Mamba(_Mixer):
-    """Mamba's mixer: (batch, length, d_model) to the same shape.
+    """Mamba's mixer, with the constructor and parameter names of `mamba_ssm.Mamba`.
 
-    Args:
-        d_model: the width of the input and the output.
-        d_state: the states of each channel.
-        d_conv: the taps of the causal convolution.
-        expand: the channels for each input.
-        dt_rank: the width through which time steps are projected; "auto" is a sixteenth of `d_model`.
-        dt_min, dt_max, dt_init_floor: the range of the first time steps.
-        dt_init, dt_scale: the first weights of `dt_proj` are "random" or "constant", and so scaled.
-        conv_bias, bias: whether the convolution has a bias, and whether `in_proj` and `out_proj` do.
-        use_fast_path: ignored, as it changes no result.
-        layer_idx: this layer's key in `inference_params`.
+    Parameters
+    ----------
+    d_model : int
+        The width of the input and the output.
+    d_state : int
+        The states of each channel.
+    d_conv : int
+        The taps of the causal convolution.
+    expand : float
+        The channels for each input.
+    dt_rank : int or str
+        The width through which time steps are projected. `"auto"` is a sixteenth of `d_model`.
+    dt_min, dt_max, dt_init_floor : float
+        The range of the first time steps, and their floor.
+    dt_init : str
+        Whether the first weights of `dt_proj` are `"random"` or `"constant"`.
+    dt_scale : float
+        A factor on those.
+    conv_bias, bias : bool
+        Whether the convolution has a bias, and whether `in_proj` and `out_proj` do.
+    use_fast_path : bool
+        It is ignored, as it changes no result.
+    layer_idx : int, optional
+        This layer's key in `inference_params`.
+    device, dtype : optional
+        Those of the parameters, as in PyTorch.
     """
 
     def __init__(
@@ -190,10 +235,20 @@ class Mamba(_Mixer):
         self.out_proj = nn.Linear(inner, d_model, bias, **factory)
 
     def forward(self, hidden_states: Tensor, inference_params: Any = None) -> Tensor:
-        """Mix `hidden_states`, which is (batch, length, d_model).
+        """Mix some sequences along their steps.
 
-        `inference_params` is any object with a dict `key_value_memory_dict`, in which the layer keeps its
-        states, and a `seqlen_offset`. At 0 a sequence begins; otherwise it goes on from those states.
+        Parameters
+        ----------
+        hidden_states : Tensor
+            (batch, length, d_model).
+        inference_params : optional
+            Any object with a dict `key_value_memory_dict`, in which the layer keeps its states, and a
+            `seqlen_offset`. At 0 a sequence begins; otherwise it goes on from those states, by any length.
+
+        Returns
+        -------
+        Tensor
+            Shaped as `hidden_states`.
         """
         batch = self._check_input("hidden_states", hidden_states)[0]
         states = None if inference_params is None else self._states_in(inference_params, batch)
@@ -227,21 +282,32 @@ class GatedRMSNorm(nn.Module):
 
 
 class Mamba2(_Mixer):
-    """Mamba-2's mixer: (batch, length, d_model) to the same shape.
+    """Mamba-2's mixer, with the constructor and parameter names of `mamba_ssm.Mamba2`.
 
-    Args:
-        d_model, d_state, d_conv, expand, dt_min, dt_max, dt_init_floor, bias, conv_bias, layer_idx: as for
-            `Mamba`.
-        conv_init: if given, the convolution's first weights are uniform up to this size.
-        headdim: the channels of a head.
-        d_ssm: the channels that are scanned; the others are a gated MLP. None is all of them.
-        ngroups: the groups of heads, each with a B and a C of its own.
-        A_init_range: the range of the first rates of decay.
-        D_has_hdim: whether each channel has a skip weight, or only each head.
-        rmsnorm, norm_before_gate: whether the scan's output is normalised, and whether before its gate.
-        dt_limit: the least and the greatest time step, in prompts and in single steps alike.
-        chunk_size, use_mem_eff_path, sequence_parallel: ignored, as they change no result.
-        process_group: must be None.
+    Parameters
+    ----------
+    d_model, d_state, d_conv, expand, dt_min, dt_max, dt_init_floor, bias, conv_bias, layer_idx, device, dtype
+        As for `Mamba`.
+    conv_init : float, optional
+        If given, the convolution's first weights are uniform up to this size.
+    headdim : int
+        The channels of a head.
+    d_ssm : int, optional
+        The channels that are scanned; the others are a gated MLP. None is all of them.
+    ngroups : int
+        The groups of heads, each with a B and a C of its own.
+    A_init_range : tuple of float
+        The range of the first rates of decay.
+    D_has_hdim : bool
+        Whether each channel has a skip weight, or only each head.
+    rmsnorm, norm_before_gate : bool
+        Whether the scan's output is normalised, and whether before its gate.
+    dt_limit : tuple of float
+        The least and the greatest time step. Unlike the original, it applies them in single steps too.
+    chunk_size, use_mem_eff_path, sequence_parallel
+        They are ignored, as they change no result.
+    process_group : None
+        Any other is refused: a layer cannot be split between processes.
     """
 
     def __init__(
@@ -320,10 +386,24 @@ class Mamba2(_Mixer):
         cu_seqlens: Tensor | None = None,
         inference_params: Any = None,
     ) -> Tensor:
-        """Mix `u`, which is (batch, length, d_model), or given `seqlen` is (batch * seqlen, d_model).
+        """Mix some sequences along their steps.
 
-        `inference_params` is as for `Mamba`. `seq_idx` and `cu_seqlens` describe packed sequences, as for
-        `ssm.mamba_chunk_scan_combined`; with `cu_seqlens`, a prompt leaves each of them a row of the states.
+        Parameters
+        ----------
+        u : Tensor
+            (batch, length, d_model); or given `seqlen`, `(batch * seqlen, d_model)`.
+        seqlen : int, optional
+            The length, for such a flat `u`.
+        seq_idx, cu_seqlens : Tensor, optional
+            They describe packed sequences, as for `ssm.mamba_chunk_scan_combined`. With `cu_seqlens`, a
+            prompt leaves each of them a row of the states.
+        inference_params : optional
+            As for `Mamba`.
+
+        Returns
+        -------
+        Tensor
+            Shaped as `u`.
         """
         if seqlen is not None:
             (seqlen,) = _sizes(seqlen=seqlen)

@@ -30,19 +30,34 @@ def selective_scan_fn(
 ) -> Any:
     """Mamba's selective scan, from a state of zeros.
 
-    For each channel, with dt = delta + delta_bias, through a softplus if `delta_softplus`:
+    For each channel, with `dt = delta + delta_bias`:
 
         h[t] = exp(dt[t] A) h[t - 1] + dt[t] u[t] B[t]
         out[t] = (h[t] . C[t] + D u[t]) silu(z[t])
 
-    Args:
-        u, delta, z: (batch, dim, length).
-        A: (dim, dstate), real.
-        B, C: each (batch, dstate, length), (batch, groups, dstate, length), or a constant (dim, dstate).
-        D, delta_bias: (dim,).
+    Parameters
+    ----------
+    u, delta : Tensor
+        (batch, dim, length): the input, and the time steps.
+    A : Tensor
+        (dim, dstate), real.
+    B, C : Tensor
+        Each (batch, dstate, length), (batch, groups, dstate, length), or a constant (dim, dstate).
+    D, delta_bias : Tensor, optional
+        (dim,).
+    z : Tensor, optional
+        (batch, dim, length): the gate.
+    delta_softplus : bool
+        Whether `dt` goes through a softplus.
+    return_last_state : bool
+        Whether to return `last_state` too.
 
-    Returns:
-        out, shaped and typed as u. With `return_last_state`, also the last h: (batch, dim, dstate).
+    Returns
+    -------
+    out : Tensor
+        Shaped and typed as `u`.
+    last_state : Tensor
+        Only with `return_last_state`: the last `h`, (batch, dim, dstate).
     """
     shape = floats("u", u, ("batch", "dim", "length"))
     dim = shape[1]
@@ -90,20 +105,33 @@ def selective_state_update(
     dt_softplus: bool = False,
     state_batch_indices: Tensor | None = None,
 ) -> Tensor:
-    """One step of Mamba's scan or of Mamba-2's, which updates `state` in place.
+    """Make one step of Mamba's scan or of Mamba-2's, and update `state` in place.
 
-    Args:
-        state: (batch, dim, dstate), or with heads (batch, nheads, dim, dstate).
-        x, dt, z: (batch, dim) or (batch, nheads, dim).
-        A: (dim, dstate) or (nheads, dim, dstate). The step is quickest if A, dt and dt_bias are one value
-            for each head, expanded to their shapes.
-        B, C: (batch, dstate) or (batch, groups, dstate).
-        D, dt_bias: (dim,) or (nheads, dim).
-        state_batch_indices: (batch,) integers: the row of `state` that each sequence uses. A sequence with a
-            negative one is padding: it changes no state, and its output is zero.
+    Parameters
+    ----------
+    state : Tensor
+        (batch, dim, dstate), or with heads (batch, nheads, dim, dstate).
+    x, dt : Tensor
+        (batch, dim) or (batch, nheads, dim): the input, and the time steps.
+    A : Tensor
+        (dim, dstate) or (nheads, dim, dstate). The step is quickest if `A`, `dt` and `dt_bias` are one value
+        for each head, expanded to their shapes.
+    B, C : Tensor
+        (batch, dstate) or (batch, groups, dstate).
+    D, dt_bias : Tensor, optional
+        (dim,) or (nheads, dim).
+    z : Tensor, optional
+        The gate, shaped as `x`.
+    dt_softplus : bool
+        Whether `dt + dt_bias` goes through a softplus.
+    state_batch_indices : Tensor, optional
+        (batch,) integers: the row of `state` that each sequence uses. A sequence with a negative one is
+        padding: it changes no state, and its output is zero.
 
-    Returns:
-        The output, (batch, dim) or (batch, nheads, dim) as the state has heads or not, typed as x.
+    Returns
+    -------
+    Tensor
+        The output, typed as `x`: (batch, dim), or (batch, nheads, dim) if the state has heads.
     """
     given = state, x, dt, A, B, C, D, z, dt_bias
     if state_batch_indices is None and unobserved(given):
@@ -176,24 +204,49 @@ def mamba_chunk_scan_combined(
     return_final_states: bool = False,
     return_varlen_states: bool = False,
 ) -> Any:
-    """Mamba-2's scan: that of `selective_scan_fn`, with one dt and one A for each head.
+    """Mamba-2's scan: that of `selective_scan_fn`, with one `dt` and one `A` for each head.
 
-    Args:
-        x, z: (batch, length, nheads, headdim).
-        dt: (batch, length, nheads). After `dt_bias` and the softplus, it is clamped to `dt_limit`.
-        A, dt_bias: (nheads,).
-        B, C: (batch, length, groups, dstate).
-        chunk_size: ignored, as it changes no result.
-        D: (nheads,) or (nheads, headdim).
-        initial_states: (batch, nheads, headdim, dstate); zeros if None.
-        seq_idx: (batch, length) integers, for sequences that are packed into one row. The state is zero
-            before each step whose number differs from the last.
-        cu_seqlens: (sequences + 1,) integers: where those sequences start, and where the last ends, in a
-            batch of one. It is read only for `return_varlen_states`.
+    Parameters
+    ----------
+    x : Tensor
+        (batch, length, nheads, headdim).
+    dt : Tensor
+        (batch, length, nheads): the time steps.
+    A : Tensor
+        (nheads,).
+    B, C : Tensor
+        (batch, length, groups, dstate).
+    chunk_size : int
+        It is ignored, as it changes no result.
+    D : Tensor, optional
+        (nheads,) or (nheads, headdim).
+    z : Tensor, optional
+        The gate, shaped as `x`.
+    dt_bias : Tensor, optional
+        (nheads,).
+    initial_states : Tensor, optional
+        (batch, nheads, headdim, dstate). None is zeros.
+    seq_idx : Tensor, optional
+        (batch, length) integers, for sequences that are packed into one row. The state is zero before each
+        step whose number differs from the last.
+    cu_seqlens : Tensor, optional
+        (sequences + 1,) integers: where those sequences start, and where the last ends, in a batch of one.
+        It is read only for `return_varlen_states`.
+    dt_softplus : bool
+        Whether `dt + dt_bias` goes through a softplus.
+    dt_limit : tuple of float
+        The least and the greatest time step, after that.
+    return_final_states, return_varlen_states : bool
+        Whether to return those too.
 
-    Returns:
-        The output, shaped and typed as x. With `return_final_states`, also the last state, shaped as
-        `initial_states`; and with `return_varlen_states`, that of each packed sequence.
+    Returns
+    -------
+    out : Tensor
+        Shaped and typed as `x`.
+    final_states : Tensor
+        Only with `return_final_states`: the last state, shaped as `initial_states`.
+    varlen_states : Tensor
+        Only with `return_varlen_states`: that of each packed sequence, (sequences, nheads, headdim, dstate).
     """
     batch, length, heads, size = shape = floats("x", x, ("batch", "length", "nheads", "headdim"))
     not_empty("x", "head and one channel", heads, size)
@@ -256,14 +309,19 @@ def states_at_ends(
 
 
 def linear_scan(a: Tensor, b: Tensor, initial: Tensor | None = None) -> Tensor:
-    """h[:, t] = a[:, t] * h[:, t - 1] + b[:, t], as in minGRU, the RG-LRU or a moving average.
+    """Compute `h[:, t] = a[:, t] * h[:, t - 1] + b[:, t]`, as in minGRU, the RG-LRU or a moving average.
 
-    Args:
-        a, b: (N, T, ...). An `a` that is the same along some axes can be an `expand`ed view.
-        initial: (N, ...), the h before the first step; zeros if None.
+    Parameters
+    ----------
+    a, b : Tensor
+        (N, T, ...). An `a` that is the same along some axes can be a view from `expand`.
+    initial : Tensor, optional
+        (N, ...): the `h` before the first step. None is zeros.
 
-    Returns:
-        h: (N, T, ...).
+    Returns
+    -------
+    Tensor
+        `h`, which is (N, T, ...).
     """
     shape = floats("a", a)
     if len(shape) < 2:
