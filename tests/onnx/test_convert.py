@@ -112,7 +112,7 @@ def test_a_file_that_has_room_keeps_a_convolution_accurate(precision, target):
     assert np.linalg.norm(answer(load_converted(target), feeds) - want) < 5e-4 * np.linalg.norm(want)
 
 
-@pytest.mark.parametrize("form", ["bytes", "external data"])
+@pytest.mark.parametrize("form", ["bytes", "external data", "format 3"])
 def test_an_int8_file_rounds_no_more_of_what_it_leaves_than_it_must(form, target):
     stored = {
         "table": floats(500, 32),
@@ -124,6 +124,9 @@ def test_an_int8_file_rounds_no_more_of_what_it_leaves_than_it_must(form, target
     ]
     feeds = {"X": np.arange(96).reshape(1, 32, 3)}
     source = model = model_of(nodes, stored, feeds)
+    if form == "format 3":  # in which each initializer is listed as an input
+        model.ir_version = 3
+        model.graph.input.extend(onnx.helper.make_tensor_value_info(n, 1, stored[n].shape) for n in stored)
     size, want = model.ByteSize(), answer(plain(model), feeds)
     if form == "external data":
         onnx.save(model, source := target.with_name("model.onnx"), save_as_external_data=True)

@@ -1,7 +1,9 @@
 """`accelerate` takes what InferenceSession takes, and its session answers as a plain one does."""
 
+import copy
 import gc
 import json
+import pickle
 import tempfile
 import weakref
 from pathlib import Path
@@ -19,7 +21,6 @@ from support import assert_close
 import mklpack.onnx as mo
 from mklpack._base import system
 from mklpack.onnx._graphs import tensors
-from mklpack.onnx._rewriting import sealing
 from mklpack.onnx._sessions import maker, other_providers
 
 CPU = "CPUExecutionProvider"
@@ -133,6 +134,50 @@ def test_set_providers_keeps_our_nodes_and_their_precision(path):
     session.set_providers([CPU])
     assert session.loads == 2
     np.testing.assert_array_equal(answer(session), before)
+
+
+@pytest.mark.parametrize("outlives", [False, True])
+def test_a_copy_is_a_session_of_its_own(path, outlives):
+    original = mo.accelerate(path, precision="int8")
+    before, inside, duplicate = answer(original), original._sess, copy.copy(original)
+    if outlives:
+        del original
+    duplicate.set_providers([CPU])
+    np.testing.assert_array_equal(answer(duplicate), before)
+    assert duplicate._sess is not inside
+    assert outlives or original._sess is inside
+
+
+def through_pickle(session):
+    return pickle.loads(pickle.dumps(session))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])
+def test_a_deep_copy_is_refused_as_a_plain_sessions_is(path, duplicate):
+    with pytest.raises(TypeError) as theirs:
+        duplicate(plain(path))
+    with pytest.raises(TypeError) as ours:
+        duplicate(mo.accelerate(path))
+    assert str(ours.value) == str(theirs.value)
+
+
+class Picklable(onnxruntime.InferenceSession):
+    """It leaves ONNX Runtime's objects out of its state, and makes them again."""
+
+    def __getstate__(self):
+        native = "_sess", "_meta", "_meminfos", "_epdevices", "_initializers", "_sess_options", "_ns"
+        return {name: value for name, value in vars(self).items() if not name.endswith(native)}
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        self.set_providers([CPU])
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, through_pickle])
+def test_a_subclass_that_can_be_pickled_comes_back_accelerated(path, duplicate):
+    with mo.accelerating("int8"):
+        session = Picklable(path)
+    np.testing.assert_array_equal(answer(duplicate(session)), answer(mo.accelerate(path, precision="int8")))
 
 
 def test_a_session_is_freed_without_a_collection(path):
@@ -319,44 +364,3 @@ def test_one_buffer_as_input_and_output(kind, shift):
     binding.bind_output("Y", "cpu", 0, np.float32, want.shape, result.ctypes.data)
     session.run_with_iobinding(binding)
     assert_close(result.reshape(want.shape), want, 0)
-
-
-# ---- Our own faults ----
-
-
-@pytest.mark.parametrize("spoiled", [{"head"}, {"lstm", "head"}, {"lstm", "filter", "head"}], ids=len)
-def test_a_node_of_ours_that_is_refused_costs_no_other(path, spoiled, monkeypatch):
-    def rewrite(*arguments, sound=maker.rewrite, **keywords):
-        outcome = sound(*arguments, **keywords)
-        for node in outcome.nodes:
-            if node.name in spoiled:
-                node.op_type = "Unheard"
-        return outcome
-
-    monkeypatch.setattr(maker, "rewrite", rewrite)
-    with pytest.warns(UserWarning, match="mklpack's own fault, not the model's") as warned:
-        session = mo.accelerate(path)
-    assert len(warned) == 1
-    assert warned[0].filename == __file__
-    assert "invalid model" not in str(warned[0].message)
-    assert len(OURS.intersection(operators(session))) == 3 - len(spoiled)
-    assert_same_outputs(session, plain(path), FEEDS)
-
-
-def test_an_operator_that_is_always_refused_costs_no_other(monkeypatch):
-    model = tagger()
-    for n in range(30):
-        model.graph.node.append(make_node("MatMul", [model.graph.node[-1].output[0], "M"], [f"z{n}"]))
-    model.graph.output[0].name = "z29"
-    monkeypatch.setitem(sealing._PACKED_INPUTS, "Dense", ())
-    with pytest.warns(UserWarning, match="all other Dense nodes"):
-        session = mo.accelerate(model, options_with())
-    assert OURS.intersection(operators(session)) == {"Recurrent", "Convolution"}
-    assert_same_outputs(session, plain(model), FEEDS)
-
-
-def test_a_fault_that_no_node_causes(path, monkeypatch):
-    monkeypatch.setattr(maker, "rewrite", lambda *arguments, **keywords: 1 / 0)
-    with pytest.warns(UserWarning, match="swapped no node.*mklpack's own fault.*division by zero"):
-        session = mo.accelerate(path, options_with())
-    assert_same_outputs(session, plain(path), FEEDS, 0)

@@ -244,6 +244,11 @@ def test_names():
     assert list(load_layers(make_model(cells, WEIGHTS))) == ["b", "h1", "b#2"]
 
 
+def test_a_model_may_be_given_as_its_bytes(engine):
+    model = make_model([CELL], WEIGHTS, FEEDS)
+    agree(run_layer(load_layers(model.SerializeToString())["cell"], FEEDS), runtime(model, FEEDS))
+
+
 def test_initializers_that_are_also_inputs():
     assert list(load_layers(make_model([CELL], WEIGHTS, FEEDS | WEIGHTS))) == ["cell"]
 

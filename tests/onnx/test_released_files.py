@@ -30,7 +30,7 @@ def test_a_released_file_gives_its_originals_numbers(engine, path, load):
 
 def test_the_files_have_this_format_and_each_operator():
     nodes = [
-        node for path in FILES for node in ir.load(path).graph.all_nodes() if node.domain == sealing.DOMAIN
+        node for path in FILES for node in ir.load(path).graph.all_nodes() if node.domain == "ai.mklpack"
     ]
     sources = "".join(path.read_text() for path in BINDINGS.glob("*.cpp"))
     assert {node.op_type for node in nodes} == set(re.findall(r'const Operator \w+\{\s*"(\w+)"', sources))

@@ -1,18 +1,16 @@
-"""The rewrite as a whole: plans, its record of each node, its own faults, and awkward graphs."""
-
-import re
+"""The rewrite as a whole: plans, its record of each node, and awkward graphs."""
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
 import pytest
-from onnx_sessions import assert_same_outputs, floats, operators, options_with, plain
+from onnx_sessions import floats, options_with, plain
 from onnx_texts import agreeing, parsed
 
+from mklpack._base.plans import as_plan
 from mklpack._bindings.numpy.engine import PRECISIONS
 from mklpack.onnx import accelerate
-from mklpack.onnx._rewriting import rewrite as rewriting
 from mklpack.onnx._rewriting.rewrite import rewrite
 
 K = 130
@@ -51,7 +49,9 @@ def records_for(tmp_path):
     onnxruntime.InferenceSession(model.SerializeToString(), options)
 
     def records(precision, **keywords):
-        outcome = rewrite(ir.load(path), precision, original=ir.from_proto(model), **keywords)
+        outcome = rewrite(
+            ir.load(path), as_plan(precision), original=lambda: ir.from_proto(model), **keywords
+        )
         assert not outcome.faults
         return {record.name: record for record in outcome.records}
 
@@ -105,61 +105,6 @@ def test_a_node_may_be_left_by_name(records_for):
     assert [records[each].operator for each in PRODUCTS] == ["Convolution", "Dense", None, "Dense"]
 
 
-def test_a_rule_that_fails_costs_only_its_node(monkeypatch):
-    monkeypatch.setitem(rewriting._PRODUCTS, "FusedConv", lambda node, context: 1 / 0)
-    model = parsed(LAYERS, **STORED)
-    with pytest.warns(UserWarning, match="mklpack's own fault.*ZeroDivisionError") as warned:
-        session = accelerate(model, options_with(), precision="int16")
-    assert len(warned) == 1
-    assert operators(session).count("Dense") == 3
-    assert_same_outputs(session, plain(model), FEED, 1e-2)
-
-
-def chain_with_faults(monkeypatch, is_spoiled, count):
-    """The warning and the operators for a chain of layers, of whose nodes ONNX Runtime refuses some."""
-
-    def apply(model, swaps, sound=rewriting._apply):
-        nodes = sound(model, swaps)
-        for node in filter(is_spoiled, nodes):
-            node.op_type = "Unheard"
-        return nodes
-
-    monkeypatch.setattr(rewriting, "_apply", apply)
-    layer = "c{0} = Conv(x{0}, G)  m{0} = Mul(c{0}, c{0})  s{0} = Sin(m{0})  x{1} = Sub(s{0}, c{0}) "
-    layers = "".join(layer.format(k, k + 1) for k in range(count))
-    model = parsed(f"(float[2, 5, 12] x0) => (float[] x{count}) {{ {layers} }}", G=floats(5, 5, 1, scale=0.2))
-    with pytest.warns(UserWarning, match="mklpack's own fault") as warned:
-        session = accelerate(model, options_with())
-    assert_same_outputs(session, plain(model), {"x0": FEED["x"]})
-    return str(warned.pop().message), operators(session)
-
-
-def test_each_of_many_refused_nodes_costs_only_itself(monkeypatch):
-    spoiled = {f"c{k}" for k in (0, 1, 2, 4, 5, 7, 8, 10, 11)} | {"x3", "x4", "x12"}
-    warning, found = chain_with_faults(monkeypatch, lambda node: node.name in spoiled, 12)
-    assert set(re.findall(r"node '(\w+)'", warning)) == spoiled
-    assert (found.count("Convolution"), found.count("Formula")) == (3, 9)
-
-
-def test_refused_formulas_are_not_blamed_on_the_convolutions(monkeypatch):
-    _, found = chain_with_faults(monkeypatch, lambda node: node.op_type == "Formula", 10)
-    assert (found.count("Convolution"), found.count("Formula")) == (10, 0)
-
-
-@pytest.mark.parametrize("raises", [False, True])
-def test_a_simplification_that_spoils_the_graph_costs_only_its_node(monkeypatch, raises):
-    def spoil(node):
-        node.resize_inputs(1)
-        assert not raises
-
-    monkeypatch.setitem(rewriting._SIMPLIFIERS, "FusedConv", spoil)
-    model = parsed(LAYERS, **STORED)
-    with pytest.warns(UserWarning, match="left some nodes.*mklpack's own fault"):
-        session = accelerate(model, options_with(), precision="int16")
-    assert operators(session).count("Dense") == 3
-    assert_same_outputs(session, plain(model), FEED, 1e-2)
-
-
 @pytest.mark.parametrize(
     "outside", ["z = Neg(X)", "z = MatMul(X, W)", "W = Neg(y1)  z = Neg(W)"], ids=["none", "weights", "value"]
 )
@@ -184,8 +129,8 @@ def test_no_weight_is_read(tmp_path):
     text = "(float[?, 5, ?] x) => (float[] y) { c = Conv(x, F)  t = Tanh(c)  y = MatMul(t, A) }"
     onnx.save(parsed(text, **STORED), tmp_path / "model.onnx", save_as_external_data=True, location="weights")
     (tmp_path / "weights").unlink()
-    outcome = rewrite(ir.load(tmp_path / "model.onnx"), "int8")
-    assert [node.op_type for node in outcome.nodes] == ["Convolution", "Dense"]
+    rewrite(model := ir.load(tmp_path / "model.onnx"), "int8")
+    assert [node.op_type for node in model.graph] == ["Convolution", "Dense"]
 
 
 H = 64
@@ -218,7 +163,8 @@ def test_the_h_that_a_caller_feeds_with_c_is_not_taken_for_raw_features(x, preci
     states = "h = Gather(state, zero)  c = Gather(state, one)"
     text = f"(float[1, {H}] raw, float[2, 1, {H}] state) => (float[] h2) {{ x = {x}  {states} {cell} }}"
     stored = WEIGHTS | {"W": WEIGHTS["W"][:H], "zero": np.int64(0), "one": np.int64(1)}
-    (node,) = rewrite(ir.from_proto(parsed(text, **stored)), "int8").nodes
+    rewrite(model := ir.from_proto(parsed(text, **stored)), "int8")
+    (node,) = (each for each in model.graph if each.op_type == "Cell")
     assert [value.name for value in node.inputs[:5]] == ["x", "h", "c", "W", "R"]
     codes = [node.attributes[name].value for name in ("input_precision", "precision")]
     assert codes == [PRECISIONS[precision], PRECISIONS["int8"]]

@@ -47,7 +47,7 @@ def checked_feed(path: Path, inputs: Path | None) -> Feed:
 
 def report_on(path: Path, feed: Feed, precision: str) -> Report:
     """What `explain` says, on one thread."""
-    return Report(RUNTIME, profile(str(path), [feed], {"": precision}, threads=1))
+    return Report(RUNTIME, profile(str(path), [feed], {"": precision}, threads=1).layers)
 
 
 def sessions_for(path: Path, threads: int, precisions: Iterable[str]) -> dict[str, Any]:

@@ -20,7 +20,8 @@ __all__ = [
 try:
     from ._loading.layers import load_layers, load_states  # isort: skip
     from ._converting.convert import convert
-    from ._sessions.accelerate import accelerate, accelerating
+    from ._sessions.accelerate import accelerate
+    from ._sessions.accelerating import accelerating
     from ._tuning.tune import explain, tune
 except ModuleNotFoundError as error:
     _missing_package = str(error.name)

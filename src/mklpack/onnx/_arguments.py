@@ -7,12 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import onnx
-import onnx_ir as ir
-from google.protobuf.message import DecodeError, EncodeError  # type: ignore[import-untyped,unused-ignore]
+from google.protobuf.message import EncodeError  # type: ignore[import-untyped,unused-ignore]
 
 from .._base import plans
-from ._graphs.origins import SEPARATORS, name_of
-from ._sessions.session_options import Source
+from ._graphs.reading import Source
 
 Model = str | os.PathLike[str] | bytes | onnx.ModelProto
 Precision = str | Mapping[str, str]  # one for all nodes, or a plan
@@ -37,23 +35,3 @@ def checked_precision(precision: Any) -> Precision:
     """Return a precision's name, or a copy of a plan."""
     plan = plans.as_plan(precision)
     return plan if isinstance(precision, Mapping) else plan.get("", "float32")
-
-
-def check_plan(plan: Mapping[str, str], model: ir.Model) -> None:
-    """Raise ValueError if a name in a plan covers none of a model's nodes."""
-    plans.check_names(dict(plan), map(name_of, model.graph.all_nodes()), SEPARATORS)
-
-
-def original_for(source: Source, precision: Precision) -> ir.Model | None:
-    """Return the user's own graph if a plan has its names."""
-    return None if isinstance(precision, str) else read_original(source)
-
-
-def read_original(source: Source) -> ir.Model | None:
-    """Return the user's own graph, without its external data. A file in ONNX Runtime's format has none."""
-    try:
-        if isinstance(source, bytes):
-            return ir.from_proto(onnx.load_from_string(source))
-        return ir.from_proto(onnx.load(source, "protobuf", load_external_data=False))
-    except DecodeError:
-        return None

@@ -5,14 +5,16 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from .._graphs.constants import constant
+from .._graphs.operators import CONVOLUTIONS, MATRIX_PRODUCTS, is_built_in
 from .._graphs.values import attributes_of, is_standard
+from .._rewriting.changes import Changes
 from .._rewriting.rules.context import Context
+from .._rewriting.stored_weights import LEAST_UNIT_WEIGHTS
+from .._rewriting.user_nodes import UserNodes
 from .size_limit import SizeLimit
 
-_CONVOLUTIONS = "Conv", "ConvTranspose", "FusedConv"
-_PRODUCTS = {*_CONVOLUTIONS, "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
 _LEAST_BYTES = 2**12  # of a tensor that is worth the nodes which widen it
-_LEAST_UNIT_WEIGHTS = 8  # with fewer, a unit's scale costs what rounding saves
 
 
 def roundable_weights(model: ir.Model) -> set[str]:
@@ -20,7 +22,8 @@ def roundable_weights(model: ir.Model) -> set[str]:
 
     The weights of raw features may be as unequal as those are, so rounding would lose the small ones.
     """
-    context = Context(model, {"": "int8"}, {})
+    changes = Changes()  # the rewrite meets any faults again, and reports them
+    context = Context(model, UserNodes(model, "int8", lambda: None, changes), changes)
     factors = [node.inputs[:2] for node in model.graph.all_nodes() if _is_product(node)]
     raw = {weights.name for features, weights in factors if features and weights and context.is_raw(features)}
     return {name for graph in model.graphs() for name in graph.initializers} - raw
@@ -37,12 +40,12 @@ def round_left_weights(model: ir.Model, names: set[str], limit: SizeLimit) -> No
 
 
 def _is_product(node: ir.Node) -> bool:
-    return node.domain in ("", "com.microsoft") and node.op_type in _PRODUCTS
+    return is_built_in(node) and node.op_type in (*CONVOLUTIONS, *MATRIX_PRODUCTS)
 
 
 def _is_large_matrix(value: ir.Value) -> bool:
-    tensor = value.const_value
-    if tensor is None or value.is_graph_input() or value.is_graph_output():
+    tensor = constant(value)
+    if tensor is None or value.is_graph_output():
         return False
     return len(tensor.shape) > 1 and tensor.nbytes >= _LEAST_BYTES and tensor.dtype == ir.DataType.FLOAT
 
@@ -56,7 +59,7 @@ def _axes_of_a_unit(node: ir.Node, position: int) -> tuple[int, ...] | None:
         return axes[1:]
     if not _is_product(node) or position != 1:
         return None
-    if node.op_type in _CONVOLUTIONS:
+    if node.op_type in CONVOLUTIONS:
         return (0, *axes[2:]) if node.op_type == "ConvTranspose" else axes[1:]
     return (axes[-1 if given.get("transB") else -2],)
 
@@ -65,7 +68,7 @@ def _round(value: ir.Value, graph: ir.Graph, axes: tuple[int, ...], limit: SizeL
     assert value.const_value is not None and value.name
     weights = value.const_value.numpy()
     peaks = np.abs(weights).max(axis=axes, keepdims=True)
-    if weights.size < _LEAST_UNIT_WEIGHTS * peaks.size or not np.all(peaks < 1e30):
+    if weights.size < LEAST_UNIT_WEIGHTS * peaks.size or not np.all(peaks < 1e30):
         return
     precision = limit.precision_for(weights.size)
     steps = np.maximum(peaks / np.float32(np.iinfo(precision).max), np.finfo(np.float32).tiny)

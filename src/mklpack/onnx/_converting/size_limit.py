@@ -12,9 +12,8 @@ import os
 
 import onnx_ir as ir
 
-from .._arguments import read_original
 from .._graphs import tensors
-from .._sessions.session_options import Source
+from .._graphs.reading import Source, read_original
 
 MOST_SHARE = 0.4  # of the original's size
 

@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from ..._base.dataflow import Features, Product, Role, Shape, follow
-from .values import attributes_of, input_of, inputs_of, made_by, subgraphs
+from .constants import integers, scalar
+from .operators import CONVOLUTIONS, MATRIX_PRODUCTS
+from .values import attributes_of, input_of, inputs_of, made_by, nested, subgraphs
 
 _OPERATORS = {
     Role.FIX: """Shape Size Constant ConstantOfShape Range EyeLike NonZero ArgMax ArgMin Equal Less Greater
@@ -41,8 +43,7 @@ _OPERANDS = {
     "SequenceInsert": (0, 1),
     "Where": (1, 2),
 }
-_CONVOLUTIONS = "Conv", "ConvTranspose", "FusedConv"
-_MATRIX_PRODUCTS = "MatMul", "Gemm", "FusedMatMul", "FusedGemm", "Einsum"
+_MATRIX_PRODUCTS = *MATRIX_PRODUCTS, "Einsum"
 _QUANTISED_PRODUCTS = (
     "MatMulInteger",
     "MatMulIntegerToFloat",
@@ -52,46 +53,55 @@ _QUANTISED_PRODUCTS = (
 )
 
 
-def raw_values(model: ir.Model, shape_of: Callable[[ir.Value], Shape]) -> set[ir.Value]:
-    """Return the values of every graph that are raw features to the products that read them."""
-    flow = _Flow(shape_of)
-    flow.through(
-        model.graph,
-        [Features.FIXED if each.is_initializer() else Features.RAW for each in model.graph.inputs],
-    )
-    return {value for value in flow.features if flow.is_raw(value)}
+class Dataflow:
+    """The features of each value of a model, in every graph."""
 
-
-class _Flow:
-    def __init__(self, shape_of: Callable[[ir.Value], Shape]) -> None:
-        self.features: dict[ir.Value, Features] = {}
-        self._shape_of = shape_of
-
-    def of(self, value: ir.Value | None) -> Features:
-        return Features.FIXED if value is None else self.features.get(value, Features.FIXED)
+    def __init__(
+        self,
+        model: ir.Model,
+        shape_of: Callable[[ir.Value], Shape],
+        note_fault: Callable[[ir.Node, Exception], None],
+    ) -> None:
+        """`note_fault` is told of an error of ours at one node, all of whose values then count as raw."""
+        self._features: dict[ir.Value, Features] = {}
+        self._shape_of, self._note_fault = shape_of, note_fault
+        inputs = [Features.FIXED if each.is_initializer() else Features.RAW for each in model.graph.inputs]
+        self._through(model.graph, inputs)
 
     def is_raw(self, value: ir.Value) -> bool:
-        readers = [node for node, place in value.uses() if place == 0 and node.op_type in _CONVOLUTIONS]
+        """Tell whether a value is raw features to the products that read it."""
+        readers = [node for node, place in value.uses() if place == 0 and node.op_type in CONVOLUTIONS]
         met = [self._product(node).meets(self.of(value)) for node in readers]
         return max(met, default=self.of(value)).are_raw
 
-    def through(self, graph: ir.Graph, inputs: Sequence[Features]) -> list[Features]:
+    def of(self, value: ir.Value | None) -> Features:
+        return Features.FIXED if value is None else self._features.get(value, Features.FIXED)
+
+    def _through(self, graph: ir.Graph, inputs: Sequence[Features]) -> list[Features]:
         """Follow a graph, and return the features of its outputs."""
-        self.features.update(zip(graph.inputs, inputs, strict=False))
+        self._features.update(zip(graph.inputs, inputs, strict=False))
         for node in graph:
-            if any(True for _ in subgraphs(node)):
-                results = self._of_subgraphs(node)
-            else:
-                results = [self._of_node(node)] * len(node.outputs)
-                if node.op_type.startswith("Skip"):  # its last output is the sum before the norm
-                    results[3:] = [self._follow(Role.ADD, inputs_of(node)[:2])] * len(results[3:])
-            self.features.update(zip(node.outputs, results, strict=False))
+            try:
+                self._features.update(zip(node.outputs, self._of_outputs(node), strict=False))
+            except Exception as error:
+                self._note_fault(node, error)
+                made = [value for each in nested(node) for value in each.outputs]
+                given = [value for each in nested(node) for body in subgraphs(each) for value in body.inputs]
+                self._features.update(dict.fromkeys(made + given, Features.RAW))
         return [self.of(value) for value in graph.outputs]
+
+    def _of_outputs(self, node: ir.Node) -> list[Features]:
+        if list(subgraphs(node)):
+            return self._of_subgraphs(node)
+        results = [self._of_node(node)] * len(node.outputs)
+        if node.op_type.startswith("Skip"):  # its last output is the sum before the norm
+            results[3:] = [self._follow(Role.ADD, inputs_of(node)[:2])] * len(results[3:])
+        return results
 
     def _of_subgraphs(self, node: ir.Node) -> list[Features]:
         given, graphs = [self.of(value) for value in node.inputs], list(subgraphs(node))
         if node.op_type == "If":
-            return list(map(max, *(self.through(branch, []) for branch in graphs)))
+            return list(map(max, *(self._through(branch, []) for branch in graphs)))
         if node.op_type == "Loop":  # its body has a count and a condition first, and gives a condition first
             return self._of_loop(graphs[0], [Features.FIXED] * 2, given[2:], [])
         if node.op_type == "Scan":
@@ -99,7 +109,7 @@ class _Flow:
             carried = len(given) - attributes_of(node)["num_scan_inputs"]
             return self._of_loop(graphs[0], [], given[:carried], given[carried:])
         rawest = max(given, default=Features.FIXED)
-        results = [each for graph in graphs for each in self.through(graph, [rawest] * len(graph.inputs))]
+        results = [each for graph in graphs for each in self._through(graph, [rawest] * len(graph.inputs))]
         return [max([rawest, *results])] * len(node.outputs)
 
     def _of_loop(
@@ -108,7 +118,7 @@ class _Flow:
         """What a loop carries is of the kind that its body makes, even if the first comes from an input."""
 
         def step(values: list[Features]) -> list[Features]:
-            return self.through(body, [*leading, *values, *scanned])[bool(leading) :]
+            return self._through(body, [*leading, *values, *scanned])[bool(leading) :]
 
         carried = [made or first for first, made in zip(carried, step(carried), strict=False)]
         while True:
@@ -118,7 +128,7 @@ class _Flow:
             carried = grown
 
     def _of_node(self, node: ir.Node) -> Features:
-        if node.op_type in (*_CONVOLUTIONS, *_MATRIX_PRODUCTS, *_QUANTISED_PRODUCTS):
+        if node.op_type in (*CONVOLUTIONS, *_MATRIX_PRODUCTS, *_QUANTISED_PRODUCTS):
             return self._of_product(node)
         places = _OPERANDS.get(node.op_type, range(len(node.inputs)))
         operands = [value for place in places if (value := input_of(node, place))]
@@ -138,10 +148,10 @@ class _Flow:
             return Role.APPEND
         if node.op_type == "Clip" and (input_of(node, 2) or "max" in given):
             return Role.RECTIFY
-        if node.op_type == "Pow" and _numbers(node.inputs[1]) in ([0.5], [-0.5]):
+        if node.op_type == "Pow" and scalar(node.inputs[1]) in (0.5, -0.5):
             return Role.ROOT
         if role in (Role.MEAN, Role.LENGTH):
-            axes = given.get("axes") or _numbers(input_of(node, 1))
+            axes = integers(node, "axes", 1) or []
             return role if len(axes) == 1 and given.get("keepdims", 1) else Role.KEEP
         return Role.BOUND if _is_gru_update(node) else role
 
@@ -151,7 +161,7 @@ class _Flow:
             result = follow(Role.MULTIPLY, factors)
         else:
             result = self._product(node).gives(factors[0] or max(factors))
-        addend = self.of(input_of(node, 3 if node.op_type in _CONVOLUTIONS else 2))
+        addend = self.of(input_of(node, 3 if node.op_type in CONVOLUTIONS else 2))
         if addend and node.op_type in ("Gemm", "FusedGemm", "FusedConv"):
             result = follow(Role.ADD, [result, addend])
         activation = attributes_of(node).get("activation")
@@ -160,7 +170,7 @@ class _Flow:
     def _product(self, node: ir.Node) -> Product:
         bias, filters = input_of(node, 2), input_of(node, 1)
         has_bias = bias is not None and not self.of(bias) and node.op_type not in _QUANTISED_PRODUCTS
-        shape = filters.shape if filters and node.op_type in _CONVOLUTIONS else None
+        shape = filters.shape if filters and node.op_type in CONVOLUTIONS else None
         if shape is None or len(shape) < 3 or not shape.is_static():
             return Product(has_bias)
         first, second, *rows, _ = shape.numpy()
@@ -177,12 +187,6 @@ class _Flow:
                 if made_by(product, "MatMul") and stored is not None and stored.size > 1:
                     return product
         return None
-
-
-def _numbers(value: ir.Value | None) -> list[float]:
-    """Return those of a small constant."""
-    tensor = value.const_value if value else None
-    return tensor.numpy().ravel().tolist() if tensor is not None and tensor.size <= 8 else []
 
 
 def _is_gru_update(node: ir.Node) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from .operators import ACTIVATIONS
+
 
 class GateOrder(NamedTuple):
     """A letter for each gate, in the order in which their weights are stacked."""
@@ -26,17 +28,10 @@ ROLES = {
     "LSTM": {"gate": "Sigmoid", "candidate": "Tanh", "output": "Tanh"},
 }
 
-# ONNX's name -> ours, and the parameters it consumes, with the defaults of the ONNX operator of that name.
-_ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
-    "relu": ("relu", {}),
-    "tanh": ("tanh", {}),
-    "sigmoid": ("sigmoid", {}),
-    "softplus": ("softplus", {}),
-    "leakyrelu": ("leaky_relu", {"alpha": 0.01}),
-    "elu": ("elu", {"alpha": 1.0}),
-    "hardsigmoid": ("hard_sigmoid", {"alpha": 0.2, "beta": 0.5}),
-    "affine": ("identity", {"alpha": 1.0, "beta": 0.0}),
-}
+# Those of a recurrent node's `activations` that we have. Their case does not matter.
+_NAMES = "Relu", "Tanh", "Sigmoid", "Softplus", "LeakyRelu", "Elu", "HardSigmoid"
+_ACTIVATIONS = {name.lower(): ACTIVATIONS[name] for name in _NAMES}
+_ACTIVATIONS["affine"] = "identity", {"alpha": 1.0, "beta": 0.0}
 
 
 def activations_of(operator: str, attributes: dict[str, Any], directions: int) -> tuple[Any, ...]:

@@ -7,18 +7,12 @@ stands for the original ones that lie between its outputs and the nearest values
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from .values import inputs_of, nested, subgraphs
-
-SEPARATORS = "/."  # in a name, of the layers that lie within each other
-PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "RNN", "LSTM", "GRU"})
-
-
-def name_of(node: ir.Node) -> str:
-    """Return a node's name, or its first output's where it has none."""
-    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+from .operators import PRODUCTS
+from .values import inputs_of, name_of, nested, reachable, subgraphs
 
 
 def paths_of(model: ir.Model) -> dict[ir.Node, list[str]]:
@@ -58,17 +52,13 @@ def trace(model: ir.Model, original: ir.Model) -> dict[ir.Node, list[ir.Node]]:
 
 def _reach(makers: list[ir.Node], surviving: set[str | None], node: ir.Node) -> list[ir.Node]:
     """Return `makers`, and the nodes before them whose results are gone."""
-    found = dict.fromkeys(makers)
-    waiting = list(found)
-    while waiting:
-        maker = waiting.pop()
-        earlier = [value.producer() for value in inputs_of(maker) if value.name not in surviving]
+
+    def earlier(maker: ir.Node) -> Iterator[ir.Node | None]:
+        yield from (value.producer() for value in inputs_of(maker) if value.name not in surviving)
         if maker.op_type == "If" != node.op_type:  # its condition was constant, and a branch took its place
-            earlier += nested(maker)
-        new = [each for each in earlier if each is not None and each not in found]
-        found.update(dict.fromkeys(new))
-        waiting += new
-    return list(found)
+            yield from nested(maker)
+
+    return reachable(makers, earlier)
 
 
 def _remoteness(node: ir.Node, origin: ir.Node) -> tuple[bool, bool, bool, int]:

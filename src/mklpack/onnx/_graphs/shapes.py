@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
+from .operators import CONVOLUTIONS, RUNTIMES_DOMAIN
 from .values import attributes_of, inputs_of
 
 # ONNX Runtime's own operators, and ONNX's that give the same shape.
@@ -26,12 +27,12 @@ def infer_shapes(model: ir.Model) -> None:
     names = {length for value in _values(model) for length in value.shape or ()}
     nodes = list(model.graph.all_nodes())
     for node in nodes:
-        if node.op_type in ("Conv", "ConvTranspose", "FusedConv"):
+        if node.op_type in CONVOLUTIONS:
             _describe_convolution(node)
 
     fused = {node: node.op_type for node in nodes if _has_stand_in(node)}
     # ONNX would draw conclusions from a default that a caller may replace.
-    defaults = [value for value in model.graph.inputs if value.is_initializer() and model.ir_version >= 4]
+    defaults = [value for value in model.graph.inputs if value.is_initializer()]
     try:
         for value in defaults:
             del model.graph.initializers[str(value.name)]
@@ -42,13 +43,12 @@ def infer_shapes(model: ir.Model) -> None:
         for value in defaults:
             model.graph.register_initializer(value)
         for node, operator in fused.items():
-            node.domain, node.op_type = "com.microsoft", operator
-
-    for value in _values(model):
-        if value.shape is not None and not value.shape.is_static():
-            value.shape = ir.Shape([n if isinstance(n, int) or n in names else None for n in value.shape])
-    for value, shape in zip(model.graph.outputs, declared, strict=True):
-        value.shape = shape
+            node.domain, node.op_type = RUNTIMES_DOMAIN, operator
+        for value in _values(model):
+            if value.shape is not None and not value.shape.is_static():
+                value.shape = ir.Shape([n if isinstance(n, int) or n in names else None for n in value.shape])
+        for value, shape in zip(model.graph.outputs, declared, strict=True):
+            value.shape = shape
 
 
 def _values(model: ir.Model) -> Iterator[ir.Value]:
@@ -61,7 +61,7 @@ def _values(model: ir.Model) -> Iterator[ir.Value]:
 def _has_stand_in(node: ir.Node) -> bool:
     if node.op_type == "FusedMatMul" and any(map(attributes_of(node).get, _TRANSPOSES)):
         return False
-    return node.domain == "com.microsoft" and node.op_type in _STAND_INS
+    return node.domain == RUNTIMES_DOMAIN and node.op_type in _STAND_INS
 
 
 def _describe_convolution(node: ir.Node) -> None:

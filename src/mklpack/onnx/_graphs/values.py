@@ -1,11 +1,18 @@
-"""Reads nodes and values, names them, and takes out those that nothing needs."""
+"""Reads nodes and values, and follows the links between them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import onnx_ir as ir
+
+Item = TypeVar("Item", ir.Node, ir.Value)
+
+
+def name_of(node: ir.Node) -> str:
+    """Return a node's name, or its first output's where it has none."""
+    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:
@@ -67,37 +74,12 @@ def nested(node: ir.Node) -> Iterator[ir.Node]:
         yield from graph.all_nodes()
 
 
-def name_values_uniquely(model: ir.Model) -> None:
-    """Rename each value of a subgraph whose name another has, anywhere. Those of the main graph stay.
-
-    Subgraphs may reuse names. But weights move between graphs, and inferred shapes are matched by name.
-    """
-    values = {value: None for graph in model.graphs() for value in own_values(graph) if value.name}
-    given, seen = {value.name for value in values}, set()
-    for number, value in enumerate(values):
-        if value.name in seen:
-            name = f"{value.name}/{number}"
-            while name in given:
-                name += "'"
-            value.name = name
-        seen.add(value.name)
-
-
-def remove_unused(values: Iterable[ir.Value]) -> None:
-    """Take out the nodes and initializers of those values that nothing uses, and whatever served only them.
-
-    onnx-ir's own pass leaves a subgraph's initializers, and what the body of a removed Loop read.
-    """
-    waiting = list(values)
+def reachable(starts: Iterable[Item], neighbours: Callable[[Item], Iterable[Item | None]]) -> list[Item]:
+    """Return some nodes or values, and then all others that can be reached from them, each once."""
+    found = dict.fromkeys(starts)
+    waiting = list(found)
     while waiting:
-        value = waiting.pop()
-        node, graph = value.producer(), value.graph
-        if graph is None or is_used(value) or value.is_graph_input():
-            continue
-        if value.is_initializer():
-            del graph.initializers[str(value.name)]
-        elif node is not None and not any(map(is_used, node.outputs)):
-            for each in nested(node):
-                waiting += inputs_of(each)
-                each.resize_inputs(0)
-            graph.remove(node)
+        new = [each for each in neighbours(waiting.pop()) if each is not None and each not in found]
+        found.update(dict.fromkeys(new))
+        waiting += new
+    return list(found)

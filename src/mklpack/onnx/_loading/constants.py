@@ -29,7 +29,7 @@ _NEVER_GROW = frozenset({
 })  # fmt: skip
 _BROADCAST = frozenset({"Add", "Clip", "Div", "Equal", "Greater", "Less", "Mul", "Pow", "Sub", "Where"})
 _EVALUATED = _NEVER_GROW | _BROADCAST | {"Concat", "ConstantOfShape", "Expand", "Gather", "MatMul", "Tile"}
-_TENSOR = ir.AttributeType.TENSOR
+_UNREADABLE = OSError, KeyError, TypeError, ValueError, RuntimeError, onnx.checker.ValidationError
 
 # A small file must not make us fill memory: all results and layers together may hold this many elements,
 # and this many more for each stored one. Reordering gates, the usual case, takes about eight.
@@ -69,9 +69,8 @@ class Reader:
             raise ValueError(
                 f"{name!r} comes from a {node.op_type} node, which load_layers does not evaluate"
             )
-        if node.op_type == "Constant" and [attribute.type for attribute in node.attributes.values()] == [
-            _TENSOR
-        ]:
+        types = [attribute.type for attribute in node.attributes.values()]
+        if node.op_type == "Constant" and types == [ir.AttributeType.TENSOR]:
             return dict(zip(node.outputs, map(self._read, attributes_of(node).values()), strict=True))
         key = self.signature(node, [inputs[value] if value else None for value in node.inputs])
         if key not in self._results:
@@ -124,14 +123,7 @@ class Reader:
                 tensor.raw if isinstance(tensor, ir.TensorProtoTensor) else ir.serde.serialize_tensor(tensor)
             )
             array = numpy_helper.to_array(proto, str(self._folder))
-        except (
-            OSError,
-            KeyError,
-            TypeError,
-            ValueError,
-            RuntimeError,
-            onnx.checker.ValidationError,
-        ) as error:
+        except _UNREADABLE as error:
             raise ValueError(f"tensor {tensor.name!r} cannot be read: {error}") from error
         if array.dtype.kind in "OSU":
             raise ValueError(f"tensor {tensor.name!r} holds text")
@@ -144,10 +136,8 @@ class Reader:
                 if isinstance(value, (ir.Graph, ir.ExternalTensor)):
                     raise ValueError(f"its attribute {name!r} is a graph or external")
             self.spend(_result_size(node, [inputs[value] for value in inputs_of(node)]))
-            proto, feed = (
-                ir.serde.serialize_node(node),
-                {str(value.name): each for value, each in inputs.items()},
-            )
+            proto = ir.serde.serialize_node(node)
+            feed = {str(value.name): each for value, each in inputs.items()}
             untyped = helper.make_empty_tensor_value_info
             graph = helper.make_graph([proto], "", list(map(untyped, feed)), list(map(untyped, proto.output)))
             with np.errstate(all="ignore"):

@@ -2,34 +2,75 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from ..._base import checks
 from ..._base.arrays import Array
 from ..._base.layer import Snapshot, from_arrays
 from ...recurrent import initial_state
-from .._graphs.origins import name_of
+from .._arguments import Model
+from .._graphs.values import name_of
 from .constants import Reader
 from .models import open_model
 from .nodes import Builder, is_recurrent
 from .states import States
 
 
-def load_layers(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> dict[str, Any]:
+def load_layers(path_or_model: Model) -> dict[str, Any]:
     """Return a layer for each RNN, LSTM and GRU node of a model, subgraphs and functions included.
 
-    The keys, in the graph's order, are the nodes' names, or their first outputs' where they have none;
-    a name that comes again gets `#2`, `#3` and so on. The graph is not run: the layers take mklpack's
-    shapes (`layout=1` is `batch_first`). An initial state or lengths that the file stores are the layer's
-    own, which it uses unless it is given others.
+    The graph is not run: the operators around the nodes are yours to keep or rewrite.
 
-    Raises `ValueError` if there is no recurrent node, or, naming it, if one cannot be represented.
+    Parameters
+    ----------
+    path_or_model : path, onnx.ModelProto or bytes
+        The model. Weights may be initializers, Constant nodes, or constant expressions such as the slices
+        that reorder gates. If they are external data, give the path.
+
+    Returns
+    -------
+    dict
+        An `RNN`, `LSTM` or `GRU` for each node, in the graph's order. The keys are the nodes' names, or their
+        first outputs' where they have none; a name that comes again gets `#2`, `#3` and so on. Nodes that
+        share weights, as the steps of a traced loop do, give separate layers that hold them in memory once.
+
+    Raises
+    ------
+    ValueError
+        If there is no recurrent node, as when an exporter has unrolled the cell. Also, naming the node, for
+        weights that are known only at run time or are stored sparse, a stored state that cannot be
+        evaluated, `input_forget`, a quantised or vendor's operator, activations other than those below, and
+        different ones in the two directions.
+
+    Notes
+    -----
+    For T steps, N sequences, D directions and H hidden units:
+
+    | ONNX | mklpack |
+    |---|---|
+    | `layout=1` | `batch_first`; states stay (D, N, H) |
+    | `Y`, (T, D, N, H) | `y`, (T, N, D·H); `Y` is `y.reshape(T, N, D, H).swapaxes(1, 2)` |
+    | `sequence_lens`, `initial_h`, `initial_c` | `lengths` and `state` |
+    | `direction` | `reverse` or `bidirectional` |
+    | `clip`, `P`, `linear_before_reset` | `clip` (None for infinity), `peepholes`, `reset_after` |
+    | Relu, Tanh, Sigmoid, HardSigmoid, LeakyRelu, Elu, Softplus | The same activations |
+
+    A state that the file stores becomes the layer's parameters `initial_h` and `initial_c`, and stored
+    lengths its `default_lengths`. They apply unless a call gives others.
+
+    So that a small file cannot fill memory, expressions and layers together may hold 2²⁴ numbers, and 64 more
+    for each stored one.
+
+    Examples
+    --------
+    ```python
+    (gru,) = mklpack.onnx.load_layers("gru.onnx").values()
+    y, h = gru(x)
+    ```
     """
     found, states, reader = _load(path_or_model)
     layers = {}
@@ -42,11 +83,34 @@ def load_layers(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> dict
     return layers
 
 
-def load_states(path_or_model: str | os.PathLike[str] | onnx.ModelProto, batch: int = 1) -> dict[str, Any]:
-    """Return the `state` that the model stores for each layer of `load_layers`, for `batch` sequences.
+def load_states(path_or_model: Model, batch: int = 1) -> dict[str, Any]:
+    """Return the initial state that a model stores for each layer of `load_layers`.
 
-    It is h, or (h, c) for an LSTM, each (D, batch, H). None stands for a state, or a part of one, that is
-    zero or is known only at run time.
+    Parameters
+    ----------
+    path_or_model : path, onnx.ModelProto or bytes
+        The model, as for `load_layers`.
+    batch : int
+        The number of sequences, for which the state is repeated.
+
+    Returns
+    -------
+    dict
+        Under the keys of `load_layers`, each layer's `state`: h, or (h, c) for an LSTM, each (D, batch, H)
+        for D directions and H hidden units. None stands for a state, or a part of one, that is zero or is
+        known only at run time.
+
+    Raises
+    ------
+    ValueError
+        As `load_layers` does, or if the model stores a state for each of another number of sequences.
+
+    Examples
+    --------
+    ```python
+    (state,) = mklpack.onnx.load_states("gru.onnx", batch=x.shape[1]).values()
+    y, h = gru(x, state)
+    ```
     """
     batch = checks.integer("batch", batch, 0)
     found, states, _ = _load(path_or_model)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
 import onnx.inliner
 import onnx_ir as ir
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
+from .._arguments import Model, source_of
+from .._graphs.reading import parse
 from .nodes import is_recurrent
 
 # Functions that each call the next twice would let a small file fill memory.
@@ -19,25 +19,15 @@ _FREE_BYTES = 2**24
 _BYTES_PER_STORED = 64
 
 
-def open_model(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> tuple[ir.Model, Path | None]:
+def open_model(path_or_model: Model) -> tuple[ir.Model, Path | None]:
     """Return a model in which no function hides a recurrent node, and the folder with its external data."""
-    if isinstance(path_or_model, onnx.ModelProto):
-        proto, folder = path_or_model, None
-    elif isinstance(path_or_model, (str, os.PathLike)):
-        path = Path(path_or_model)
-        try:
-            proto, folder = (
-                onnx.load(path, format="protobuf", load_external_data=False),
-                path.absolute().parent,
-            )
-        except DecodeError as error:
-            raise ValueError(f"{path} is not an ONNX model, or is truncated") from error
-    else:
-        raise TypeError(
-            f"path_or_model must be a path or an onnx.ModelProto, got {type(path_or_model).__name__}"
-        )
-    if not proto.HasField("graph"):
-        raise ValueError("path_or_model is not an ONNX model: it has no graph")
+    source = path_or_model if isinstance(path_or_model, onnx.ModelProto) else source_of(path_or_model)
+    proto = source if isinstance(source, onnx.ModelProto) else parse(source)
+    name, folder = (
+        (source, Path(source).absolute().parent) if isinstance(source, str) else ("path_or_model", None)
+    )
+    if proto is None or not proto.HasField("graph"):
+        raise ValueError(f"{name} is not an ONNX model, or is truncated")
     return (_inlined(proto) if proto.functions else _parsed(proto)), folder
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..._base.arrays import Array
-from .._graphs.values import attributes_of, input_of, inputs_of, nested, subgraphs
+from .._graphs.values import attributes_of, input_of, inputs_of, made_by, nested, reachable, subgraphs
 from .constants import Reader
 
 _LENGTHS_INPUT, _STATE_INPUTS = 4, (5, 6)  # the positions of sequence_lens, initial_h and initial_c
@@ -96,19 +96,19 @@ class States:
 
     def _has_numbers(self, value: ir.Value) -> bool:
         """Tell whether any stored floating-point number but zero goes into `value`."""
-        waiting, seen = [value], set()
-        while waiting:
-            if (value := waiting.pop()) in seen:
-                continue
-            seen.add(value)
-            node = value.producer()
-            if self._reader.is_stored(value) or (node and node.op_type == "Constant"):
-                array = self._reader.constant(value)
-                if array.dtype.kind not in "biu" and array.any():
-                    return True
-            elif node and node.op_type not in ("Shape", "Size"):
-                waiting += _outer_inputs(node)
-        return False
+
+        def sources(each: ir.Value) -> list[ir.Value]:
+            node = each.producer()
+            return _outer_inputs(node) if node and node.op_type not in ("Shape", "Size") else []
+
+        stored = [
+            each
+            for each in reachable([value], sources)
+            if self._reader.is_stored(each) or made_by(each, "Constant")
+        ]
+        return any(
+            array.dtype.kind not in "biu" and array.any() for array in map(self._reader.constant, stored)
+        )
 
 
 def _outer_inputs(node: ir.Node) -> list[ir.Value]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from .._graphs.values import is_used, own_values, remove_unused, source_of
+from .._graphs.editing import remove_unused
+from .._graphs.values import is_used, own_values, source_of
 
 
 def hoist_invariants(loop: ir.Node) -> None:

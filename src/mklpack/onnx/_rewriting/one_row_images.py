@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from .._graphs.values import attributes_of, input_of, inputs_of, is_standard, made_by, remove_unused
+from .._graphs.constants import constant, integers
+from .._graphs.editing import remove_unused
+from .._graphs.values import attributes_of, inputs_of, is_standard, made_by
 
 _ROWS = 2  # their axis in an image
 # The attributes that have values for each axis, and the value that leaves the row alone.
@@ -24,7 +26,7 @@ def flatten_convolution(node: ir.Node) -> None:
     After a ConvTranspose, tf2onnx first cuts and pads the image. There the Unsqueeze before it must tell.
     """
     graph, given, (image, filters, *bias) = node.graph, attributes_of(node), inputs_of(node)
-    result, stored = node.outputs[0], _stored(filters)
+    result, stored = node.outputs[0], constant(filters)
     if graph is None or stored is None or len(stored.shape) != 4 or stored.shape[2] != 1 or len(bias) > 1:
         return
     if any(value != usual for name, usual in _BY_AXIS.items() for value in given.get(name, ())[::2]):
@@ -78,27 +80,18 @@ def _maker_of_row(image: ir.Value) -> ir.Node | None:
     return image.producer() if _axis_of(image.producer(), "Unsqueeze") == axis else None
 
 
-def _stored(value: ir.Value) -> ir.TensorProtocol | None:
-    return None if value.is_graph_input() else value.const_value
-
-
 def _axis_of(node: ir.Node | None, operator: str) -> int | None:
     """Return which of an image's four axes `node` has, if it is such a Squeeze or Unsqueeze of just one."""
     if node is None or not is_standard(node, operator):
         return None
-    axes = attributes_of(node).get("axes", ())
-    if (listed := input_of(node, 1)) and (stored := _stored(listed)) is not None:
-        axes = stored.numpy().ravel()
+    axes = integers(node, "axes", 1) or []
     return int(axes[0]) % 4 if len(axes) == 1 else None
 
 
 def _without_rows(filters: ir.Value, stored: ir.TensorProtocol) -> ir.Value:
     """Return an initializer with the same values, which are not read now."""
-    name, graph, (first, second, _, taps) = (
-        f"mklpack/row_of/{filters.name}",
-        filters.graph,
-        stored.shape.numpy(),
-    )
+    name, graph = f"mklpack/row_of/{filters.name}", filters.graph
+    first, second, _, taps = stored.shape.numpy()
     assert graph is not None
     if name not in graph.initializers:
         shape = ir.Shape([first, second, taps])

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import onnx_ir as ir
+OUR_FAULT = "This is mklpack's own fault, not the model's"
 
 
 class Record(NamedTuple):
@@ -25,15 +25,14 @@ class Outcome:
     """What became of a model's nodes."""
 
     records: list[Record] = field(default_factory=list)
-    nodes: list[ir.Node] = field(default_factory=list)  # ours
     taken: Counter[str] = field(default_factory=Counter)  # by what they were
     left: Counter[tuple[str, str]] = field(default_factory=Counter)  # by operator and reason
-    faults: list[str] = field(default_factory=list)  # our own errors, each of which cost only one node
-
-    def reasons(self) -> list[str]:
-        """Return a clause for each kind of node that was left."""
-        return [f"{count} {op} left, because {why}" for (op, why), count in self.left.most_common()]
+    faults: list[str] = field(default_factory=list)  # our own errors, none of which cost the whole model
 
     def why_none(self) -> str:
         """Return why no node was taken."""
-        return "; ".join(self.reasons()) or "it has no RNN, LSTM, GRU, MatMul, Gemm or Conv node"
+        clauses = [f"{count} {op} left, because {why}" for (op, why), count in self.left.most_common()]
+        return "; ".join(clauses) or "it has no RNN, LSTM, GRU, MatMul, Gemm or Conv node"
+
+    def fault_warning(self) -> str:
+        return f"mklpack may have left some nodes, or kept them wider. {OUR_FAULT}: {'; '.join(self.faults)}"

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 _ENCODINGS = {"lent": 0, "bfloat16": 1, "int8": 2, "int16": 3, "outside": 4}
 _MOST_AXES = 4
-_LEAST_UNIT_WEIGHTS = 8  # with fewer, a unit's scale costs what rounding saves
+LEAST_UNIT_WEIGHTS = 8  # with fewer, a unit's scale costs what rounding saves
 
 
 class Rounding(NamedTuple):
@@ -44,7 +44,7 @@ def rounded(weights: NDArray[np.float32], rounding: Rounding) -> NDArray[np.uint
     units = matrix if by_row else matrix.T
     peaks = np.abs(units).max(axis=1)
     # The engine has its own answers for values near the ends of float32's range, and beyond.
-    if units.shape[1] < _LEAST_UNIT_WEIGHTS or not np.all((peaks == 0) | (peaks > 1e-30) & (peaks < 1e30)):
+    if units.shape[1] < LEAST_UNIT_WEIGHTS or not np.all((peaks == 0) | (peaks > 1e-30) & (peaks < 1e30)):
         return None
 
     if rounding.precision == "bfloat16":

@@ -1,33 +1,19 @@
-"""`accelerate` and `accelerating`: ONNX Runtime's own sessions, with our operators in place of some nodes.
-
-An InferenceSession keeps its arguments, and makes the object that runs the model in one method, which
-`set_providers` calls again. An accelerated session has that method replaced, and is otherwise as any other.
-"""
+"""`accelerate`: ONNX Runtime's own session, with our operators in place of some nodes."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import os
-import sys
-import threading
-import warnings
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from typing import Any
 
 from onnxruntime import SessionOptions
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
-from ..._base import backends, plans
 from .._arguments import Model, Precision, checked_precision, source_of
-from .._rewriting.outcome import Outcome
+from .._rewriting.user_nodes import BadPlan
 from . import forks
-from .maker import BadPlan, Request, SessionMaker
-from .overlapping import Overlapping
-
-_OWN_PACKAGES = "mklpack.onnx.", "onnxruntime.", "contextlib"
+from .accelerating import not_accelerating
+from .accelerator import install_accelerator
 
 
 def accelerate(
@@ -39,18 +25,94 @@ def accelerate(
     precision: Precision | None = None,
     **kwargs: Any,
 ) -> InferenceSession:
-    """Return an `onnxruntime.InferenceSession` in which mklpack runs the nodes that it is faster at.
+    """Return an ONNX Runtime session in which mklpack runs the nodes that it is faster at.
 
-    No argument is changed. If no node can be swapped, the session is a plain one, and a warning says why.
+    It takes the place of `onnxruntime.InferenceSession`, and changes none of its arguments. A model that
+    ONNX Runtime runs is never refused: if mklpack can take no node, the session is a plain one, and a warning
+    says why.
 
     Parameters
     ----------
-    path_or_model
-        A path, an `onnx.ModelProto` or its bytes. It may also be given as `path_or_bytes`.
-    sess_options, providers, provider_options, **kwargs
-        As for `InferenceSession`. Nodes that another provider than the CPU's would run are left to it.
-    precision
-        "int16", "bfloat16" or "int8" for our nodes, a plan from `tune`, or None for float32.
+    path_or_model : path, onnx.ModelProto or bytes
+        The model. It may also be given as `path_or_bytes`. A file from `convert` is opened as it is.
+    sess_options : onnxruntime.SessionOptions, optional
+        As for `InferenceSession`. mklpack's nodes run on the session's threads: `mklpack.set_num_threads`
+        does not count.
+    providers, provider_options : sequence, optional
+        As for `InferenceSession`. The nodes that another provider than the CPU's would run are left to it.
+    precision : str or dict, optional
+        `"float32"`, which is the default, `"int16"`, `"bfloat16"` or `"int8"`, for the products of mklpack's
+        nodes. Those that meet raw features stay wider. It may also be a plan, as `tune` gives: a dict from
+        the names of nodes to precisions.
+    **kwargs
+        As for `InferenceSession`.
+
+    Returns
+    -------
+    onnxruntime.InferenceSession
+        It has the model's own inputs, outputs and metadata, and any number of threads may call `run`. It
+        keeps the backend that was the default when it was made.
+
+    Raises
+    ------
+    ValueError
+        If a precision is unknown, or a name in a plan covers no node. For a model or options that it
+        refuses, ONNX Runtime raises its own errors.
+
+    Notes
+    -----
+    **Which nodes are taken.** ONNX Runtime optimises the model first, so its folded constants, inlined
+    functions and fusions are kept. Then mklpack takes these nodes, in subgraphs too, if their weights are
+    constant. The rules are fixed, and nothing is timed.
+
+    - RNN, LSTM and GRU, with all their inputs, outputs and attributes. One is left if it has an activation
+      that `load_layers` does not list, or other ones in each direction.
+    - ONNX Runtime's DynamicQuantizeLSTM, always in int8.
+    - An LSTM or GRU cell in plain operators, as PyTorch's and Keras's are exported, as one node for each
+      step. If anything else reads its gates, its products count as below.
+    - A Loop that takes one cell through a sequence, as tf2onnx exports Keras's layers, as one node with its
+      mask. If it does anything else, its cell and products are taken inside it.
+    - MatMul and Gemm with at least 16 outputs and 2¹⁹ weights. 2¹⁴ are enough in a reduced precision, if
+      several nodes share them, or if a bias or an activation follows.
+    - Conv and ConvTranspose along one axis, and Keras's 1-D convolutions, with the padding, sum and
+      activations around them. In float32, a wide one-tap Conv on a long input is left.
+    - Each run of gates, sums, norms, Snake and AdaIN between those convolutions, as one node in float32. A
+      single node is left, unless it is Elu, Softplus or Sin.
+
+    Should mklpack fail on a node, the others are still taken, and a warning says that the fault is its own.
+    These also keep nodes from being taken:
+
+    - Weights that are also inputs of the model, which a caller could feed. Export without
+      `keep_initializers_as_inputs`, or remove them from `graph.input`.
+    - A Scan whose body has outputs of a shape that is neither declared nor inferred by ONNX. Declare those.
+    - A custom operator that two libraries in the process have. Load only one.
+    - Other providers, under ONNX Runtime 1.23, which does not say which nodes they run.
+
+    **Plans.** A node is named as in the file, or by its first output if it has no name. A name also covers
+    those that go on after a `/` or a `.`, and that of an If or a Loop covers its body. `""` covers all, the
+    longest match wins, and what no name covers stays in float32. Nodes that become one have the precision of
+    their product; a cell has the widest of its products'.
+
+    **Where results differ.** In float32 each node differs from ONNX Runtime's by rounding. Beyond that:
+
+    - With no sequences or no steps the outputs are empty, where ONNX Runtime's LSTM or GRU may abort.
+    - A Loop of one cell that never runs has empty outputs of three axes.
+    - A NaN at a step that a Loop masks does not spread.
+    - A NaN, or in int8 an infinity, gives NaN for the rest of that sequence and no other. ONNX Runtime's LSTM
+      and GRU turn it into some number.
+    - The nodes follow ONNX Runtime 1.32. Version 1.23 raises other exceptions, and its RNN differs on an
+      empty sequence and in its activations' parameters.
+
+    **Saved graphs.** `optimized_model_filepath` saves the graph with mklpack's nodes, and that loads as a
+    converted file does. ONNX Runtime may have laid its own nodes out for this processor, so ship what
+    `convert` writes.
+
+    Examples
+    --------
+    ```python
+    session = mklpack.onnx.accelerate("model.onnx", precision="int16")
+    outputs = session.run(None, {"x": x})
+    ```
     """
     if path_or_model is None and "path_or_bytes" in kwargs:
         path_or_model = kwargs.pop("path_or_bytes")
@@ -59,129 +121,14 @@ def accelerate(
         kind = type(sess_options).__name__
         raise TypeError(f"sess_options must be an onnxruntime.SessionOptions, got {kind}")
     session = InferenceSession.__new__(InferenceSession)
-    _Accelerator(session, checked_precision(precision), says_why_none=True)
+    install_accelerator(session, checked_precision(precision), says_why_none=True)
     try:
         with not_accelerating():
             session.__init__(source, sess_options, providers, provider_options, **kwargs)
     except BadPlan as error:
-        raise error.args[0] from None
+        raise ValueError(str(error)) from None
     return session
 
-
-@contextlib.contextmanager
-def accelerating(precision: Precision | None = None) -> Iterator[None]:
-    """Accelerate each `InferenceSession` that this thread makes in a `with` block, in any library.
-
-    The sessions stay accelerated after the block. Blocks may nest: the innermost one counts.
-
-    Parameters
-    ----------
-    precision
-        As for `accelerate`. A plan is for the models that have all its names; any others get the precision of
-        its "", or float32. If it is for none of them, the block ends with a `ValueError`.
-    """
-    block = _Block(checked_precision(precision))
-    with _entering(block), _replacing_the_constructor:
-        yield
-    if block.mismatch and not block.has_matched:
-        raise block.mismatch
-
-
-def not_accelerating() -> contextlib.AbstractContextManager[None]:
-    """For a block whose sessions are plain ones, even inside `accelerating`."""
-    return _entering(None)
-
-
-def outcome_of(session: InferenceSession) -> Outcome | None:
-    """Return what became of a session's nodes, or None if its model was not rewritten."""
-    accelerator = vars(session).get("_create_inference_session")
-    return accelerator.outcome if isinstance(accelerator, _Accelerator) else None
-
-
-class _Accelerator:
-    """Stands for one session's `_create_inference_session`."""
-
-    def __init__(self, session: InferenceSession, precision: Precision, *, says_why_none: bool) -> None:
-        self.outcome: Outcome | None = None
-        self._session = weakref.ref(session)  # a cycle would put off freeing its weights
-        self._precision, self._backend, self._says_why_none = precision, backends.get_backend(), says_why_none
-        session._create_inference_session = self
-
-    def __call__(self, providers: Any, provider_options: Any, disabled_optimizers: Any = None) -> None:
-        request = Request(self._precision, self._backend, providers, provider_options, disabled_optimizers)
-        result = SessionMaker(self._session(), request).make()
-        self.outcome = result.outcome
-        if result.warning and (self._says_why_none or not result.is_expected):
-            warnings.warn(result.warning, stacklevel=_callers_level())
-
-
-def _callers_level() -> int:
-    """Return the `stacklevel` of the code that asked for a session."""
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OWN_PACKAGES):
-        level, frame = level + 1, frame.f_back
-    return level
-
-
-class _Block:
-    """One use of `accelerating`. A library may make sessions of several models in it."""
-
-    def __init__(self, precision: Precision) -> None:
-        self.precision = precision
-        self.thread = threading.get_ident()  # a thread that is started in a block may inherit its context
-        self.has_matched = False  # whether a model has had all the names of a plan
-        self.mismatch: ValueError | None = None
-
-    def construct(self, session: InferenceSession, constructor: Callable[[], None]) -> None:
-        # The library's user cannot help a model that has nothing for us.
-        try:
-            _Accelerator(session, self.precision, says_why_none=False)
-            constructor()
-            self.has_matched = True
-        except BadPlan as error:
-            self.mismatch = ValueError(str(error.args[0]))
-            _Accelerator(session, plans.as_plan(self.precision).get("", "float32"), says_why_none=False)
-            constructor()
-
-
-_innermost_block: ContextVar[_Block | None] = ContextVar("accelerating", default=None)
-
-
-@contextlib.contextmanager
-def _entering(block: _Block | None) -> Iterator[None]:
-    token = _innermost_block.set(block)
-    try:
-        yield
-    finally:
-        _innermost_block.reset(token)
-
-
-def _accelerating_constructor(plain: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(plain)
-    def constructor(session: InferenceSession, /, *args: Any, **kwargs: Any) -> None:
-        block = _innermost_block.get()
-        if block is None or block.thread != threading.get_ident():
-            return plain(session, *args, **kwargs)
-        with not_accelerating():
-            return block.construct(session, lambda: plain(session, *args, **kwargs))
-
-    return constructor
-
-
-class _Constructor:
-    """The class's own method is replaced, so it does not matter how a library imported or extended it."""
-
-    def replace(self) -> None:
-        self._plain = InferenceSession.__init__
-        self._ours = InferenceSession.__init__ = _accelerating_constructor(self._plain)
-
-    def restore(self) -> None:
-        if InferenceSession.__init__ is self._ours:  # else other code has since put its own around ours
-            InferenceSession.__init__ = self._plain
-
-
-_constructor = _Constructor()
-_replacing_the_constructor = Overlapping(_constructor.replace, _constructor.restore)
 
 # The last to be registered runs first, so the threads that a fork waits for can still take our other locks.
 os.register_at_fork(

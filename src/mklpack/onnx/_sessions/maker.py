@@ -8,9 +8,7 @@ costs as few nodes as possible.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import os
-import re
+import functools
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,21 +18,22 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnxruntime import SessionOptions
 
-from .._arguments import Precision, check_plan, original_for
+from .._arguments import Precision
 from .._graphs import tensors
+from .._graphs.editing import name_nodes_uniquely
+from .._graphs.reading import Source, read_original
 from .._library import hosting, library_path
 from .._rewriting import sealing
-from .._rewriting.changes import Changes, find_refused
-from .._rewriting.outcome import Outcome
-from .._rewriting.rewrite import DOMAIN, rewrite
-from .._system import libraries_that_export
+from .._rewriting.changes import Changes, reason_of, without_refused
+from .._rewriting.outcome import OUR_FAULT, Outcome
+from .._rewriting.rewrite import rewrite
+from .._rewriting.user_nodes import BadPlan
 from . import other_providers, session_options
+from .custom_operators import libraries_needed_by
+from .native import is_converted, lacks_operator, serialize, silence
 from .optimizer import EXTERNAL_FILE, optimize
-from .session_options import Source
 
 _NONE_SWAPPED = "accelerate swapped no node, so ONNX Runtime runs the whole model"
-_OUR_FAULT = "This is mklpack's own fault, not the model's"
-_UNKNOWN_OPERATOR = re.compile("is not a registered function/op|No Op registered")
 
 
 class Request(NamedTuple):
@@ -51,25 +50,12 @@ class Result(NamedTuple):
     is_expected: bool = False  # the warning only says that the model has nothing for us
 
 
-class BadPlan(Exception):
-    """Carries a ValueError past a session's constructor, which would take it for a provider's failure."""
-
-
-def is_converted(error: Exception) -> bool:
-    """Whether ONNX Runtime, without our library, refused a model for having our nodes."""
-    return DOMAIN in str(error)
-
-
-def fault_warning(faults: Collection[str]) -> str:
-    return f"mklpack left some nodes to ONNX Runtime. {_OUR_FAULT}: {'; '.join(faults)}" if faults else ""
-
-
 class SessionMaker:
     def __init__(self, session: Any, request: Request) -> None:
         self._session, self._request = session, request
         self._source: Source = session._model_path or session._model_bytes
+        self._original = functools.cache(functools.partial(read_original, self._source))
         self._given: SessionOptions | None = session._sess_options
-        self._reads_config = session._read_config_from_model and session_options.reads_config_from_model()
         self._libraries: Collection[str] = ()  # of the user's custom operators
         self._others_nodes: set[str] = set()
         self._lends = True
@@ -77,7 +63,7 @@ class SessionMaker:
 
     def make(self) -> Result:
         """Give the session its inside, as `InferenceSession._create_inference_session` does."""
-        if self._reads_config:
+        if self._session._read_config_from_model and session_options.reads_config_from_model():
             self._given = session_options.options_from_model(self._source)
         self._copy_of_given = session_options.copier(self._given)
         with session_options.options_in_force(), self._cleanup:
@@ -95,23 +81,25 @@ class SessionMaker:
             if not self._prepare_with_custom_operators():
                 return Result(warning=f"{_NONE_SWAPPED}: {error}")
         try:
-            if not isinstance(self._request.precision, str):
-                check_plan(self._request.precision, self._original or self._optimized.model())
-        except ValueError as error:
-            raise BadPlan(error) from None
-        try:
-            outcome = self._load_rewritten()
+            outcome = self._load_rewritten(Changes())
+        except BadPlan:
+            raise
         except Exception as error:
             self._load_plain()
-            return self._recover(error)
+            self._lends = False  # options may replace a weight, which must then be in the graph as it was
+            try:
+                trial = functools.partial(self._load_rewritten, is_trial=True)
+                outcome = self._load_rewritten(without_refused(trial))
+            except Exception:
+                self._load_plain()
+                return Result(warning=f"{_NONE_SWAPPED}. {OUR_FAULT}: {reason_of(error)}")
         if not outcome.taken:
             self._load_plain()
         return self._result(outcome)
 
-    def _result(self, outcome: Outcome, refused: Collection[str] = ()) -> Result:
-        outcome = dataclasses.replace(outcome, nodes=[])  # a session keeps it, and must not keep the graph
-        if faults := [*outcome.faults, *refused]:
-            return Result(outcome, fault_warning(faults))
+    def _result(self, outcome: Outcome) -> Result:
+        if outcome.faults:
+            return Result(outcome, outcome.fault_warning())
         if outcome.taken:
             return Result(outcome)
         why = "other execution providers run its nodes" if self._others_nodes else outcome.why_none()
@@ -127,48 +115,26 @@ class SessionMaker:
         disabled = request.disabled_optimizers or ()
         self._optimized = optimize(self._source, self._new_options(), disabled, for_any_provider=shared)
         self._cleanup.callback(self._optimized.close)
-        self._original = original_for(self._source, request.precision)
         if shared:
             model, options = self._named_model(), self._new_options()
             names = {str(node.name) for node in model.graph.all_nodes()}
-            message = _serialize(model, options)
-            ours = other_providers.nodes_of_the_cpu(
-                message, options, request.providers, request.provider_options
-            )
-            self._others_nodes = names - ours
+            message = serialize(model, options)
+            providers = request.providers, request.provider_options
+            self._others_nodes = names - other_providers.nodes_of_the_cpu(message, options, *providers)
 
     def _prepare_with_custom_operators(self) -> bool:
-        """Options do not say whose operators they have. They must have those that no other library has."""
         try:
-            loaded = libraries_that_export("RegisterCustomOps") - {os.path.realpath(library_path())}
-            self._libraries = sorted(each for each in loaded if self._lacks_operators(loaded - {each}))
+            self._libraries = libraries_needed_by(self._source, self._copy_of_given)
             self._prepare()
         except Exception:
             return False
         return True
 
-    def _lacks_operators(self, libraries: Collection[str]) -> bool:
-        """Whether the model has an operator that neither ONNX Runtime nor these libraries have."""
-        options = self._copy_of_given()
-        options.enable_profiling, options.log_severity_level = False, 4
-        try:
-            for library in libraries:
-                options.register_custom_ops_library(library)
-            session_options.native_session(self._source, options)
-        except Exception as error:
-            return _UNKNOWN_OPERATOR.search(str(error)) is not None
-        return False
-
     def _named_model(self) -> ir.Model:
         """Return the optimised model. Providers tell their nodes by name, so then each needs its own."""
         model = self._optimized.model()
         if other_providers.has_others(self._request.providers):
-            taken: set[str] = set()
-            for node in model.graph.all_nodes():
-                node.name = node.name or node.outputs[0].name or node.op_type
-                while node.name in taken:
-                    node.name += "_"
-                taken.add(node.name)
+            name_nodes_uniquely(model)
         return model
 
     def _new_options(self) -> SessionOptions:
@@ -179,7 +145,7 @@ class SessionMaker:
 
     # ---- Loading ----
 
-    def _load_rewritten(self, changes: Changes | None = None, *, is_trial: bool = False) -> Outcome:
+    def _load_rewritten(self, changes: Changes, *, is_trial: bool = False) -> Outcome:
         """Load the model with our nodes, unless it has none and this is no trial."""
         model, precision = self._named_model(), self._request.precision
         outcome = rewrite(
@@ -189,7 +155,7 @@ class SessionMaker:
             return outcome
         options, lent = self._new_options(), None
         if is_trial:
-            options.enable_profiling, options.log_severity_level = False, 4
+            silence(options)
         if self._lends and not options.optimized_model_filepath:
             lent = sealing.lend_weights(model)
         else:
@@ -200,7 +166,7 @@ class SessionMaker:
                 or f"{Path(options.optimized_model_filepath).name}.data"
             )
             options.add_session_config_entry(EXTERNAL_FILE, data_file)
-        message = _serialize(model, options)
+        message = serialize(model, options)
         self._load_ours(message, options, lent)
         return outcome
 
@@ -208,7 +174,7 @@ class SessionMaker:
         try:
             self._load_ours(self._source, self._new_options(), None)
         except Exception as error:
-            if not _UNKNOWN_OPERATOR.search(str(error)):
+            if not lacks_operator(error):
                 raise
             if is_converted(error):
                 raise type(error)(
@@ -243,53 +209,3 @@ class SessionMaker:
         finally:
             session._model_path, session._model_bytes, session._read_config_from_model = before
             session._sess_options = self._given
-
-    # ---- After a failure ----
-
-    def _recover(self, error: Exception) -> Result:
-        """The session is a plain one. Find our nodes that ONNX Runtime refuses, and load all the others."""
-        self._lends = False  # options may replace a weight, which must then be in the graph as it was
-        try:
-            refused, faults = find_refused(self._refusal)
-            outcome = self._load_rewritten(Changes(refused))
-        except Exception:
-            self._load_plain()
-            return Result(warning=f"{_NONE_SWAPPED}. {_OUR_FAULT}: {_reason(error)}")
-        if not outcome.taken:
-            self._load_plain()
-        return self._result(outcome, faults)
-
-    def _refusal(self, changes: Changes) -> str:
-        """Return why the model does not load with these changes, or nothing if it does."""
-        try:
-            self._load_rewritten(changes, is_trial=True)
-        except Exception as error:
-            return _reason(error)
-        return ""
-
-
-def _reason(error: Exception) -> str:
-    """ONNX Runtime calls the graph that we gave it the model."""
-    return repr(error).replace("This is an invalid model. ", "")
-
-
-def _serialize(model: ir.Model, options: SessionOptions) -> bytes:
-    """Return a model's message. Its large tensors go in `options`, and last as long as `model`.
-
-    ONNX Runtime copies them from there as it makes a session. It takes only those of the main graph so.
-    """
-    files: dict[str, NDArray[np.uint8]] = {}
-
-    def place(data: NDArray[np.uint8]) -> tuple[str, int]:
-        files[name := f"mklpack-{len(files)}"] = data
-        return name, 0
-
-    if hasattr(options, "add_external_initializers_from_files_in_memory"):  # from ONNX Runtime 1.24
-        tensors.make_external([model.graph], place)
-    model.meta["files"] = files
-    if files:
-        sizes = [data.size for data in files.values()]
-        options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
-    options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "0")
-    options.add_session_config_entry("session.load_model_format", "ONNX")
-    return tensors.message_of(model)

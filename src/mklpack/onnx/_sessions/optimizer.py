@@ -9,7 +9,6 @@ from __future__ import annotations
 import mmap
 import os
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 import onnx
@@ -17,8 +16,9 @@ import onnx_ir as ir
 from onnxruntime import GraphOptimizationLevel, SessionOptions
 
 from .._graphs import tensors
+from .._graphs.reading import Source, mend
 from .._system import anonymous_file
-from .session_options import CPU, Source, native_session
+from .native import CPU, native_session, silence
 
 EXTERNAL_FILE = "session.optimized_model_external_initializers_file_name"
 _EXTERNAL_BYTES = "session.optimized_model_external_initializers_min_size_in_bytes"
@@ -53,8 +53,7 @@ def optimize(
     levels = GraphOptimizationLevel
     highest = levels.ORT_ENABLE_BASIC if for_any_provider else levels.ORT_ENABLE_EXTENDED
     options.graph_optimization_level = min(options.graph_optimization_level, highest, key=int)
-    options.enable_profiling = False
-    options.log_severity_level = 4  # a later session logs it all again
+    silence(options)  # a later session logs it all again
     options.add_session_config_entry("session.save_model_format", "ONNX")
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "0")
@@ -66,26 +65,5 @@ def optimize(
         proto = onnx.load_from_string(graph_file.read())
         data_file.truncate(data_file.seek(0, os.SEEK_END) + 1)  # an empty file cannot be mapped
         data = mmap.mmap(data_file.fileno(), 0)
-    _tidy(proto.graph)
+    mend(proto)
     return Optimized(proto, data)
-
-
-def _tidy(graph: onnx.GraphProto) -> None:
-    """Mend what onnx-ir cannot read, in a graph and in those inside it."""
-    # ONNX Runtime 1.23 and some others save the initializers of a subgraph twice.
-    last = {tensor.name: index for index, tensor in enumerate(graph.initializer)}
-    for index in sorted(set(range(len(graph.initializer))).difference(last.values()), reverse=True):
-        del graph.initializer[index]
-    graph.initializer.extend(map(_dense, graph.sparse_initializer))
-    graph.ClearField("sparse_initializer")
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _tidy(attribute.g)
-
-
-def _dense(sparse: onnx.SparseTensorProto) -> Any:
-    values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
-    array = np.zeros(tuple(sparse.dims), values.dtype)
-    array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, array.shape)] = values
-    return onnx.numpy_helper.from_array(array, sparse.values.name)

@@ -9,7 +9,7 @@ import onnxruntime
 from onnxruntime import SessionOptions
 from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
 
-from .session_options import CPU, native_session
+from .native import CPU, native_session, silence
 
 # Azure's is in every build, and runs only operators of its own.
 _TAKE_NO_NODE = CPU, "AzureExecutionProvider"
@@ -25,7 +25,8 @@ def nodes_of_the_cpu(
     model: bytes, options: SessionOptions, providers: Sequence[Any], provider_options: Sequence[Any] | None
 ) -> set[str]:
     """Return the names of the nodes that these providers leave to the CPU's. `options` are changed."""
-    options.enable_profiling, options.optimized_model_filepath, options.log_severity_level = False, "", 4
+    silence(options)
+    options.optimized_model_filepath = ""
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     session = native_session(model, options)
     if not hasattr(session, "get_provider_graph_assignment_info"):

@@ -10,23 +10,16 @@ from typing import Any
 
 import onnx.parser
 from onnxruntime import SessionOptions
-from onnxruntime.capi.onnxruntime_pybind11_state import InferenceSession as NativeSession
 
 from ..._base import system
+from .._graphs.reading import Source
+from .native import native_session
 from .overlapping import Overlapping
 
-CPU = "CPUExecutionProvider"
 _CONFIG_FROM_MODEL = "ORT_LOAD_CONFIG_FROM_MODEL"
 _LEAST_MODEL = onnx.parser.parse_model(
     '<ir_version: 7, opset_import: ["" : 13]> least (float[1] x) => (float[1] y) { y = Neg(x) }'
 ).SerializeToString()
-
-Source = str | bytes  # a model's path, or the model
-
-
-def native_session(source: Source, options: SessionOptions, *, read_config: bool = False) -> Any:
-    """Return the object inside an InferenceSession, with its model loaded. It is not yet initialised."""
-    return NativeSession(options, source, isinstance(source, str), read_config)
 
 
 def _discard_profile(session: Any) -> None:

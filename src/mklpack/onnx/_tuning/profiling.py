@@ -9,7 +9,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxruntime import InferenceSession, SessionOptions
 
@@ -17,16 +17,23 @@ from ..._base.plans import Plan
 from ..._base.report import NO_SUCH_OPERATOR, NOT_REACHED, Timed
 from ..._base.tuning import rounds
 from .._arguments import Precision
-from .._graphs.origins import PRODUCTS
+from .._graphs.operators import PRODUCTS
+from .._graphs.reading import Source
 from .._rewriting.outcome import Record
-from .._sessions.accelerate import accelerate, outcome_of
-from .._sessions.session_options import CPU, Source
+from .._sessions.accelerate import accelerate
+from .._sessions.accelerator import outcome_of
+from .._sessions.native import CPU
 
 Feed = Mapping[str, Any]
 
 RUNTIME = "ONNX Runtime"
 _OURS = "Dense", "Convolution", "Recurrent", "Cell", "CellLoop", "Formula", "Guard"
 _ENCLOSING = "If", "Loop", "Scan"  # their time is that of other nodes
+
+
+class Profile(NamedTuple):
+    session: InferenceSession
+    layers: list[Timed]
 
 
 def options_for(threads: int = 0) -> SessionOptions:
@@ -52,7 +59,7 @@ def records_by_node(session: InferenceSession) -> dict[str, list[Record]]:
     return {node: sorted(group, key=lambda each: each.kind not in PRODUCTS) for node, group in groups.items()}
 
 
-def profile(source: Source, feeds: Sequence[Feed], plan: Plan, threads: int = 0) -> list[Timed]:
+def profile(source: Source, feeds: Sequence[Feed], plan: Plan, threads: int = 0) -> Profile:
     """Return each node's least time over a few rounds of all the feeds."""
     with tempfile.TemporaryDirectory() as folder:
         options = options_for(threads)
@@ -65,7 +72,7 @@ def profile(source: Source, feeds: Sequence[Feed], plan: Plan, threads: int = 0)
         finally:
             path = session.end_profiling()
         events = json.loads(Path(path).read_bytes(), strict=False)
-    return _layers(records_by_node(session), _least_times(events, len(feeds)))
+    return Profile(session, _layers(records_by_node(session), _least_times(events, len(feeds))))
 
 
 def _least_times(events: list[dict[str, Any]], runs_in_a_round: int) -> dict[tuple[str, str], float]:

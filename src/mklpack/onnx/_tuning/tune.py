@@ -7,19 +7,18 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import onnx_ir as ir
 from onnxruntime import InferenceSession, OrtValue, SessionOptions
 
 from ..._base import plans, tuning
 from ..._base.outputs import outputs_in
 from ..._base.report import Report
 from ..._base.tuning import Layer, Run, Runner
-from .._arguments import Model, Precision, original_for, source_of
-from .._graphs.origins import PRODUCTS, name_of
-from .._graphs.values import inputs_of, subgraphs
-from .._rewriting.rewrite import DOMAIN
-from .._sessions.accelerate import not_accelerating
-from .._sessions.session_options import CPU, Source
+from .._arguments import Model, Precision, source_of
+from .._graphs.operators import DOMAIN, PRODUCTS
+from .._graphs.reading import Source, read_original
+from .._sessions.accelerating import not_accelerating
+from .._sessions.native import CPU
+from .decisive_nodes import before_rounding
 from .profiling import RUNTIME, Feed, options_for, profile, records_by_node, session_for
 
 
@@ -28,29 +27,71 @@ def explain(path_or_model: Model, feed: Feed, *, precision: Precision | None = N
 
     Parameters
     ----------
-    path_or_model
-        A path, an `onnx.ModelProto` or its bytes.
-    feed
-        The model's inputs by name, as for `InferenceSession.run`.
-    precision
+    path_or_model : path, onnx.ModelProto or bytes
+        The model.
+    feed : dict
+        The model's inputs by name, as for `InferenceSession.run`. The model runs on it a few times.
+    precision : str or dict, optional
         As for `accelerate`.
+
+    Returns
+    -------
+    Report
+        Print it, or read its `rows`: one for each node of the file, the costliest first. Each has `name`,
+        `kind`, `accelerated`, `precision`, `share` of the time, and the `reason` why it was left or kept
+        wider. Where several nodes run as one, the product has the time of all.
+
+    Examples
+    --------
+    ```python
+    print(mklpack.onnx.explain("model.onnx", {"x": x}, precision="int8"))
+    ```
     """
     plan = plans.as_plan(precision)
-    return Report(RUNTIME, profile(source_of(path_or_model), [_checked("feed", feed)], plan))
+    return Report(RUNTIME, profile(source_of(path_or_model), [_checked("feed", feed)], plan).layers)
 
 
 def tune(path_or_model: Model, feeds: Iterable[Feed], *, tolerance: float = 1e-2) -> plans.Plan:
     """Return the fastest plan that can be found within a tolerance, for the `precision` of `accelerate`.
 
+    It times the nodes, so run it on an idle machine of the kind that you deploy on.
+
     Parameters
     ----------
-    path_or_model
-        A path, an `onnx.ModelProto` or its bytes.
-    feeds
-        A few real inputs, each a dict as for `InferenceSession.run`.
-    tolerance
-        It bounds the relative L2 error of each floating-point output on each feed. Shapes and other outputs
-        must stay equal.
+    path_or_model : path, onnx.ModelProto or bytes
+        The model, which must not have been converted.
+    feeds : iterable of dict
+        A few real inputs, each as for `InferenceSession.run`. The tolerance is checked on these alone, so let
+        them cover the lengths and levels that you expect.
+    tolerance : float
+        It bounds the relative L2 error of each floating-point output on each feed, against a plain session.
+        Shapes and other outputs must stay equal.
+
+    Returns
+    -------
+    dict
+        A precision for the name of each node that can have one. It can be edited, kept as JSON, and given to
+        `accelerating` and `convert` too.
+
+    Raises
+    ------
+    ValueError
+        If there is no feed, if a plain session's output has NaN or changes from run to run, or if even
+        float32 misses the tolerance.
+
+    Notes
+    -----
+    For other inputs, a plan that mixes precisions keeps 30% of the tolerance in reserve. Nodes whose results
+    the model goes on to round to whole numbers, such as a speech model's durations, stay in float32: the
+    least error there can change a length. So do nodes that no feed reaches. A plan holds what is asked for:
+    a node that meets raw features and is given `"int8"` runs in int16.
+
+    Examples
+    --------
+    ```python
+    plan = mklpack.onnx.tune("model.onnx", [{"x": x} for x in recordings], tolerance=1e-3)
+    session = mklpack.onnx.accelerate("model.onnx", precision=plan)
+    ```
     """
     source, tolerance = source_of(path_or_model), tuning.checked_tolerance(tolerance)
     if isinstance(feeds, (Mapping, str)) or not isinstance(feeds, Iterable):
@@ -87,12 +128,12 @@ class _Subject:
     def __init__(self, source: Source, feeds: list[dict[str, Any]]) -> None:
         self.source, self.feeds, self.count = source, feeds, len(feeds)
         self._latest: InferenceSession | None = None  # the next session shares its packs
-        original = original_for(source, {})
+        original = read_original(source)
         if original and DOMAIN in original.opset_imports:
             raise ValueError(
                 "path_or_model has been converted, which fixes its precisions: tune the original"
             )
-        self._decisive = set(map(name_of, _before_rounding(original))) if original else set()
+        self._decisive = before_rounding(original) if original else set()
 
     def plain(self) -> Runner:
         with not_accelerating():
@@ -116,8 +157,8 @@ class _Subject:
     def layers(self) -> list[Layer]:
         """Those that the feeds never reach stay in float32, since nothing is known of their errors."""
         plan = {"": "int8"}  # under which even a product that is kept wider gets int16
-        self._latest = session_for(self.source, plan, _options())
-        reached = {layer.name for layer in profile(self.source, self.feeds, plan) if layer.precision}
+        self._latest, timed = profile(self.source, self.feeds, plan)
+        reached = {layer.name for layer in timed if layer.precision}
         layers, seen = [], set[str]()
         for group in records_by_node(self._latest).values():
             if group[0].precision not in (None, "float32") and group[0].name in reached:
@@ -131,55 +172,6 @@ class _Subject:
 
     def profile(self, plan: plans.Plan) -> dict[str, float]:
         seconds: dict[str, float] = {}
-        for layer in profile(self.source, self.feeds, plan):
+        for layer in profile(self.source, self.feeds, plan).layers:
             seconds[layer.name] = seconds.get(layer.name, 0) + layer.seconds
         return seconds
-
-
-def _before_rounding(model: ir.Model) -> set[ir.Node]:
-    """Return the nodes whose values, and not only their shapes, reach one that rounds to whole numbers."""
-    owners = {graph: node for node in model.graph.all_nodes() for graph in subgraphs(node)}
-    waiting = [value for node in model.graph.all_nodes() if _rounds(node) for value in inputs_of(node)]
-    seen, found = set(waiting), set()
-    while waiting:
-        value = waiting.pop()
-        node = value.producer() or (
-            owners.get(value.graph) if value.is_graph_input() and value.graph else None
-        )
-        if node is not None and not _is_whole(value, node):
-            found.add(node)
-            earlier = {
-                *inputs_of(node),
-                *(each for graph in subgraphs(node) for each in graph.outputs),
-            } - seen
-            seen |= earlier
-            waiting += earlier
-    return found
-
-
-# A cast of what these give rounds nothing.
-_GIVE_NO_FRACTION = (
-    "Shape",
-    "Size",
-    "ArgMax",
-    "ArgMin",
-    "NonZero",
-    "NonMaxSuppression",
-    "IsNaN",
-    "IsInf",
-    "Equal",
-    "Less",
-    "Greater",
-    "LessOrEqual",
-    "GreaterOrEqual",
-)
-
-
-def _is_whole(value: ir.Value, node: ir.Node) -> bool:
-    return node.op_type in _GIVE_NO_FRACTION or (node.op_type in ("TopK", "MaxPool") and value.index() == 1)
-
-
-def _rounds(node: ir.Node) -> bool:
-    if node.op_type == "Cast":
-        return ir.DataType(node.attributes.get_int("to", 0)).is_integer()
-    return node.op_type in ("Ceil", "Floor", "Round")

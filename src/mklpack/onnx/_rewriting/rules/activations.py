@@ -8,35 +8,21 @@ import onnx_ir as ir
 
 from ...._base import activation_spec
 from ...._base.activation_spec import ActivationLike
+from ..._graphs.operators import ACTIVATIONS, is_built_in
 from ..._graphs.values import attributes_of, input_of
 from .swap import Left
 
-# ONNX's name -> ours, and its parameters with their defaults.
-_ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
-    "Abs": ("abs", {}),
-    "Elu": ("elu", {"alpha": 1.0}),
-    "FastGelu": ("gelu", {"approximate": "tanh"}),
-    "Gelu": ("gelu", {"approximate": "none"}),
-    "HardSigmoid": ("hard_sigmoid", {"alpha": 0.2, "beta": 0.5}),
-    "LeakyRelu": ("leaky_relu", {"alpha": 0.01}),
-    "Relu": ("relu", {}),
-    "Sigmoid": ("sigmoid", {}),
-    "Softplus": ("softplus", {}),
-    "Tanh": ("tanh", {}),
-}
-
-
-ACTIVATION_NODES = (*_ACTIVATIONS, "QuickGelu")
+ACTIVATION_NODES = (*ACTIVATIONS, "QuickGelu")
 
 
 def activation_of(node: ir.Node | None) -> ActivationLike | None:
     """Return the activation that `node` is, if it is one of ours."""
-    if node is None or node.domain not in ("", "com.microsoft") or input_of(node, 1):
+    if node is None or not is_built_in(node) or input_of(node, 1):
         return None
     given = attributes_of(node)
     if node.op_type == "QuickGelu" and given.get("alpha") == 1:  # as ONNX Runtime fuses x sigmoid(x)
         return "silu"
-    return _translate(node.op_type, given) if node.op_type in _ACTIVATIONS else None
+    return _translate(node.op_type, given) if node.op_type in ACTIVATIONS else None
 
 
 def fused_activation(node: ir.Node) -> ActivationLike | None:
@@ -44,7 +30,7 @@ def fused_activation(node: ir.Node) -> ActivationLike | None:
     given = attributes_of(node)
     if not (name := given.get("activation")):
         return None
-    if name not in _ACTIVATIONS:
+    if name not in ACTIVATIONS:
         raise Left(f"ONNX Runtime has fused {name} into it")
     parameters = {
         key.removeprefix("activation_"): given[key] for key in given if key.startswith("activation_")
@@ -71,5 +57,5 @@ def cell_activation_attributes(by_role: dict[str, ActivationLike]) -> dict[str, 
 
 
 def _translate(name: str, given: dict[str, Any]) -> ActivationLike:
-    ours, defaults = _ACTIVATIONS[name]
+    ours, defaults = ACTIVATIONS[name]
     return (ours, {key: given.get(key, default) for key, default in defaults.items()}) if defaults else ours

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from ...._base.activation_spec import ActivationLike
+from ..._graphs.constants import scalar, sliced_axes, split_axis, split_part
 from ..._graphs.values import attributes_of, input_of, inputs_of, made_by
 from .activations import activation_of, fused_activation
 from .cell_weights import Part, part_of
 from .context import Context
-from .slices import sliced_axes, split_axis, split_part
 from .swap import Left
 
 _DEEPEST_SUM = 5  # in nodes, from a gate back to its products
@@ -231,9 +231,9 @@ class _Matcher:
             return self._product(node, depth)
         products, biases = self._sum(inputs_of(node)[0], depth - 1)
         if node.op_type == "Slice":
-            bounds = sliced_axes(node, 2, self._context) or {}
+            bounds = sliced_axes(node, 2) or {}
         else:
-            bounds = {split_axis(node, 2): split_part(value, len(products[0].weights.units), self._context)}  # type: ignore[dict-item]
+            bounds = {split_axis(node, 2): split_part(value, len(products[0].weights.units))}  # type: ignore[dict-item]
         require(list(bounds) == [1] and bounds[1])
         return Sum(
             [product._replace(weights=product.weights.cut_units(bounds[1])) for product in products],
@@ -276,7 +276,7 @@ class _Matcher:
         return inputs_of(self._node(value, operator))
 
     def _number(self, value: ir.Value | None) -> float:
-        number = self._context.scalar(value)
+        number = scalar(value)
         if number is None or value is None or len(self._context.dims(value)) > 2:
             raise Mismatch
         return number

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ..._graphs.constants import scalar
 from ..._graphs.values import attributes_of, inputs_of, is_used, made_by, nested, source_of
 from .cell import describe
 from .cell_equations import Cell, Mismatch, find_cell, require
@@ -131,7 +132,7 @@ class _Loop:
     def _check_count(self) -> None:
         """Its conditions must hold while there are iterations left."""
         if first := self._node.inputs[1]:
-            self._check_condition(first, lambda value: self._context.scalar(value) == 0)
+            self._check_condition(first, lambda value: scalar(value) == 0)
         self._check_condition(self._condition, lambda value: self._offset(value) in (0, 1))
 
     def _check_condition(self, value: ir.Value, is_below_count: Callable[[ir.Value], bool]) -> None:
@@ -145,7 +146,7 @@ class _Loop:
                 is_below_count(index) and self._identity(bound) == self._identity(inputs_of(self._node)[0])
             )
         else:
-            require(value is self._body.inputs[1] or self._context.scalar(value))
+            require(value is self._body.inputs[1] or scalar(value))
 
     def _offset(self, value: ir.Value) -> float | None:
         """Return by how much `value` exceeds the number of iterations so far, if that is fixed."""
@@ -154,21 +155,21 @@ class _Loop:
             return 0
         if carried := self._carried.get(value):
             counts = self._increment(carried.handed_on) == (value, 1)
-            return self._context.scalar(carried.initial) if counts else None
+            return scalar(carried.initial) if counts else None
         start, step = self._increment(value)
         offset = None if start is value else self._offset(start)
         return None if offset is None else offset + step
 
     def _increment(self, value: ir.Value) -> tuple[ir.Value, float]:
         """Return `value` as another plus a constant."""
-        if (add := made_by(value, "Add")) and (step := self._context.scalar(add.inputs[1])) is not None:
+        if (add := made_by(value, "Add")) and (step := scalar(add.inputs[1])) is not None:
             return inputs_of(add)[0], step
         return value, 0
 
     def _identity(self, count: ir.Value) -> ir.Value | float:
         """Return something that is equal for equal counts."""
         count = self._uncast(count)
-        number = self._context.scalar(count)
+        number = scalar(count)
         return count if number is None else number
 
     def _uncast(self, value: ir.Value) -> ir.Value:

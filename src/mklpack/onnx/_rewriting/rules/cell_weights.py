@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ...._base.arrays import Array
+from ..._graphs.constants import integers, sliced_axes, split_axis, split_part
 from ..._graphs.values import inputs_of, made_by
 from .context import Context
-from .slices import sliced_axes, split_axis, split_part
 from .swap import Left
 
 
@@ -57,14 +57,14 @@ def part_of(value: ir.Value, context: Context) -> tuple[Part, int]:
 
     part, rank = part_of(inputs_of(node)[0], context)
     if node.op_type == "Squeeze":
-        if rank != 2 or len(part.rows) != 1 or context.integers(node, "axes", 1) not in ([0], [-2]):
+        if rank != 2 or len(part.rows) != 1 or integers(node, "axes", 1) not in ([0], [-2]):
             raise Left("the weights are not constant")
         return part, 1
     if node.op_type == "Slice":
-        bounds = sliced_axes(node, rank, context)
+        bounds = sliced_axes(node, rank)
     else:
         axis = split_axis(node, rank)
-        piece = split_part(value, len(part.columns if axis == rank - 1 else part.rows), context)
+        piece = split_part(value, len(part.columns if axis == rank - 1 else part.rows))
         bounds = {axis: piece} if piece else None
     if bounds is None:
         raise Left("the weights are not constant")

@@ -4,36 +4,32 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ...._base import plans
 from ...._base.arrays import Array
-from ..._graphs.dataflow import raw_values
-from ..._graphs.origins import SEPARATORS
+from ..._graphs.constants import constant
+from ..._graphs.dataflow import Dataflow
+from ..._graphs.editing import unused_name
 from ..._graphs.shapes import infer_shapes
-from ..._graphs.values import attributes_of, input_of, is_standard, made_by, source_of, subgraphs
+from ..._graphs.values import attributes_of, is_standard, made_by, name_of, source_of, subgraphs
+from ..changes import Change, Changes
+from ..user_nodes import UserNodes, widest
 from .swap import Left, Swap
-
-_WIDEST_FIRST = ("float32", "int16", "bfloat16", "int8")
-_MOST_NUMBERS = 64  # in a list of axes, pads or sizes
 
 
 class Context:
     """One model, and the swaps that have been chosen for it so far."""
 
-    def __init__(self, model: ir.Model, plan: plans.Plan, names: dict[ir.Node, list[str]]) -> None:
-        """`names` has that by which `plan` knows each node, and then those of the nodes around it."""
+    def __init__(self, model: ir.Model, user_nodes: UserNodes, changes: Changes) -> None:
         self.swaps: dict[ir.Node, Swap] = {}
         self.claimed: set[ir.Node] = set()  # no other swap may have these
         self.convolves = False  # whether any swap is a convolution
-        self._model, self._plan, self._names = model, plan, names
+        self.will_infer_shapes = True  # once one is asked for
+        self._model, self._user_nodes, self._changes = model, user_nodes, changes
         self._shared: set[ir.Node] = set()
         self._derived: dict[Hashable, ir.Value] = {}
-        self._has_shapes = False
-        self._narrows = any(precision != "float32" for precision in plan.values())
         self._loops = [node for node in model.graph.all_nodes() if is_standard(node, "Loop", "Scan")]
 
     def choose(self, node: ir.Node, swap: Swap | None) -> None:
@@ -63,42 +59,17 @@ class Context:
         wanted = not operators or is_standard(node, *operators)
         return node if wanted and node.graph is value.graph and self.is_free(node) else None
 
-    # ---- Constants ----
-
-    def constant(self, value: ir.Value | None) -> ir.TensorProtocol | None:
-        """Return a value's stored tensor, unless a caller may feed another."""
-        if value is None:
-            return None
-        # Before version 4 of the format, every initializer had to be an input.
-        is_fixed = self._model.ir_version < 4 and value.graph is self._model.graph
-        return value.const_value if is_fixed or not value.is_graph_input() else None
-
-    def scalar(self, value: ir.Value | None) -> float | None:
-        """Return the number that a constant of one element holds."""
-        tensor = self.constant(value)
-        is_number = tensor is not None and tensor.size == 1 and tensor.dtype != ir.DataType.STRING
-        return tensor.numpy().item() if tensor is not None and is_number else None
-
-    def integers(self, node: ir.Node, name: str, position: int, default: Any = None) -> list[int] | Any:
-        """Return a list that older operator sets have as an attribute, and newer ones as an input.
-
-        The result is `default` if the node has neither, and None if it is known only at run time.
-        """
-        if (value := input_of(node, position)) is None:
-            given = attributes_of(node).get(name)
-            return default if given is None else list(given)
-        tensor = self.constant(value)
-        return None if tensor is None or tensor.size > _MOST_NUMBERS else tensor.numpy().ravel().tolist()
+    # ---- Weights ----
 
     def weight(self, value: ir.Value, types: Collection[ir.DataType] = (ir.DataType.FLOAT,)) -> ir.Value:
         """Return the initializer with the values of `value`, which an operator can pack, or raise `Left`."""
         value = source_of(value, "Identity")
         if (cast := made_by(value, "Cast")) and attributes_of(cast)["to"] == ir.DataType.FLOAT:
             # ONNX Runtime widens float16 weights after it has folded constants.
-            stored = self.constant(cast.inputs[0])
+            stored = constant(cast.inputs[0])
             if stored is not None and stored.dtype == ir.DataType.FLOAT16:
                 value = self.derive(cast.inputs[0], stored.shape.numpy(), stored.numpy)
-        tensor = self.constant(value)
+        tensor = constant(value)
         if tensor is None and value.const_value is not None:
             raise Left("the weights are also inputs of the model, which a caller may feed")
         if tensor is None:
@@ -112,9 +83,8 @@ class Context:
     def derive(self, key: Hashable, shape: Sequence[int], compute: Callable[[], Array]) -> ir.Value:
         """Return new float32 weights, the same for the same `key`. They are computed when first read."""
         if key not in self._derived:
-            name, dims = f"mklpack/weights_{len(self._derived)}", ir.Shape(shape)
-            while name in self._model.graph.initializers:
-                name += "'"
+            name = unused_name(f"mklpack/weights_{len(self._derived)}", self._model.graph.initializers)
+            dims = ir.Shape(shape)
             tensor = ir.LazyTensor(
                 lambda: ir.Tensor(np.asarray(compute(), np.float32)), ir.DataType.FLOAT, dims, name=name
             )
@@ -148,24 +118,25 @@ class Context:
 
     def _infer_shapes(self) -> None:
         """It takes longer than all the rest, and many models do without."""
-        if not self._has_shapes:
-            self._has_shapes = True
-            infer_shapes(self._model)
+        if self.will_infer_shapes:
+            self.will_infer_shapes = False
+            self._changes.attempt(Change("inferring shapes"), lambda: infer_shapes(self._model))
 
     # ---- Precision ----
 
     def wanted(self, *nodes: ir.Node) -> str:
         """Return the precision that was asked for these nodes: the widest, if a plan gives them several."""
-        return min(map(self._planned, nodes), key=_WIDEST_FIRST.index)
-
-    def _planned(self, node: ir.Node) -> str:
-        own, *around = self._names.get(node, [""])
-        return self._plan.get(own) or plans.precision_of(self._plan, own, *around, separators=SEPARATORS)
+        return widest(map(self._user_nodes.precision_of, nodes))
 
     def is_raw(self, value: ir.Value) -> bool:
         """Tell whether a value holds raw features. Where all is float32 that is of no account."""
-        return self._narrows and value in self._raw
+        return self._user_nodes.narrows and (self._dataflow is None or self._dataflow.is_raw(value))
 
     @functools.cached_property
-    def _raw(self) -> set[ir.Value]:
-        return raw_values(self._model, self.shape)
+    def _dataflow(self) -> Dataflow | None:
+        def note_fault(node: ir.Node, error: Exception) -> None:
+            self._changes.note_fault(Change(f"the dataflow of {node.op_type}", name_of(node)), error)
+
+        with self._changes.noting_faults(Change("the dataflow")):
+            return Dataflow(self._model, self.shape, note_fault)
+        return None

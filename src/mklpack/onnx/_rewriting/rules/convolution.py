@@ -8,16 +8,16 @@ from typing import Any
 import onnx_ir as ir
 
 from ...._bindings.numpy import engine
+from ..._graphs.constants import constant, integers, scalar, sliced_axes
+from ..._graphs.operators import CONVOLUTIONS
 from ..._graphs.values import attributes_of, input_of, inputs_of, is_standard
 from .activations import activation_attributes, activation_of, fused_activation
 from .context import Context
-from .slices import sliced_axes
 from .swap import Left, Precision, Swap
 
 _AUTO_PADS = {"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": 2}
 _PAD_MODES = {"constant": 0, "reflect": 1, "edge": 2}
 _LONGEST_STEP = 2**24  # as in _bindings/onnxruntime/convolution.cpp
-CONVOLUTIONS = ("Conv", "ConvTranspose", "FusedConv")
 
 
 def swap_convolution(node: ir.Node, context: Context) -> Swap:
@@ -29,7 +29,7 @@ def swap_convolution(node: ir.Node, context: Context) -> Swap:
     attributes = _geometry(node, taps=dims[2])
 
     shared = []
-    if (pad := _feeder(operand, context)) and (padded := _with_pad(attributes, pad, context)):
+    if (pad := _feeder(operand, context)) and (padded := _with_pad(attributes, pad)):
         attributes, operand = padded, inputs_of(pad)[0]
         shared.append(pad)
     before = _feeder(operand, context)
@@ -41,9 +41,7 @@ def swap_convolution(node: ir.Node, context: Context) -> Swap:
 
     result, absorbed = node.outputs[0], []
     bias, addend, activation = input_of(node, 2), input_of(node, 3), fused_activation(node)
-    if (cut := context.only_reader(result, "Slice")) and (
-        cropped := _with_crop(attributes, dims[2], cut, context)
-    ):
+    if (cut := context.only_reader(result, "Slice")) and (cropped := _with_crop(attributes, dims[2], cut)):
         attributes, result = cropped, cut.outputs[0]
         absorbed.append(cut)
     if not bias and not activation and (add := context.only_reader(result, "Add")):
@@ -137,17 +135,17 @@ def _feeder(value: ir.Value, context: Context) -> ir.Node | None:
     return node if feeds_only_filters and all(each.graph is node.graph for each in readers) else None
 
 
-def _with_pad(attributes: dict[str, Any], pad: ir.Node, context: Context) -> dict[str, Any] | None:
+def _with_pad(attributes: dict[str, Any], pad: ir.Node) -> dict[str, Any] | None:
     """Return the attributes with which a convolution does the work of a Pad before it, if it can."""
     if not is_standard(pad, "Pad") or input_of(pad, 3):
         return None
-    given, pads = attributes_of(pad), context.integers(pad, "pads", 1)
+    given, pads = attributes_of(pad), integers(pad, "pads", 1)
     if pads is None or len(pads) != 6 or any(pads[:2] + pads[3:5]):
         return None
     if not any(pads):
         return attributes
     mode = given.get("mode", "constant")
-    filling = context.scalar(pad.inputs[2]) if input_of(pad, 2) else given.get("value", 0)
+    filling = scalar(pad.inputs[2]) if input_of(pad, 2) else given.get("value", 0)
     if (
         any(attributes[name] for name in ("transposed", "padding", "pad_before", "pad_after"))
         or not all(0 <= number <= _LONGEST_STEP for number in pads)
@@ -158,11 +156,9 @@ def _with_pad(attributes: dict[str, Any], pad: ir.Node, context: Context) -> dic
     return attributes | {"pad_mode": _PAD_MODES[mode], "pad_before": pads[2], "pad_after": pads[5]}
 
 
-def _with_crop(
-    attributes: dict[str, Any], taps: int, cut: ir.Node, context: Context
-) -> dict[str, Any] | None:
+def _with_crop(attributes: dict[str, Any], taps: int, cut: ir.Node) -> dict[str, Any] | None:
     """Return the attributes with which a ConvTranspose does the work of a Slice after it, if it can."""
-    bounds = sliced_axes(cut, 3, context)
+    bounds = sliced_axes(cut, 3)
     if not attributes["transposed"] or attributes["padding"] or bounds is None or list(bounds) != [2]:
         return None
     start, stop = bounds[2].start, bounds[2].stop
@@ -176,7 +172,7 @@ def _with_crop(
 
 def _as_bias(value: ir.Value, units: int, context: Context) -> ir.Value | None:
     """Return a vector with the numbers of `value`, if it is a constant with one for each channel."""
-    stored = context.constant(value)
+    stored = constant(value)
     if stored is None or tuple(stored.shape) not in ((units, 1), (1, units, 1)):
         return None
     return context.derive((value, "bias"), [units], lambda: stored.numpy().ravel())

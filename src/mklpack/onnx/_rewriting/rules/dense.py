@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ...._bindings.numpy import engine
+from ..._graphs.constants import constant
 from ..._graphs.values import attributes_of, input_of, inputs_of
 from .activations import activation_attributes, activation_of, fused_activation
 from .context import Context
@@ -28,7 +29,7 @@ def swap_dense(node: ir.Node, context: Context) -> Swap:
     addend, beta, activation = input_of(node, 2), given.get("beta", 1.0), fused_activation(node)
     if not addend and not activation and (add := context.only_reader(result, "Add")):
         other = add.inputs[add.inputs[0] is result]
-        bias = context.constant(other)
+        bias = constant(other)
         if bias is not None and bias.shape == (units,):
             addend, beta, result = other, 1.0, add.outputs[0]
             absorbed.append(add)

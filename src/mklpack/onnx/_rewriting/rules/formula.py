@@ -10,10 +10,10 @@ from typing import Any
 import onnx_ir as ir
 
 from ...._bindings.numpy import engine
+from ..._graphs.constants import integers, scalar, split_axis, split_part
 from ..._graphs.values import attributes_of, inputs_of, is_standard, made_by
 from .activations import ACTIVATION_NODES, activation_attributes, activation_of
 from .context import Context
-from .slices import split_axis, split_part
 from .swap import Swap
 
 _ARITHMETIC = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}
@@ -52,9 +52,9 @@ def _is_step(node: ir.Node, context: Context) -> bool:
         return False
     given = attributes_of(node)
     if is_standard(node, "Pow"):
-        return context.scalar(node.inputs[1]) == 2 and context.rank(inputs_of(node)[0]) == 3
+        return scalar(node.inputs[1]) == 2 and context.rank(inputs_of(node)[0]) == 3
     if is_standard(node, "ReduceMean"):
-        return context.integers(node, "axes", 1) in ([2], [-1]) and given.get("keepdims", 1) == 1
+        return integers(node, "axes", 1) in ([2], [-1]) and given.get("keepdims", 1) == 1
     if is_standard(node, *_NORMS):
         floats = all(value.dtype == ir.DataType.FLOAT for value in inputs_of(node))
         return floats and not given.get("training_mode") and given.get("spatial", 1) == 1
@@ -81,7 +81,7 @@ def _channels_of(value: ir.Value, context: Context) -> dict[str, int] | None:
     shape = context.shape(inputs_of(split)[0]) if split else None
     if not split or not shape or len(shape) != 3 or split_axis(split, 3) != 1 or shape[1] is None:
         return None
-    bounds = split_part(value, shape[1], context)
+    bounds = split_part(value, shape[1])
     return {"start": bounds.start, "stop": bounds.stop, "channels": shape[1]} if bounds else None
 
 
@@ -104,7 +104,7 @@ class _Formula:
         return self._places[value]
 
     def _translate(self, value: ir.Value) -> int:
-        node, number = value.producer(), self._context.scalar(value)
+        node, number = value.producer(), scalar(value)
         if number is not None and self._context.dims(value) == ():  # any other may add axes to the result
             return self._step("constant", value=float(number))
         if node is None or node not in self._members:
