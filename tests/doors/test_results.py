@@ -42,15 +42,12 @@ CONVOLUTION = {
     ),
 }
 NORM = {
-    "batch norm of rows": Case(partial(nn.BatchNorm1d, 67), (2003, 67), NOT_ONNX),
-    "batch norm of sequences": Case(partial(nn.BatchNorm1d, 13), (5, 13, 2051), NOT_ONNX),
-    "instance norm": Case(partial(nn.InstanceNorm1d, 14, affine=True), (2, 14, 5003), ("pytorch",)),
-    "instance norm of one signal": Case(partial(nn.InstanceNorm1d, 1), (1, 1, 2**18 + 1), ("pytorch",)),
+    "batch norm of rows": Case(partial(nn.BatchNorm1d, 67), (2003, 67), ALL),
+    "batch norm of sequences": Case(partial(nn.BatchNorm1d, 13), (5, 13, 2051), ALL),
+    "instance norm": Case(partial(nn.InstanceNorm1d, 14, affine=True), (2, 14, 5003), HOSTS),
+    "instance norm of one signal": Case(partial(nn.InstanceNorm1d, 1), (1, 1, 2**18 + 1), HOSTS),
 }
-POINTWISE = {
-    "elu": Case(nn.ELU, (7, 20011), NOT_ONNX),
-    "silu": Case(nn.SiLU, (7, 20011), NOT_ONNX),
-}
+POINTWISE = {name: Case(module, (1, 7, 20011), ALL) for module, name in by_numpy.FUNCTIONS.items()}
 WITH_PRODUCTS = RECURRENT | DENSE | CONVOLUTION
 CASES = WITH_PRODUCTS | NORM | POINTWISE
 TRAINED = {name: case for name, case in CASES.items() if "numpy" in case.doors}
@@ -83,6 +80,7 @@ def as_on_any_processor():
 
 
 @each_of(CASES)
+@pytest.mark.filterwarnings("ignore:ONNX export mode.*instance_norm:UserWarning")  # it has no stored means
 def test_float32(best_engine, case):
     for door in case.doors:
         assert_all_close(DOORS[door].infer(case, "float32"), case.outputs, 1e-5)

@@ -9,10 +9,10 @@ import numpy as np
 from capi import api
 from torch import nn
 
-from .by_numpy import layer_of
+from .by_numpy import FUNCTIONS, layer_of
 from .case import named
 
-KINDS = {nn.ELU: api.ACTIVATION_ELU, nn.SiLU: api.ACTIVATION_SILU}
+KINDS = {module: getattr(api, f"ACTIVATION_{name.upper()}") for module, name in FUNCTIONS.items()}
 DEFAULT = api.BACKEND_DEFAULT
 
 

@@ -7,7 +7,14 @@ from mklpack.convert import from_torch
 
 from .case import named
 
-FUNCTIONS = {nn.ELU: "elu", nn.SiLU: "silu"}
+FUNCTIONS = {
+    nn.ELU: "elu",
+    nn.GELU: "gelu",
+    nn.Sigmoid: "sigmoid",
+    nn.SiLU: "silu",
+    nn.Softplus: "softplus",
+    nn.Tanh: "tanh",
+}
 
 
 def layer_of(case, precision="float32"):

@@ -5,12 +5,6 @@
 
 namespace operators {
 
-inline Size size_of(const Dims& dims) {
-    Size count = 1;
-    for (const Size length : dims) count = times(count, length);
-    return count;
-}
-
 // The shape that two broadcast to.
 inline Dims broadcast(Dims a, Dims b) {
     if (a.size() < b.size()) a.swap(b);

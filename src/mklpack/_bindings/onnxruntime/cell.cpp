@@ -1,7 +1,6 @@
 // One step of a recurrent cell, in place of the two products and the dozen small nodes that an exporter spells out.
 #include "_bindings/onnxruntime/cell.h"
 
-
 namespace operators {
 namespace cell_node {
 namespace {

@@ -16,7 +16,7 @@ std::string text(const Dims& dims) {
     return "(" + list + ")";
 }
 
-Size Tensor::size() const {
+Size size_of(const Dims& dims) {
     Size count = 1;
     for (const int64_t length : dims) count = times(count, length);
     return count;

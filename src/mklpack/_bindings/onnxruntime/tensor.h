@@ -42,6 +42,7 @@ inline char* bytes(const void* data) { return static_cast<char*>(const_cast<void
 inline Rows rows_of(const float* data, Size stride) { return Rows{bytes(data), stride * item}; }
 
 std::string text(const Dims& dims);
+Size size_of(const Dims& dims);
 
 struct Tensor {
     const char* name;
@@ -51,7 +52,7 @@ struct Tensor {
     const void* data = nullptr;
 
     const float* floats() const { return static_cast<const float*>(data); }
-    Size size() const;
+    Size size() const { return size_of(dims); }
     // 0 for a type whose values are not whole bytes.
     Size size_in_bytes() const;
     // These pass an absent tensor.
