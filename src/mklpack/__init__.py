@@ -1,4 +1,26 @@
-"""mklpack inside PyTorch: `accelerate` for a model that exists, and recurrent and Mamba modules."""
+"""Run and train recurrent networks faster on a CPU.
+
+`mklpack.torch.accelerate` speeds up a PyTorch model, and `mklpack.onnx.accelerate` an ONNX file. This module
+holds mklpack's own layers, which work on NumPy arrays, and `mklpack.convert` makes them from trained ones.
+
+Notes
+-----
+An array argument may be anything that `np.asarray` takes, in any memory order. It may also be a PyTorch
+tensor, even one that needs a gradient or is bfloat16; no gradient flows back to it. It is converted to the
+layer's dtype, and is never changed. Lengths, offsets and rows may be whole floats, unless PyTorch is
+compiling or tracing the call. A name such as `"ReLU"` or `"MKL"` may be in any case, with or without its
+underscores. Sizes are 64 bits wide, so an array may have more than 2**31 elements.
+
+A call that is refused changes nothing, and its error names the argument:
+
+- `TypeError` is for a value of the wrong kind, such as complex numbers, text or a masked entry in an array.
+- `ValueError` is for a wrong shape or value, another layer's tape, or a closed object.
+- `MemoryError` is for memory that cannot be had. An impossible size may also be a `ValueError`.
+- `RuntimeError` is for a second `edit()`, a stream that two threads use at once, or a missing backend.
+
+Layers, streams and packed weights can be pickled and deep-copied. The plain weights travel, with a layer's
+dropout generator, and are packed again on arrival, since a packed copy suits only one processor.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
