@@ -34,7 +34,8 @@ def from_torch(module_or_state_dict: Any, *, prefix: str = "", **options: Any) -
         One of these, or its state dict, as tensors or as arrays, which need no PyTorch:
 
         - `nn.RNN`, `nn.LSTM` or `nn.GRU`, or those of `mklpack.torch` with all their options.
-        - One of their cells, which becomes a stack of one layer. `layer.stream(batch).step(x)` is the cell.
+        - `nn.RNNCell`, `nn.LSTMCell` or `nn.GRUCell`, which becomes a stack of one layer. A call of the cell
+          is `layer.stream(batch).step(x)`.
         - `nn.Linear`.
         - `nn.BatchNorm1d`, `2d` or `3d`, with running statistics.
 
