@@ -1,8 +1,10 @@
-"""Tells meson where pip put MKL: its include folder, then its library. Prints nothing if either is missing.
+"""Tells meson where pip put MKL: its include folder, then the library named.
 
+It prints nothing if either is missing.
 pkg-config cannot see into an isolated build environment, and the wheel has no unversioned library link.
 """
 
+import sys
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -13,4 +15,4 @@ def locate(package: str, name: str) -> Path:
 
 
 with suppress(metadata.PackageNotFoundError, StopIteration):
-    print(locate("mkl-include", "mkl.h").parent, locate("mkl", "libmkl_rt.so.3"), sep="\n")
+    print(locate("mkl-include", "mkl.h").parent, locate("mkl", sys.argv[1]), sep="\n")

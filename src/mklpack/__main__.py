@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -20,6 +21,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # it may lack the letters of a name
     parser = _Parser(prog="mklpack", description="Recurrent networks on a CPU, with packed weights.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the processor, instruction set, backend and threads")

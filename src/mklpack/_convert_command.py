@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from ._base import system
 from ._bindings.numpy.engine import PRECISIONS
 
 
@@ -71,4 +72,4 @@ def run(options: argparse.Namespace) -> None:
 
     library = Path(onnx.library_path())
     print(f"wrote {options.target}. To run it, ONNX Runtime needs these two, with the first registered:")
-    print(f"  {library}\n  {library.with_name('libmklpack.so')}")
+    print(f"  {library}\n  {library.with_name(system.ENGINE_LIBRARY)}")

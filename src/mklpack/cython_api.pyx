@@ -8,7 +8,6 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.math cimport isfinite
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
-from posix.unistd cimport getpid
 
 # Cython leaves `from ._bindings.numpy cimport module` out of its dependency file, and a rebuild would then be stale.
 cimport mklpack._bindings.numpy.engine as engine

@@ -2,7 +2,7 @@ subdir('_engine')
 subdir('_bindings')
 
 py.extension_module('cython_api', 'cython_api.pyx', dependencies: engine_and_numpy,
-                    install_rpath: '$ORIGIN/_engine', install: true, subdir: 'mklpack')
+                    install_rpath: has_run_paths ? '$ORIGIN/_engine' : '', install: true, subdir: 'mklpack')
 
 # Python, stubs and the public .pxd. The folder is installed whole, so that an editable install sees new files, less
 # whatever else a work tree has gathered.

@@ -107,7 +107,7 @@ import os, signal, sys, threading, time
 import mklpack as mp
 
 def slow_disk(event, arguments):
-    if event == "exec" and arguments[0].co_filename.endswith("mkl_libraries.py"):
+    if event == "import" and arguments[0] == "mklpack._bindings.numpy.mkl":
         importing.set()
         time.sleep(0.2)
 

@@ -1,12 +1,11 @@
 """The default thread count follows the host's limits, and threadpoolctl can lower it."""
 
-import os
-
 import pytest
 import threadpoolctl
 from workload import run
 
 import mklpack as mp
+from mklpack._base import system
 from mklpack._base.threads import _default_count
 
 V1 = "4:cpuset:/\n3:cpu,cpuacct:/pod/box\n0::/\n"
@@ -37,7 +36,7 @@ HOSTS = {
 
 @pytest.fixture
 def sixteen_processors(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(16)))
+    monkeypatch.setattr(system, "processors", lambda: set(range(16)))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
 

@@ -23,9 +23,7 @@ _default = "auto"
 
 # A fork waits while MKL is being loaded, or the child would inherit the locks of Python's imports, held.
 _loading = threading.RLock()
-os.register_at_fork(
-    before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
-)
+system.at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
 
 @functools.cache
@@ -38,12 +36,10 @@ def _mkl() -> ModuleType | str:
 def _import_mkl() -> ModuleType | str:
     from importlib import import_module, util
 
-    from .mkl_libraries import preload
-
     name = "mklpack._bindings.numpy.mkl"
     if util.find_spec(name) is None:
         return "this mklpack was built without MKL"
-    if obstacle := preload():
+    if obstacle := system.load_mkl():
         return obstacle
     try:
         module = import_module(name)

@@ -39,6 +39,10 @@ cdef extern from "_engine/system/blocks.h" nogil:
     size_t mp_block_bytes(const void*)
     void mp_block_free(void*)
     void mp_block_empty_cache()
+
+
+cdef extern from "_engine/system/system.h" nogil:
+    int mp_process_id()
     void mp_advise_huge_pages(void*, size_t)
 
 

@@ -7,7 +7,7 @@ engine_and_numpy = declare_dependency(
   ],
   link_with: engine,
 )
-on_the_engine = {'dependencies': engine_and_numpy, 'install_rpath': '$ORIGIN/../../_engine'}
+on_the_engine = {'dependencies': engine_and_numpy, 'install_rpath': has_run_paths ? '$ORIGIN/../../_engine' : ''}
 
 subdir('numpy')
 subdir('onnxruntime')

@@ -23,8 +23,7 @@ engine_folder = 'mklpack/_engine'
 engine = shared_library(
   'mklpack', engine_sources,
   include_directories: source_root,
-  link_whole: kernel_libraries,
-  dependencies: dependency('threads'),
+  link_whole: kernel_libraries + system_library,
   cpp_args: '-fno-tree-slp-vectorize',  # as for Cython's code
   gnu_symbol_visibility: 'hidden',
   override_options: ['unity=on', 'unity_size=100'],  # quicker to compile, and a step's small functions are inlined

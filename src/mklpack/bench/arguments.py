@@ -136,7 +136,7 @@ def write_json(document: dict[str, Any], path: Path) -> None:
     if path == STDOUT:
         print(text)
     else:
-        path.write_text(text + "\n")
+        path.write_text(text + "\n", encoding="utf-8")
 
 
 def to_plan(options: argparse.Namespace) -> Plan:

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import math
 import os
+import pickle
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from multiprocessing import Pipe
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,10 @@ from mklpack.bench.entrants import Entrant
 from mklpack.bench.results import Row
 from mklpack.bench.runtimes import with_numpy
 
+# A worker replies on its standard output, so from the start it prints to its standard error.
 _START = (
-    "import sys; sys.path[:] = sys.argv[2:]; from mklpack.bench.worker import serve; serve(int(sys.argv[1]))"
+    "import os, sys; replies = os.dup(1); os.dup2(2, 1); sys.path[:] = sys.argv[1:]; "
+    "from mklpack.bench.worker import serve; serve(replies)"
 )
 
 
@@ -48,22 +50,21 @@ def worker_environment() -> dict[str, str]:
 
 class Worker:
     def __init__(self) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
-                env=worker_environment(),
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # standard output may be carrying JSON
-            )
+        command = [sys.executable, "-c", _START, *sys.path]
+        self.process = subprocess.Popen(
+            command, env=worker_environment(), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        assert self.process.stdin and self.process.stdout
+        self._requests, self._replies = self.process.stdin, self.process.stdout
 
     def ask(self, method: str, *arguments: object) -> Any:
         """Call a method of `worker.Service`."""
         try:
-            self._connection.send((method, arguments))
-            error, result = self._connection.recv()
-        except (EOFError, OSError):
+            self._requests.write(pickle.dumps((method, arguments)))
+            self._requests.flush()
+            error, result = pickle.load(self._replies)
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):  # ValueError: we have hung up
+            self._hang_up()  # which ends a worker that still lives
             raise Failure(f"its process ended with status {self.process.wait()}") from None
         if error:
             raise Failure(error)
@@ -72,7 +73,12 @@ class Worker:
     def close(self) -> None:
         self.process.kill()
         self.process.wait()
-        self._connection.close()
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        self._replies.close()
+        with suppress(OSError):  # for a request that it never read
+            self._requests.close()
 
 
 def reference(case: Case) -> Arrays:

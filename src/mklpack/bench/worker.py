@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import gc
 import importlib
+import pickle
 import signal
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from types import ModuleType
 from typing import Any
 
@@ -21,8 +22,8 @@ from mklpack.bench.runtimes import Call
 
 # Calls are timed in batches of about this long, so that reading the clock costs nothing.
 _BATCH_SECONDS = 1e-3
-# Other threads' processor time is brought up to date at the scheduler's tick, which may be 10 ms.
-_IDLE_WINDOW = 0.011
+# Other threads' processor time is brought up to date at the scheduler's tick, which may be 16 ms.
+_IDLE_WINDOW = 0.017
 # Intel's OpenMP spins longest, for 0.2 s; but the environment can tell a runtime to spin for ever.
 _IDLE_PATIENCE = 0.5
 
@@ -102,13 +103,14 @@ class Service:
 def serve(descriptor: int) -> None:
     """Answer (method, arguments) with (error, result) until the harness goes away."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the harness's to handle
-    connection, service = Connection(descriptor), Service()
-    with suppress(EOFError, ConnectionError):
+    service = Service()
+    with suppress(EOFError, OSError), open(descriptor, "wb") as replies:
         while True:
-            method, arguments = connection.recv()
+            method, arguments = pickle.load(sys.stdin.buffer)
             reply: tuple[str | None, Any]
             try:
                 reply = None, getattr(service, method)(*arguments)
             except Exception as error:  # whatever a peer raises, it fails that row alone
                 reply = f"{type(error).__name__}: {' '.join(str(error).split())}", None
-            connection.send(reply)
+            replies.write(pickle.dumps(reply))
+            replies.flush()

@@ -19,7 +19,22 @@ def library_path() -> str:
     """Return the path of the library that runs the nodes of a converted file.
 
     Give it to `SessionOptions.register_custom_ops_library`, or to that function in any other language. It
-    needs `libmklpack.so` in its own folder, and neither Python nor MKL.
+    needs neither Python nor MKL, and this function needs neither `onnx` nor `onnx-ir`.
+
+    Returns
+    -------
+    str
+        The path of a file that you may copy and rename. Keep `libmklpack.so` (on Windows, `libmklpack.dll`)
+        from the same folder beside it. The two are built for one system and architecture, and choose their
+        instruction set as they load.
+
+    Examples
+    --------
+    ```python
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(mklpack.onnx.library_path())
+    session = onnxruntime.InferenceSession("fast.onnx", options)
+    ```
     """
     spec = find_spec("mklpack._engine.onnx_operators")
     assert spec and spec.origin

@@ -5,11 +5,12 @@ from __future__ import annotations
 import errno
 import os
 import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from .._base import system
 
 
 @contextmanager
@@ -24,12 +25,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     try:
         with temporary.open("xb") as file:
             if exists:
-                _copy_owner(path, file.fileno())
-                shutil.copystat(path, temporary)  # the mode and any access list; writing renews the time
+                system.copy_permissions(path, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
+        system.replace_file(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -41,13 +41,3 @@ def _check_writable(path: Path) -> None:
     if not path.stat().st_mode & 0o222:  # which would not stop root
         raise PermissionError(errno.EACCES, "the file is read-only", str(path))
     os.close(os.open(path, os.O_WRONLY))
-
-
-def _copy_owner(path: Path, descriptor: int) -> None:
-    old, new = path.stat(), os.fstat(descriptor)
-    if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
-        try:
-            os.fchown(descriptor, old.st_uid, old.st_gid)
-        except OSError as error:
-            reason = "a new file could not keep the owner and group of this one; remove it first"
-            raise PermissionError(errno.EPERM, reason, str(path)) from error

@@ -76,7 +76,7 @@ cdef Snapshot* new_snapshot(const core.RecurrentStack* stack, const void* values
 cdef Snapshot* acquire(const Layer* shared, Snapshot* replacement) noexcept nogil:
     """Makes the caller a user of the layer's weights. With a replacement, it takes the layer's place as one."""
     cdef Layer* layer = <Layer*>shared
-    cdef int process = getpid()
+    cdef int process = core.mp_process_id()
     while atomic_exchange(&layer.changing, process, ACQUIRE) == process:  # a fork inherits no lock
         pass
     cdef Snapshot* v = layer.current

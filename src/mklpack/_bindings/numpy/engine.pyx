@@ -12,6 +12,8 @@ from libc.string cimport memcpy, memset, strcpy
 import os
 import weakref
 
+from mklpack._base import system
+
 cnp.import_array()
 
 include "arrays.pxi"

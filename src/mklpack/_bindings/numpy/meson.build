@@ -2,7 +2,8 @@
 modules = {'engine': on_the_engine}
 
 mkl = get_option('mkl').require(x86, error_message: 'MKL exists only for x86-64')
-mkl_paths = mkl.allowed() ? run_command(py, meson.project_source_root() / 'tools/find_mkl.py', check: true).stdout().splitlines() : []
+find_mkl = meson.project_source_root() / 'tools/find_mkl.py'
+mkl_paths = mkl.allowed() ? run_command(py, '-X', 'utf8', find_mkl, mkl_runtime, check: true).stdout().splitlines() : []
 if mkl.require(mkl_paths.length() == 2, error_message: 'the mkl and mkl-include packages are not installed').allowed()
   mkl_headers = ['-isystem', mkl_paths[0]]
   mkl_builds = []
@@ -14,14 +15,14 @@ if mkl.require(mkl_paths.length() == 2, error_message: 'the mkl and mkl-include 
       gnu_symbol_visibility: 'hidden',
     )
   endforeach
-  # Linked by name with no run path: mklpack._base.backends loads the library before it imports this module.
-  modules += {'mkl': {
+  # Linked by name alone: mklpack._base.backends loads the library before it imports this module.
+  modules += {'mkl': on_the_engine + {
     'sources': files('../../_engine/kernels/gemm/mkl_builds.cpp', '../../_engine/kernels/gemm/mkl_threads.cpp'),
     'include_directories': source_root,
     'link_with': mkl_builds,
     'c_args': mkl_headers,
     'cpp_args': mkl_headers,
-    'link_args': ['-Wl,-L,' + import('fs').parent(mkl_paths[1]), '-l:' + import('fs').name(mkl_paths[1])],
+    'link_args': ['-Wl,-L,' + import('fs').parent(mkl_paths[1]), '-l:' + mkl_runtime],
   }}
 endif
 

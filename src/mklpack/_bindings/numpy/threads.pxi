@@ -35,7 +35,7 @@ def _after_fork():
 # Python makes a pending call on the thread that runs signal handlers. Under gevent, `threading` names a greenlet.
 note_main_thread(NULL)
 Py_AddPendingCall(note_main_thread, NULL)
-os.register_at_fork(after_in_child=_after_fork)
+system.at_fork(after_in_child=_after_fork)
 
 
 cdef int run_signal_handlers() noexcept nogil:

@@ -3,6 +3,7 @@
 
 #include "_bindings/onnxruntime/node.h"
 #include "_bindings/onnxruntime/registry.h"
+#include "_engine/system/system.h"
 
 namespace operators {
 namespace {
@@ -94,6 +95,7 @@ extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(O
         const auto create_status = *reinterpret_cast<const decltype(api.CreateStatus)*>(base->GetApi(1));
         return create_status(ort::fail, "mklpack's operators need a newer ONNX Runtime");
     }
+    mp_keep_loaded(domain_name);  // sessions may outlive the options that loaded this library
     static OrtCustomOpDomain* domain = nullptr;
     return reporting([&] {
         const std::lock_guard<std::mutex> lock(library_mutex());

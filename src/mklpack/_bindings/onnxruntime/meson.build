@@ -14,11 +14,9 @@ py.extension_module(
   'recurrent.cpp',
   include_directories: source_root,
   link_with: engine,
-  link_args: [
-    '-Wl,-z,nodelete',  # sessions may outlive the options that loaded it
-    '-Wl,-rpath,$ORIGIN',  # so that a copy from an editable install also finds the engine beside it
-  ],
-  install_rpath: '$ORIGIN',
+  # So that a copy from an editable install also finds the engine beside it.
+  link_args: has_run_paths ? ['-Wl,-rpath,$ORIGIN'] : [],
+  install_rpath: has_run_paths ? '$ORIGIN' : '',
   override_options: ['cpp_eh=default', 'unity=on', 'unity_size=100'],
   install: true,
   subdir: engine_folder,

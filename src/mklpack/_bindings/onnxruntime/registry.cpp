@@ -1,6 +1,6 @@
 #include "_bindings/onnxruntime/registry.h"
 
-#include <pthread.h>
+#include "_engine/system/system.h"
 
 namespace operators {
 namespace {
@@ -9,8 +9,7 @@ std::mutex the_mutex;
 
 void release_after_fork() { the_mutex.unlock(); }
 
-[[maybe_unused]] const int fork_handlers =
-    pthread_atfork([] { the_mutex.lock(); }, release_after_fork, release_after_fork);
+[[maybe_unused]] const int fork_handlers = mp_at_fork([] { the_mutex.lock(); }, release_after_fork, release_after_fork);
 
 }  // namespace
 

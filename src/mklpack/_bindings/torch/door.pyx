@@ -18,7 +18,6 @@ from mklpack._bindings.numpy.engine cimport (
 )
 from mklpack._bindings.interface cimport Size
 
-import os
 from threading import RLock
 
 import torch

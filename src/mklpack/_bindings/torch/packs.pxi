@@ -38,7 +38,7 @@ def _count_fork():
     forks += 1
 
 
-os.register_at_fork(after_in_child=_count_fork)
+system.at_fork(after_in_child=_count_fork)
 
 
 cdef inline uint32_t hash_of_line(const char* line) noexcept nogil:

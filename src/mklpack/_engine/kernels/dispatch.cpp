@@ -4,7 +4,7 @@
 #endif
 
 #include "_engine/kernels/kernels.h"
-#include "_engine/system/arm_features.h"
+#include "_engine/system/system.h"
 
 // Each build defines only what its sources do: see meson.build.
 #define DECLARE(build)                                                               \

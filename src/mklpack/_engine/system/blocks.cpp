@@ -1,11 +1,11 @@
 #include "_engine/system/blocks.h"
 
-#include <malloc.h>
-#include <sys/mman.h>
-
 #include <atomic>
 #include <cstdint>
 #include <cstdlib>
+#include <new>
+
+#include "_engine/system/system.h"
 
 namespace {
 
@@ -16,9 +16,10 @@ struct alignas(64) Header {
     void* allocation = nullptr;  // what malloc gave
 };
 
-constexpr size_t huge_page = 2 << 20, cache_bytes = 256 << 20;
+constexpr size_t cache_bytes = 256 << 20;
 constexpr size_t mapping_unit = 64 << 10;  // a multiple of any page size
 constexpr unsigned cache_slots = 64;
+constexpr std::align_val_t header_alignment{alignof(Header)};
 
 #ifdef __SANITIZE_ADDRESS__
 constexpr bool plain_malloc = true;  // so that the sanitizer sees each block's ends and lifetime
@@ -43,27 +44,13 @@ Header* take(Slot& slot) {
 }
 
 void unmap(Header* block) {
-    if (block) munmap(block, block->mapped);
+    if (block) unmap_pages(block, block->mapped);
 }
 
 Header* map(size_t bytes, bool sparse) {
-    const bool huge = !sparse && bytes >= huge_page;
     const size_t size = (bytes + sizeof(Header) + mapping_unit - 1) / mapping_unit * mapping_unit;
-    const size_t slack = huge ? huge_page : 0;
-    void* mapping = mmap(nullptr, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapping == MAP_FAILED) return nullptr;
-    char* start = static_cast<char*>(mapping);
-    if (huge) {
-        const size_t lead = -reinterpret_cast<uintptr_t>(start) % huge_page;
-        if (lead) munmap(start, lead);
-        start += lead;
-        munmap(start + size, slack - lead);
-    }
-#ifdef MADV_HUGEPAGE
-    if (huge || sparse) madvise(start, size, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-#endif
-    Header* block = reinterpret_cast<Header*>(start);
-    *block = Header{size - sizeof(Header), size, sparse};
+    Header* block = static_cast<Header*>(map_pages(size, sparse));
+    if (block) *block = Header{size - sizeof(Header), size, sparse};
     return block;
 }
 
@@ -105,12 +92,12 @@ void keep(Header* block) {
 void* mp_block_new(size_t bytes, int sparse) {
     if (bytes > PTRDIFF_MAX / 2) return nullptr;
     if (!sparse && (plain_malloc || bytes < BLOCK_LARGE_BYTES)) {
-        // Aligned by hand: posix_memalign takes several times as long, which a short call feels. The sanitizer must
-        // see the block's true end.
+        // Aligned by hand: an aligned allocation takes several times as long, which a short call feels. The sanitizer
+        // must see the block's true end.
         const size_t slack = plain_malloc ? 0 : alignof(Header);
-        void* memory = plain_malloc ? nullptr : std::malloc(sizeof(Header) + bytes + slack);
-        if (plain_malloc ? posix_memalign(&memory, alignof(Header), sizeof(Header) + bytes) != 0 : !memory)
-            return nullptr;
+        void* memory = plain_malloc ? operator new(sizeof(Header) + bytes, header_alignment, std::nothrow)
+                                    : std::malloc(sizeof(Header) + bytes + slack);
+        if (!memory) return nullptr;
         Header* block = reinterpret_cast<Header*>((reinterpret_cast<uintptr_t>(memory) + slack) & -alignof(Header));
         *block = Header{bytes, 0, false, memory};
         return block + 1;
@@ -129,20 +116,13 @@ size_t mp_block_bytes(const void* block) { return (static_cast<const Header*>(bl
 void mp_block_free(void* memory) {
     if (!memory) return;
     Header* block = static_cast<Header*>(memory) - 1;
-    if (!block->mapped) std::free(block->allocation);
+    if (!block->mapped && plain_malloc) operator delete(block->allocation, header_alignment);
+    else if (!block->mapped) std::free(block->allocation);
     else if (block->mapped > cache_bytes / 4) unmap(block);
     else keep(block);
 }
 
 void mp_block_empty_cache() {
     for (Slot& slot : cache) unmap(take(slot));
-#ifdef __GLIBC__
-    malloc_trim(0);  // the small blocks went back to malloc, which keeps them too
-#endif
-}
-
-void mp_advise_huge_pages(void* data, size_t bytes) {
-    const uintptr_t start = reinterpret_cast<uintptr_t>(data);
-    const uintptr_t first = (start + huge_page - 1) & -huge_page, end = (start + bytes) & -huge_page;
-    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+    trim_heap();  // the small blocks went back to malloc, which keeps them too
 }

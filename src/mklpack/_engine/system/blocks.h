@@ -19,8 +19,6 @@ void* mp_block_new(size_t bytes, int sparse);
 size_t mp_block_bytes(const void* block);
 void mp_block_free(void* block);
 void mp_block_empty_cache(void);
-/* Asks for huge pages under somebody else's fresh memory, which then takes far fewer page faults. */
-void mp_advise_huge_pages(void* data, size_t bytes);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "_engine/system/spin.h"
+#include "_engine/system/system.h"
 
 namespace {
 
@@ -45,8 +46,7 @@ int Crew::wait() {
             if (!start) start = now();
             const std::chrono::nanoseconds waited(now() - start);
             if (waited > spin_alone && stopped()) return -1;
-            if (waited > spin_limit)
-                std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 8, spin_limit));
+            if (waited > spin_limit) mp_pause(std::min<std::chrono::nanoseconds>(waited / 8, spin_limit).count());
             else if (waited > spin_alone) std::this_thread::yield();
         }
         over = std::min(over, finished);

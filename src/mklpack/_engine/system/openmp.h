@@ -2,16 +2,14 @@
 #ifndef MKLPACK_OPENMP_H
 #define MKLPACK_OPENMP_H
 
-#include <dlfcn.h>
-#include <pthread.h>
-
 #include <atomic>
 
 #include "_engine/system/processors.h"
+#include "_engine/system/system.h"
 
 /* No static here is initialised on first use: that takes a lock, which a forked child could inherit held. */
 inline thread_local bool has_met_openmp = false;
-inline const int openmp_fork_handler = pthread_atfork(nullptr, nullptr, [] { has_met_openmp = false; });
+inline const int openmp_fork_handler = mp_at_fork(nullptr, nullptr, [] { has_met_openmp = false; });
 
 /* Under OMP_PROC_BIND or KMP_AFFINITY, the runtime ties a thread to one processor when it first meets it, even for
  * a region of one thread, and again in a forked child.
@@ -22,16 +20,16 @@ void meet_openmp_unbound(Meet meet) {
     has_met_openmp = true;
     const Processors before = Processors::of_this_thread();
     meet();
-    before.give_to(pthread_self());
+    before.give_to(mp_this_thread());
 }
 
-/* Sets this thread's count in the runtime that MKL's first call put in the global scope, if any. Returns the last. */
+/* Sets this thread's count in the runtime that MKL's first call loaded, if any. Returns the last. */
 inline int exchange_openmp_threads(int count) {
     static std::atomic<void*> getter{nullptr}, setter{nullptr};
     static std::atomic<bool> looked{false};
     if (!looked) {
-        getter = dlsym(RTLD_DEFAULT, "omp_get_max_threads");
-        setter = dlsym(RTLD_DEFAULT, "omp_set_num_threads");
+        getter = mp_openmp_function("omp_get_max_threads");
+        setter = mp_openmp_function("omp_set_num_threads");
         looked = true;
     }
     const auto get = reinterpret_cast<int (*)()>(getter.load());

@@ -1,40 +1,46 @@
 // A set of processors, as a thread's affinity is.
-#ifndef MKLPACK_PROCESSORS_H
-#define MKLPACK_PROCESSORS_H
+#pragma once
 
-#include <pthread.h>
-#include <sched.h>
+#include <iterator>
+
+#include "_engine/system/system.h"
 
 class Processors {
 public:
     // Empty if the system will not say. Giving an empty set to a thread changes nothing.
-    static Processors of(pthread_t thread) {
+    static Processors of(SystemThread thread) {
         Processors own;
-        pthread_getaffinity_np(thread, sizeof own.sets_, own.sets_);
+        mp_get_affinity(thread, &own.mask_);
         return own;
     }
-    static Processors of_this_thread() { return of(pthread_self()); }
+    static Processors of_this_thread() { return of(mp_this_thread()); }
 
-    // The one that this thread is on, or -1.
-    static int current() { return sched_getcpu(); }
+    void give_to(SystemThread thread) const { mp_set_affinity(thread, &mask_); }
 
-    void give_to(pthread_t thread) const { pthread_setaffinity_np(thread, sizeof sets_, sets_); }
-    void add(int number) { CPU_SET_S(number, sizeof sets_, sets_); }
-    int count() const { return CPU_COUNT_S(sizeof sets_, sets_); }
+    void add(unsigned number) {
+        if (number < most) mask_.words[number / 64] |= bit(number);
+    }
+
+    int count() const {
+        int total = 0;
+        for (const uint64_t word : mask_.words) total += __builtin_popcountll(word);
+        return total;
+    }
 
     Processors with(Processors other) const {
-        CPU_OR_S(sizeof sets_, other.sets_, other.sets_, sets_);
+        for (size_t i = 0; i < std::size(mask_.words); ++i) other.mask_.words[i] |= mask_.words[i];
         return other;
     }
 
-    Processors without(int number) const {
+    Processors without(unsigned number) const {
         Processors rest = *this;
-        CPU_CLR_S(number, sizeof sets_, rest.sets_);
+        if (number < most) rest.mask_.words[number / 64] &= ~bit(number);
         return rest;
     }
 
 private:
-    cpu_set_t sets_[8] = {};  // 8,192 processors, which is Linux's most
-};
+    static constexpr unsigned most = 8 * sizeof(ProcessorMask);
+    static uint64_t bit(unsigned number) { return uint64_t(1) << number % 64; }
 
-#endif
+    ProcessorMask mask_ = {};
+};

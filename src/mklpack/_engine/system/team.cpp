@@ -1,18 +1,15 @@
 #include "_engine/system/team.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <mutex>
 #include <new>
+#include <thread>
 
 #include "_engine/system/float_mode.h"
 #include "_engine/system/processors.h"
 #include "_engine/system/spin.h"
+#include "_engine/system/system.h"
 
 namespace {
 
@@ -31,13 +28,6 @@ constexpr int64_t rest_per_delay = 20, longest_rest_nanoseconds = 200000000;
 constexpr double short_work = 5e7;
 std::atomic<int64_t> lenders_rest_until{0};
 
-// Cheap enough to read at every time step.
-int64_t roughly_now() {
-    timespec time;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
-    return int64_t(time.tv_sec) * 1000000000 + time.tv_nsec;
-}
-
 // A place for one thread to wait until another has made a condition true.
 class Waiter {
 public:
@@ -50,16 +40,15 @@ public:
             if (!start) start = now();
             const std::chrono::nanoseconds waited(now() - start);
             if (waited > spin_limit) break;
-            if (waited > spin_alone) sched_yield();
+            if (waited > spin_alone) std::this_thread::yield();
         }
-        std::unique_lock lock(mutex_);
-        asleep_ = true;
-        timespec until;
-        clock_gettime(CLOCK_REALTIME, &until);
-        const int64_t nanoseconds = until.tv_nsec + std::chrono::nanoseconds(patience).count();
-        until = {time_t(until.tv_sec + nanoseconds / 1000000000), long(nanoseconds % 1000000000)};
+        const int64_t until = now() + std::chrono::nanoseconds(patience).count();
         // asleep_ is set again after each wake-up: one that came too late to find work has cleared it.
-        while (!ready() && pthread_cond_timedwait(&woken_, mutex_.native_handle(), &until) == 0) asleep_ = true;
+        for (asleep_ = true; !ready(); asleep_ = true) {
+            const int64_t left = until - now();
+            if (left <= 0) break;
+            sleep_on(&asleep_, left);
+        }
         asleep_ = false;
         return ready();
     }
@@ -67,22 +56,17 @@ public:
     bool asleep() const { return asleep_; }
 
     void wake() {
-        if (!asleep_ || !asleep_.exchange(false)) return;
-        mutex_.lock();
-        mutex_.unlock();
-        pthread_cond_signal(&woken_);
+        if (asleep_ && asleep_.exchange(false)) wake_sleeper(&asleep_);
     }
 
 private:
-    std::atomic<bool> asleep_{false};
-    std::mutex mutex_;
-    pthread_cond_t woken_ = PTHREAD_COND_INITIALIZER;
+    std::atomic<int> asleep_{false};  // the system waits on a 32-bit word
 };
 
 Processors also_allowed;
 
 // OpenMP may have tied the caller to one processor, which its workers would inherit.
-void untie(pthread_t worker) {
+void untie(SystemThread worker) {
     if (also_allowed.count()) Processors::of_this_thread().with(also_allowed).give_to(worker);
 }
 
@@ -97,13 +81,13 @@ struct Pool;
 struct alignas(128) Seat {
     std::atomic<Share> share{Share{0, 0, 0}};
     Pool* pool = nullptr;
-    pthread_t id{};
+    SystemThread id = 0;
     bool crowds = false;  // it has been found on the caller's processor
     alignas(64) Waiter waiter;
     std::atomic<int> processor{-1};  // where it was last seen
 
     void note_processor() {
-        if (const int here = Processors::current(); here != processor.load(std::memory_order_relaxed)) processor = here;
+        if (const int here = current_processor(); here != processor.load(std::memory_order_relaxed)) processor = here;
     }
 
     // Some schedulers wake a thread on the waker's processor, and leave it there for many milliseconds while another
@@ -170,16 +154,12 @@ struct Pool {
     // Returns how many threads there are to be had, the caller included.
     int grow(int wanted) {
         if (threads >= wanted) return wanted;
-        sigset_t all, before;  // signals belong to the program's own threads
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before);
-        for (pthread_t id; threads < wanted; ++threads) {
-            seats[threads].pool = this;
-            if (pthread_create(&id, nullptr, serve, &seats[threads]) != 0) break;
-            untie(seats[threads].id = id);
-            pthread_detach(id);
+        for (; threads < wanted; ++threads) {
+            Seat& seat = seats[threads];
+            seat.pool = this;
+            if (!start_thread(&seat.id, serve, &seat)) break;
+            untie(seat.id);
         }
-        pthread_sigmask(SIG_SETMASK, &before, nullptr);
         return threads;
     }
 };
@@ -189,7 +169,7 @@ Pool* pool = nullptr;
 std::atomic<bool> taken{false};
 
 // A forked child has none of the workers, so it starts a pool of its own.
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
+[[maybe_unused]] const int fork_handler = mp_at_fork(nullptr, nullptr, [] {
     pool = nullptr;
     taken = false;
 });
@@ -202,7 +182,7 @@ struct Loan {
     ptrdiff_t count;
     int threads;
     uint64_t mode;
-    pthread_t caller;
+    SystemThread caller;
     int64_t worked;  // by the caller, in nanoseconds
     struct alignas(64) {
         std::atomic<ptrdiff_t> taken;
@@ -212,7 +192,7 @@ struct Loan {
         Loan& loan = *static_cast<Loan*>(argument);
         const int thread = int(index);
         const uint64_t theirs = float_mode();
-        const int64_t start = pthread_equal(pthread_self(), loan.caller) ? now() : 0;
+        const int64_t start = mp_this_thread() == loan.caller ? now() : 0;
         set_float_mode(loan.mode);
         for (int other = 0; other < loan.threads; ++other) {
             const int owner = (thread + other) % loan.threads;
@@ -230,7 +210,7 @@ struct Loan {
 __attribute__((noinline)) void run_borrowed(Team* team, Task task, void* context, ptrdiff_t count, int size) {
     Loan loan;
     loan.team = team, loan.task = task, loan.context = context, loan.count = count, loan.threads = size;
-    loan.mode = float_mode(), loan.caller = pthread_self(), loan.worked = 0;
+    loan.mode = float_mode(), loan.caller = mp_this_thread(), loan.worked = 0;
     for (int t = 0; t < size; ++t) loan.shares[t].taken.store(0, std::memory_order_relaxed);
     set_float_mode(team->callers_mode);  // a thread that the lender starts now would inherit ours
     const int64_t start = now();
@@ -277,7 +257,7 @@ void mp_team_run(Team* team, Task task, void* context, ptrdiff_t count) {
     Pool& p = *pool;
     p.team = team, p.task = task, p.context = context, p.mode = float_mode();
     p.unfinished.store(count, std::memory_order_relaxed);
-    for (int t = size - 1, here = Processors::current(); t >= 0; --t) {
+    for (int t = size - 1, here = current_processor(); t >= 0; --t) {
         p.seats[t].share = Share{uint64_t(count * t / size), uint64_t(count * (t + 1) / size), uint64_t(size)};
         if (t) p.seats[t].wake_elsewhere(here);
     }

@@ -1,24 +1,20 @@
 // A lock that a forked child does not inherit, and things that are made under it on first use.
 #pragma once
 
-#include <unistd.h>
+#include "_engine/system/system.h"
 
-#include <chrono>
-#include <thread>
-
-constexpr std::chrono::microseconds lock_patience{50};  // between two tries
+constexpr int64_t lock_patience = 50'000;  // nanoseconds between two tries
 
 // `holder` names the process that has the lock, or is 0. So a child never waits for a thread that it lacks.
 class ProcessLock {
 public:
     explicit ProcessLock(int& holder) : holder_(holder) {
-        while (__atomic_exchange_n(&holder, process, __ATOMIC_ACQUIRE) == process)
-            std::this_thread::sleep_for(lock_patience);
+        while (__atomic_exchange_n(&holder, process, __ATOMIC_ACQUIRE) == process) mp_pause(lock_patience);
     }
     ProcessLock(const ProcessLock&) = delete;
     ~ProcessLock() { __atomic_store_n(&holder_, 0, __ATOMIC_RELEASE); }
 
-    const int process = getpid();
+    const int process = mp_process_id();
 
 private:
     int& holder_;

@@ -116,7 +116,7 @@ bool leave(IsIt is_it) {
 
 // Waits for another call's pack, and makes it w's if it has the present values. If not, it leaves the entry.
 bool adopt(Entry& entry, Matrix& w, Team& team) {
-    while (entry.state == PACKING) std::this_thread::sleep_for(lock_patience);
+    while (entry.state == PACKING) mp_pause(lock_patience);
     if (entry.state == READY && (is_opaque(w) ? hash_of(w) == entry.hash : packs_alike(entry.matrix, team))) {
         w = entry.matrix;
         return true;

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from onnxruntime import SessionOptions
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
+from ..._base import system
 from .._arguments import Model, Precision, checked_precision, source_of
 from .._rewriting.user_nodes import BadPlan
 from . import forks
@@ -131,6 +131,6 @@ def accelerate(
 
 
 # The last to be registered runs first, so the threads that a fork waits for can still take our other locks.
-os.register_at_fork(
+system.at_fork(
     before=forks.before_fork, after_in_parent=forks.after_in_parent, after_in_child=forks.after_in_child
 )

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from onnxruntime import SessionOptions
 
+from ..._base.system import libraries_that_export
 from .._graphs.reading import Source
 from .._library import library_path
-from .._system import libraries_that_export
 from .native import lacks_operator, native_session, silence
 
 

@@ -1,7 +1,7 @@
 """Has ONNX Runtime optimise a model, and reads the result.
 
 That folds the weights into constants, inlines functions and makes its own fusions, so what we rewrite is the
-graph that it would have run. It can only save that graph, so it is given files that have no name on any disk.
+graph that it would have run. It can only save that graph, so it is given scratch files.
 """
 
 from __future__ import annotations
@@ -9,15 +9,16 @@ from __future__ import annotations
 import mmap
 import os
 from collections.abc import Collection
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnxruntime import GraphOptimizationLevel, SessionOptions
 
+from ..._base import system
 from .._graphs import tensors
 from .._graphs.reading import Source, mend
-from .._system import anonymous_file
 from .native import CPU, native_session, silence
 
 EXTERNAL_FILE = "session.optimized_model_external_initializers_file_name"
@@ -38,7 +39,7 @@ class Optimized:
 
     def close(self) -> None:
         """Free the weights now. A graph is full of cycles, so its views of them last until a collection."""
-        self._data.madvise(mmap.MADV_REMOVE)
+        system.discard_pages(self._data)
 
 
 def optimize(
@@ -58,12 +59,11 @@ def optimize(
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "0")
     options.add_session_config_entry(_EXTERNAL_BYTES, str(tensors.LEAST_EXTERNAL_BYTES))
-    with anonymous_file() as (graph_file, graph_path), anonymous_file() as (data_file, data_path):
+    with system.scratch_file() as graph_path, system.scratch_file() as data_path:
         options.optimized_model_filepath = graph_path
         options.add_session_config_entry(EXTERNAL_FILE, os.path.basename(data_path))  # it is in that folder
         native_session(source, options).initialize_session([CPU], [{}], set(disabled_optimizers))
-        proto = onnx.load_from_string(graph_file.read())
-        data_file.truncate(data_file.seek(0, os.SEEK_END) + 1)  # an empty file cannot be mapped
-        data = mmap.mmap(data_file.fileno(), 0)
+        proto = onnx.load_from_string(Path(graph_path).read_bytes())
+        data = system.map_scratch_file(data_path)
     mend(proto)
     return Optimized(proto, data)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
+
+from ..._base import system
 
 
 class Overlapping:
@@ -13,7 +14,7 @@ class Overlapping:
     def __init__(self, make: Callable[[], None], undo: Callable[[], None]) -> None:
         self._make, self._undo, self._blocks = make, undo, 0
         self._lock = threading.RLock()
-        os.register_at_fork(
+        system.at_fork(
             before=self._lock.acquire, after_in_parent=self._lock.release, after_in_child=self._lock.release
         )
 

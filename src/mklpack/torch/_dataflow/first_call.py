@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import os
 import sys
 import threading
 import weakref
@@ -22,6 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ..._base import system
 from ..._base.dataflow import Features, Product, Role, follow
 from .. import _internals
 from .._overrides import ATTRIBUTE, HiddenCall, attributes_of
@@ -52,7 +52,7 @@ def _forget_other_threads() -> None:
         del watches[thread]
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+system.at_fork(after_in_child=_forget_other_threads)
 
 
 def swap_with_products(module: nn.Module) -> Any:

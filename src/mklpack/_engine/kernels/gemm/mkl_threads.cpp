@@ -2,14 +2,13 @@
 
 #include <mkl_cblas.h>
 #include <mkl_service.h>
-#include <pthread.h>
 
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
-#include <thread>
 
 #include "_engine/system/openmp.h"
+#include "_engine/system/system.h"
 
 namespace {
 
@@ -40,7 +39,7 @@ struct ThisThread {
 };
 thread_local ThisThread this_thread{};
 
-void pause_briefly() { std::this_thread::sleep_for(std::chrono::microseconds(50)); }
+void pause_briefly() { mp_pause(50'000); }
 
 // Not for ever: a call that loads a library may need a lock that this fork holds.
 void before_fork() {
@@ -55,7 +54,7 @@ void in_forked_child() {
     forks_waiting = 0;
 }
 
-[[maybe_unused]] const int fork_handlers = pthread_atfork(before_fork, [] { --forks_waiting; }, in_forked_child);
+[[maybe_unused]] const int fork_handlers = mp_at_fork(before_fork, [] { --forks_waiting; }, in_forked_child);
 
 void enter_mkl(CallCount& count) {
     for (++count.calls; forks_waiting > 0; ++count.calls) {
@@ -64,36 +63,17 @@ void enter_mkl(CallCount& count) {
     }
 }
 
-// MKL frees an ending thread's buffers under a lock, in the destructor of a pthread key, so that counts as a call too.
-// A thread_local is destroyed before any key's value, and a key that is set again is destroyed after all the others.
-pthread_key_t make_ending_key();
-const pthread_key_t ending_key = make_ending_key();
-
-pthread_key_t make_ending_key() {
-    pthread_key_t key{};
-    pthread_key_create(&key, [](void* value) {
-        if (value == &this_thread)
-            pthread_setspecific(ending_key, this_thread.count);
-        else
-            --this_thread.count->calls;
-    });
-    return key;
-}
-
-struct ThreadEnding {
-    ~ThreadEnding() {
-        if (pthread_setspecific(ending_key, &this_thread) == 0) enter_mkl(*this_thread.count);
-    }
-};
-
 }  // namespace
 
 ForkBarrier::ForkBarrier() {
     ThisThread& own = this_thread;
     if (own.depth++ > 0) return;
-    if (!own.count) own.count = &in_mkl[threads_seen++ % call_counts];
+    if (!own.count) {
+        own.count = &in_mkl[threads_seen++ % call_counts];
+        // MKL frees an ending thread's buffers under a lock, so that counts as a call too.
+        mp_around_thread_end([] { enter_mkl(*this_thread.count); }, [] { --this_thread.count->calls; });
+    }
     enter_mkl(*own.count);
-    thread_local const ThreadEnding ending;
 }
 
 ForkBarrier::~ForkBarrier() {

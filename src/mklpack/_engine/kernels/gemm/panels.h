@@ -200,7 +200,7 @@ void multiply(const Product* product) {
     while (height * tiles > p.rows) --height;
     const Size taller = p.rows - height * tiles;
     const Size group = panels_for<Scheme>(height), group_columns = group * panel_columns<T>;
-    const Size groups = (p.m + group_columns - 1) >> __builtin_ctzl(group_columns);
+    const Size groups = (p.m + group_columns - 1) >> __builtin_ctzll(group_columns);
     const Size lines = divide_up(p.k, Scheme::depth);
     const Size span_lines = even_share(lines, Scheme::span);  // int16's scales rely on these spans
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "_engine/operators/recurrent/time_loop.h"
-#include "_engine/system/caches.h"
+#include "_engine/system/system.h"
 
 // One task of a round: a member of the crew that runs some directions of a group.
 struct Assignment {

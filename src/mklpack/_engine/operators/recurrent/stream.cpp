@@ -1,13 +1,12 @@
-#include <pthread.h>
-
 #include "_engine/operators/recurrent/stack.h"
+#include "_engine/system/system.h"
 
 namespace streams {
 namespace {
 
-// Tells a process from its ancestors, without the system call that getpid is.
+// Tells a process from its ancestors, without the system call that asking for its id is.
 int generation = 1;
-[[maybe_unused]] const int counts_forks = pthread_atfork(nullptr, nullptr, [] { ++generation; });
+[[maybe_unused]] const int counts_forks = mp_at_fork(nullptr, nullptr, [] { ++generation; });
 
 // States for `count` sequences, after some scratch. Its `memory` is empty if there is none.
 struct Storage {
