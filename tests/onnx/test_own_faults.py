@@ -131,7 +131,7 @@ def test_a_simplification_that_spoils_the_graph_costs_no_node(make, monkeypatch,
 
 
 def test_an_operator_that_is_always_refused_costs_no_other(make, monkeypatch):
-    monkeypatch.setitem(packed_inputs._PACKED_INPUTS, "Dense", ())
+    monkeypatch.setitem(packed_inputs.PACKED_INPUTS, "Dense", ())
     assert ours_in(make(tagger())[0]) == OURS - {"Dense"}
 
 

@@ -5,7 +5,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 import pytest
-from onnx_sessions import floats, options_with, plain
+from onnx_sessions import floats, operators, options_with, plain
 from onnx_texts import agreeing, parsed
 
 from mklpack._base.plans import as_plan
@@ -123,6 +123,18 @@ def test_subgraphs_may_give_their_weights_the_same_names(outside):
         own = {"W": floats(5, 8, seed=seed), "R": floats(8, 8, seed=seed, scale=0.3)}
         loop.attribute[0].g.initializer.extend(onnx.numpy_helper.from_array(own[name], name) for name in own)
     assert agreeing(model, {"X": floats(3, 2, 5), "h": floats(2, 8)}).count("CellLoop") == 2
+
+
+@pytest.mark.parametrize("level", ["ORT_DISABLE_ALL", "ORT_ENABLE_ALL"])
+def test_weights_in_the_constant_nodes_of_a_function(level):
+    model = parsed(f"(float[2, {K}] x) => (float[] y) {{ y = local.Layer(x) }}")
+    body = parsed("(float[] x) => (float[] y) { p = MatMul(x, A)  y = Tanh(p) }").graph.node
+    matrix = onnx.helper.make_node("Constant", [], ["A"], value=onnx.numpy_helper.from_array(STORED["A"]))
+    function = onnx.helper.make_function("local", "Layer", ["x"], ["y"], [matrix, *body], model.opset_import)
+    model.functions.append(function)
+    model.opset_import.append(onnx.helper.make_opsetid("local", 1))
+    options = options_with(graph_optimization_level=getattr(onnxruntime.GraphOptimizationLevel, level))
+    assert operators(accelerate(model, options, precision="int16")) == ["Dense"]
 
 
 def test_no_weight_is_read(tmp_path):

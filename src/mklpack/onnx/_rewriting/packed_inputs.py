@@ -16,10 +16,10 @@ from .._library import checksum
 from . import stored_weights
 
 # The inputs that each operator packs when its session is made. Others are read at each run.
-_PACKED_INPUTS = {
+PACKED_INPUTS = {
     "Dense": (1,),
     "Convolution": (1,),
-    "Recurrent": (1, 2, 3, 7, 8, 9, 10, 11),
+    "Recurrent": (1, 2, 3, 7, 8, 9, 10, 11),  # W, R, B and P, then any scales and zero points
     "Cell": (3, 4, 5, 6),
     "CellLoop": (3, 4, 5, 6),
 }
@@ -39,7 +39,7 @@ def our_nodes(model: ir.Model) -> Iterator[ir.Node]:
 
 def packed_inputs(node: ir.Node) -> dict[int, ir.Value]:
     present = {position: value for position, value in enumerate(node.inputs) if value is not None}
-    wanted = present if node.op_type == "Guard" else _PACKED_INPUTS.get(node.op_type, ())
+    wanted = present if node.op_type == "Guard" else PACKED_INPUTS.get(node.op_type, ())
     return {position: present[position] for position in wanted if position in present}
 
 

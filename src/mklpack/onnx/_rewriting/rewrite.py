@@ -25,7 +25,7 @@ from .rules.convolution import swap_convolution
 from .rules.dense import swap_dense
 from .rules.formula import FORMULA_NODES, swap_formula
 from .rules.recurrent import swap_recurrent
-from .rules.swap import Left, Swap
+from .swap import Left, Swap
 from .user_nodes import UserNodes
 
 Rule = Callable[[ir.Node, Context], Swap | None]

@@ -12,7 +12,7 @@ from .._graphs.origins import paths_of, trace
 from .._graphs.values import name_of
 from .changes import Change, Changes
 from .outcome import Record
-from .rules.swap import Swap
+from .swap import Swap
 
 _SEPARATORS = "/."  # in a name, of the layers that lie within each other
 _WIDEST_FIRST = "float32", "int16", "bfloat16", "int8"

@@ -10,7 +10,7 @@ from ...._base import activation_spec
 from ...._base.activation_spec import ActivationLike
 from ..._graphs.operators import ACTIVATIONS, is_built_in
 from ..._graphs.values import attributes_of, input_of
-from .swap import Left
+from ..swap import Left
 
 ACTIVATION_NODES = (*ACTIVATIONS, "QuickGelu")
 

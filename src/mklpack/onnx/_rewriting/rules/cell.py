@@ -8,11 +8,11 @@ from typing import Any
 import onnx_ir as ir
 
 from ..._graphs.values import source_of
+from ..swap import Precision, Swap, numbered
 from .activations import cell_activation_attributes
 from .cell_equations import Cell, find_cell
 from .cell_weights import joined
 from .context import Context
-from .swap import Precision, Swap, numbered
 
 _CUTS = ("Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze")
 

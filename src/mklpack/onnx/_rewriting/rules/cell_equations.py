@@ -16,10 +16,10 @@ import onnx_ir as ir
 from ...._base.activation_spec import ActivationLike
 from ..._graphs.constants import scalar, sliced_axes, split_axis, split_part
 from ..._graphs.values import attributes_of, input_of, inputs_of, made_by
+from ..swap import Left
 from .activations import activation_of, fused_activation
 from .cell_weights import Part, part_of
 from .context import Context
-from .swap import Left
 
 _DEEPEST_SUM = 5  # in nodes, from a gate back to its products
 
@@ -182,10 +182,8 @@ class _Matcher:
 
     def _gate(self, value: ir.Value) -> Gate:
         if (node := value.producer()) and node.op_type == "FusedGemm":
-            activation, (products, biases) = (
-                fused_activation(node),
-                self._product(self._take(node), _DEEPEST_SUM),
-            )
+            activation = fused_activation(node)
+            products, biases = self._product(self._take(node), _DEEPEST_SUM)
         else:
             activation, total = self._activated(value)
             products, biases = self._sum(total)

@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from ..._graphs.constants import scalar
 from ..._graphs.values import attributes_of, inputs_of, is_used, made_by, nested, source_of
+from ..swap import Swap
 from .cell import describe
 from .cell_equations import Cell, Mismatch, find_cell, require
 from .context import Context
-from .swap import Swap
 
 _COUNTING_TYPES = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from ...._base.arrays import Array
 from ..._graphs.constants import integers, sliced_axes, split_axis, split_part
 from ..._graphs.values import inputs_of, made_by
+from ..swap import Left
 from .context import Context
-from .swap import Left
 
 
 class Part(NamedTuple):

@@ -15,8 +15,8 @@ from ..._graphs.editing import unused_name
 from ..._graphs.shapes import infer_shapes
 from ..._graphs.values import attributes_of, is_standard, made_by, name_of, source_of, subgraphs
 from ..changes import Change, Changes
+from ..swap import Left, Swap
 from ..user_nodes import UserNodes, widest
-from .swap import Left, Swap
 
 
 class Context:

@@ -11,9 +11,9 @@ from ...._bindings.numpy import engine
 from ..._graphs.constants import constant, integers, scalar, sliced_axes
 from ..._graphs.operators import CONVOLUTIONS
 from ..._graphs.values import attributes_of, input_of, inputs_of, is_standard
+from ..swap import Left, Precision, Swap
 from .activations import activation_attributes, activation_of, fused_activation
 from .context import Context
-from .swap import Left, Precision, Swap
 
 _AUTO_PADS = {"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": 2}
 _PAD_MODES = {"constant": 0, "reflect": 1, "edge": 2}
@@ -41,7 +41,8 @@ def swap_convolution(node: ir.Node, context: Context) -> Swap:
 
     result, absorbed = node.outputs[0], []
     bias, addend, activation = input_of(node, 2), input_of(node, 3), fused_activation(node)
-    if (cut := context.only_reader(result, "Slice")) and (cropped := _with_crop(attributes, dims[2], cut)):
+    cut = context.only_reader(result, "Slice")
+    if cut and (cropped := _with_crop(attributes, dims[2], cut)):
         attributes, result = cropped, cut.outputs[0]
         absorbed.append(cut)
     if not bias and not activation and (add := context.only_reader(result, "Add")):

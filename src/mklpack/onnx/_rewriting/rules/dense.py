@@ -7,9 +7,9 @@ import onnx_ir as ir
 from ...._bindings.numpy import engine
 from ..._graphs.constants import constant
 from ..._graphs.values import attributes_of, input_of, inputs_of
+from ..swap import Left, Precision, Swap
 from .activations import activation_attributes, activation_of, fused_activation
 from .context import Context
-from .swap import Left, Precision, Swap
 
 
 def swap_dense(node: ir.Node, context: Context) -> Swap:

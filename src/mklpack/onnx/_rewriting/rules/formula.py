@@ -12,9 +12,9 @@ import onnx_ir as ir
 from ...._bindings.numpy import engine
 from ..._graphs.constants import integers, scalar, split_axis, split_part
 from ..._graphs.values import attributes_of, inputs_of, is_standard, made_by
+from ..swap import Swap
 from .activations import ACTIVATION_NODES, activation_attributes, activation_of
 from .context import Context
-from .swap import Swap
 
 _ARITHMETIC = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}
 _NORMS = ("BatchNormalization", "InstanceNormalization")

@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from ..._graphs.gates import GATES, PEEPHOLES, ROLES, activations_of
 from ..._graphs.values import attributes_of, inputs_of, is_used
+from ..packed_inputs import PACKED_INPUTS
+from ..swap import Left, Precision, Swap, numbered
 from .activations import cell_activation_attributes
 from .context import Context
-from .swap import Left, Precision, Swap, numbered
 
-_WEIGHTS = (1, 2, 3, 7, 8, 9, 10, 11)  # W, R, B and P, then a quantised node's scales and zero points
 _TYPES = (ir.DataType.FLOAT, ir.DataType.INT8, ir.DataType.UINT8)
 
 
@@ -23,7 +23,7 @@ def swap_recurrent(node: ir.Node, context: Context) -> Swap:
     quantized = node.op_type == "DynamicQuantizeLSTM"
     kind = "LSTM" if quantized else node.op_type
     inputs = [
-        context.weight(value, _TYPES) if value and position in _WEIGHTS else value
+        context.weight(value, _TYPES) if value and position in PACKED_INPUTS["Recurrent"] else value
         for position, value in enumerate(node.inputs)
     ]
     if given.get("layout", 0) != 0:

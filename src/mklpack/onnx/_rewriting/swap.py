@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from ...._bindings.numpy import engine
+from ..._bindings.numpy import engine
 
 
 class Precision(NamedTuple):
