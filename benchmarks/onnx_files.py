@@ -7,7 +7,6 @@ downloaded from Hugging Face by `huggingface_hub`.
 from __future__ import annotations
 
 import argparse
-import json
 import logging
 import statistics
 import subprocess
@@ -32,10 +31,10 @@ from mklpack.bench.runtimes import published_models, torch_models
 from mklpack.onnx._tuning.profiling import options_for
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import speak
 from datafiles import data_file
 
 THEIR_INT8 = "their int8"
-SENTENCE = "ðə nˈɔːɹθ wˈɪnd ænd ðə sˈʌn wɜː dɪspjˈuːɾɪŋ wˈɪtʃ wʌz stɹˈɔŋɡɚ."  # noqa: RUF001  these are phonemes
 
 
 class Fed(nn.Module):
@@ -111,14 +110,8 @@ def silero(streams: int, _: Path) -> tuple[Path, Feed]:
 
 def piper(times: int, _: Path) -> tuple[Path, Feed]:
     """A sentence so many times over, with the noise off."""
-    from huggingface_hub import hf_hub_download
-
-    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    path, config = (Path(hf_hub_download("rhasspy/piper-voices", each)) for each in (name, f"{name}.json"))
-    ids = json.loads(config.read_bytes())["phoneme_id_map"]
-    tokens = [ids[each][0] for each in "_".join(f"^{SENTENCE * times}$")]
-    scales = np.array([0, 1, 0], np.float32)
-    return path, {"input": np.array([tokens]), "input_lengths": np.array([len(tokens)]), "scales": scales}
+    path, numbers = speak.download_voice()
+    return path, speak.inputs_for(speak.PHONEMES * times, numbers)
 
 
 def kokoro(times: int, _: Path) -> tuple[Path, Feed]:

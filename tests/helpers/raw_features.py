@@ -1,7 +1,6 @@
 """Models whose products meet raw features in different ways. Each gives (module, inputs, names of those)."""
 
 import io
-import warnings
 
 import numpy as np
 import onnx
@@ -36,9 +35,7 @@ def error(got, right):
 
 def exported(model, inputs):
     file, names = io.BytesIO(), [f"input{index}" for index in range(len(inputs))]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(model, inputs, file, input_names=names, dynamo=False)
+    torch.onnx.export(model, inputs, file, input_names=names, dynamo=False)
     return onnx.load_from_string(file.getvalue()), {n: x.numpy() for n, x in zip(names, inputs, strict=True)}
 
 

@@ -2,15 +2,12 @@
 
 import copy
 
-import pytest
 import torch
 from support import assert_close
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from mklpack.torch import accelerate
-
-STRICT = pytest.mark.filterwarnings("error:mklpack", "ignore:LSTM with projections")
 
 
 class Tagger(nn.Module):

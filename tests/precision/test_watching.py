@@ -13,8 +13,6 @@ from torch import nn
 from mklpack.torch import Mamba, Mamba2, accelerate, restore
 from mklpack.torch._dataflow import first_call
 
-pytestmark = pytest.mark.filterwarnings("error:mklpack")
-
 
 @pytest.fixture(autouse=True)
 def nothing_is_left_on():

@@ -183,7 +183,6 @@ def test_each_precision_reaches_every_projection(best_engine, family, precision,
 
 
 @pytest.mark.parametrize("family", BOTH)
-@pytest.mark.filterwarnings("error:mklpack")
 def test_other_dtypes_and_autocast(family):
     plain, fast = twins(family)
     expected = generated(plain, max_new_tokens=1)["logits"]

@@ -8,13 +8,11 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch_twins import STRICT, Decoder, Tagger, agree, twins
+from torch_twins import Decoder, Tagger, agree, twins
 
 from mklpack._base import plans
 from mklpack.torch import accelerate, restore
 from mklpack.torch._swaps.base import installed_swap
-
-pytestmark = STRICT
 
 X = torch.randn(4, 2, 3, generator=torch.Generator().manual_seed(0))
 
@@ -142,7 +140,6 @@ def said(function, *arguments, **keywords):
     return [str(each.message) for each in caught if str(each.message).startswith("mklpack")]
 
 
-@pytest.mark.filterwarnings("ignore:torch.ao.quantization", "ignore:torch.quantize_per")
 def test_a_quantised_model_gets_one_warning_with_its_paths_and_the_remedy():
     (message,) = said(accelerate, torch.ao.quantization.quantize_dynamic(two_parts()))
     assert "leaves tag.rnn (LSTM) and tagger.rnn (GRU) to PyTorch" in message

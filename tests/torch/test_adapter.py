@@ -14,7 +14,6 @@ from torch.func import functional_call
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pack_sequence
 from torch.utils.checkpoint import checkpoint
 from torch_twins import (
-    STRICT,
     Decoder,
     Tagger,
     agree,
@@ -29,7 +28,7 @@ from torch_twins import (
 from mklpack.torch import accelerate
 from mklpack.torch._recurrent import autograd
 
-pytestmark = [STRICT, pytest.mark.usefixtures("engine_only")]
+pytestmark = pytest.mark.usefixtures("engine_only")
 
 MODULES = {
     "tanh": lambda **k: nn.RNN(3, 5, **k),

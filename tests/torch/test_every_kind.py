@@ -12,12 +12,12 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from torch_twins import STRICT, agree, gradients, leaves, loss, twins
+from torch_twins import agree, gradients, leaves, loss, twins
 
 from mklpack.torch import accelerate, restore
 from mklpack.torch._swaps.base import installed_swap
 
-pytestmark = [STRICT, pytest.mark.usefixtures("untuned_host")]
+pytestmark = pytest.mark.usefixtures("untuned_host")
 
 # Each has an input that is large enough for the engine to take.
 KINDS = {
@@ -135,7 +135,7 @@ def test_a_patch_on_the_class_is_called(case, monkeypatch):
     for cls in {type(part) for part in module.modules() if not list(part.children())}:
         calls, forward = [], cls.forward
         with monkeypatch.context() as patch, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+            warnings.filterwarnings("ignore", "mklpack leaves .* to PyTorch", UserWarning)
             patch.setattr(cls, "forward", lambda *arguments, f=forward, c=calls: c.append(1) or f(*arguments))
             module(x)
         assert calls or cls.__name__ == "_WeightNorm"

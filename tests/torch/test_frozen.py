@@ -9,14 +9,14 @@ from torch import nn
 from torch.func import functional_call
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_sequence
-from torch_twins import STRICT, Decoder, Tagger, agree, gradients, leaves, loss, second_gradients, twins
+from torch_twins import Decoder, Tagger, agree, gradients, leaves, loss, second_gradients, twins
 
 from mklpack._bindings.torch import door
 from mklpack.convert import from_torch
 from mklpack.torch import accelerate
 from mklpack.torch._swaps.base import installed_swap
 
-pytestmark = [STRICT, pytest.mark.usefixtures("engine_only", "untuned_host")]
+pytestmark = pytest.mark.usefixtures("engine_only", "untuned_host")
 
 X = torch.randn(4, 2, 3, generator=torch.Generator().manual_seed(0))
 TOLERANCES = {None: 1e-5, "float32": 1e-5, "int16": 3e-4, "bfloat16": 1e-2, "int8": 2e-2}

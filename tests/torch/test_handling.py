@@ -14,12 +14,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
-from torch_twins import STRICT, Tagger, agree, gradients, leaves, loss, twins
+from torch_twins import Tagger, agree, gradients, leaves, loss, twins
 
 from mklpack.torch import accelerate
 from mklpack.torch._swaps.base import installed_swap
 
-pytestmark = [STRICT, pytest.mark.usefixtures("engine_only")]
+pytestmark = pytest.mark.usefixtures("engine_only")
 
 X = torch.randn(4, 2, 5, generator=torch.Generator().manual_seed(0))
 

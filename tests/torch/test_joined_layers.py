@@ -358,7 +358,6 @@ def test_functional_calls_that_need_pytorchs_gradient_get_it(taken):
     assert not taken
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated", "ignore::torch.jit.TracerWarning")
 @torch.no_grad()
 def test_pytorchs_tools_see_the_functional_calls(taken):
     ours, theirs = twins(Filter())

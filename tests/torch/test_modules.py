@@ -12,14 +12,14 @@ from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from torch_twins import STRICT, agree, gradients, leaves, loss, random_state, second_gradients
+from torch_twins import agree, gradients, leaves, loss, random_state, second_gradients
 
 import mklpack as mp
 from mklpack._bindings.numpy import engine as core
 from mklpack.convert import from_torch
 from mklpack.torch import GRU, LSTM, RNN, accelerate
 
-pytestmark = [STRICT, pytest.mark.usefixtures("engine_only")]
+pytestmark = pytest.mark.usefixtures("engine_only")
 
 OPTIONS = {
     "rnn": (RNN, {"nonlinearity": ("leaky_relu", {"alpha": 0.3}), "layer_norm": True, "bias": False}),

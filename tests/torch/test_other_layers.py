@@ -197,7 +197,6 @@ def test_a_wrong_call_gets_pytorchs_answer(name):
 
 
 @every_layer
-@pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated", "ignore::torch.jit.TracerWarning")
 @torch.no_grad()
 def test_pytorchs_tools_see_a_plain_module(name):
     ours, theirs, x = made(name, frozen=True)
