@@ -7,9 +7,9 @@ import sys
 import warnings
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from ._base import system
+from ._base.extras import require
 from ._bindings.numpy.engine import PRECISIONS
 
 
@@ -33,36 +33,21 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _read_feeds(model: Path, paths: list[Path]) -> list[dict[str, Any]]:
-    """Raises ValueError, with the file's name, unless the model runs on each."""
-    from onnxruntime import InferenceSession
-
-    from .bench.onnx_inputs import read_feed
-
-    session, feeds = InferenceSession(model), [read_feed(path) for path in paths]
-    for path, feed in zip(paths, feeds, strict=True):
-        for each in session.get_inputs():
-            if each.type == "tensor(float)" and each.name in feed and feed[each.name].dtype.kind == "f":
-                feed[each.name] = feed[each.name].astype("float32", copy=False)  # NumPy's default is float64
-        try:
-            session.run(None, feed)
-        except Exception as error:  # ONNX Runtime's exceptions have no base class of their own
-            raise ValueError(f"--inputs: {str(path)!r} does not suit the model: {error}") from error
-    return feeds
-
-
 def run(options: argparse.Namespace) -> None:
     """Write the file, and say what to ship with it."""
     if (options.tolerance is None) != (options.inputs is None):
         raise ValueError("--tolerance and --inputs go together")
 
     from . import onnx
+    from .bench.onnx_inputs import read_feed
 
     precision = options.precision
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always", UserWarning)
         if options.inputs:
-            feeds = _read_feeds(options.model, options.inputs)
+            session = require("onnxruntime", extra="onnx").InferenceSession(options.model)
+            feeds = [read_feed(path, session) for path in options.inputs]
+            del session  # tune makes its own
             precision = onnx.tune(options.model, feeds, tolerance=options.tolerance)
             counts = ", ".join(f"{count} in {name}" for name, count in Counter(precision.values()).items())
             print(f"plan: {counts or 'all in float32'}")

@@ -45,6 +45,12 @@ def test_it_reports_the_share_and_each_precision(gru, capsys):
     assert rows["int8", 2]["speedup"] == rows["onnxruntime", 2]["seconds"] / rows["int8", 2]["seconds"]
 
 
+def test_inputs_may_be_in_numpys_default_type(gru, tmp_path, capsys):
+    np.savez(tmp_path / "feed.npz", X=np.ones((3, 1, 8), np.float64))
+    assert main(["bench", gru, "--inputs", str(tmp_path / "feed.npz"), *BRIEFLY]) == 0
+    assert "inputs: 'X' (3, 1, 8)" in capsys.readouterr().out
+
+
 def test_it_says_why_a_node_is_left(tmp_path, capsys):
     path = saved(tmp_path / "small.model", helper.make_node("MatMul", ["X", "B"], ["Y"]), {"B": floats(8, 2)})
     assert main(["bench", path, *BRIEFLY]) == 0
@@ -106,7 +112,7 @@ def test_given_inputs_reach_the_nodes_in_a_branch(tmp_path, capsys):
         ("gru.onnx --inputs missing.npz", "--inputs: cannot read"),
         ("gru.onnx --inputs text.onnx", "--inputs: cannot read"),
         ("gru.onnx --inputs pickled.npz", "--inputs: cannot read"),
-        ("gru.onnx --inputs feed.npz", "--inputs does not suit"),
+        ("gru.onnx --inputs feed.npz", "'feed.npz' does not suit"),
     ],
 )
 def test_a_bad_argument_gets_one_line(flags, named, gru, tmp_path, monkeypatch, capsys):

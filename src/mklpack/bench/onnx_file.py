@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from onnxruntime import InferenceSession
 
-from mklpack._base.outputs import difference, outputs_in
+from mklpack._base.outputs import difference
 from mklpack._base.report import Report
-from mklpack.bench.onnx_inputs import Feed, made_up, read_feed
+from mklpack.bench.onnx_inputs import Feed, made_up, read_feed, running
 from mklpack.bench.worker import time_calls, wait_until_idle
-from mklpack.onnx._tuning.profiling import RUNTIME, options_for, profile, session_for
+from mklpack.onnx._tuning.profiling import RUNTIME, options_for, profile, session_for, timed_run
 
 PLAIN = "onnxruntime"
 
@@ -34,15 +34,9 @@ def checked_feed(path: Path, inputs: Path | None) -> Feed:
         session = InferenceSession(path, options_for(1))
     except Exception as error:  # its exceptions have no base class of their own
         raise ValueError(f"ONNX Runtime cannot load {str(path)!r}: {error}") from error
-    feed = read_feed(inputs) if inputs else made_up(session.get_inputs())
-    try:
-        session.run(None, feed)
-    except Exception as error:
-        advice = (
-            "--inputs does not suit the model" if inputs else "made-up inputs will not do, so pass --inputs"
-        )
-        raise ValueError(f"{advice}: {error}") from error
-    return feed
+    if inputs:
+        return read_feed(inputs, session)
+    return running(session, made_up(session.get_inputs()), "made-up inputs will not do, so pass --inputs")
 
 
 def report_on(path: Path, feed: Feed, precision: str) -> Report:
@@ -58,12 +52,7 @@ def sessions_for(path: Path, threads: int, precisions: Iterable[str]) -> dict[st
 
 def is_noisy(session: InferenceSession, feed: Feed) -> bool:
     """Tell whether a model's output changes from run to run."""
-    return difference(*(_outputs(session, feed) for _ in range(2))).error > 1e-6
-
-
-def _outputs(session: InferenceSession, feed: Feed) -> Any:
-    names = [output.name for output in session.get_outputs()]
-    return outputs_in(dict(zip(names, session.run(None, feed), strict=True)))
+    return difference(*(timed_run(session, feed).outputs for _ in range(2))).error > 1e-6
 
 
 def compare(
@@ -75,8 +64,10 @@ def compare(
     show: Callable[[float], None] = lambda done: None,
 ) -> list[Timing]:
     """Time each session for about `seconds`, in turns. `show` is told the share that is done."""
-    right = _outputs(sessions[PLAIN], feed)
-    differences = {name: difference(_outputs(session, feed), right) for name, session in sessions.items()}
+    right = timed_run(sessions[PLAIN], feed).outputs
+    differences = {
+        name: difference(timed_run(session, feed).outputs, right) for name, session in sessions.items()
+    }
     times: dict[str, list[float]] = {name: [] for name in sessions}
     for turn in range(rounds):
         show(turn / rounds)

@@ -21,13 +21,26 @@ _LENGTH = re.compile(r"seq|time|len|step|frame|sample|token|width|height|^[tlwh]
 _STATE = re.compile(r"state|hidden|cache|(^|_)[hc][0nx]?(_|$)", re.IGNORECASE)
 
 
-def read_feed(path: Path) -> Feed:
-    """Raises ValueError unless it is an .npz file of plain arrays."""
+def read_feed(path: Path, session: Any) -> Feed:
+    """Raises ValueError unless it is an .npz file of plain arrays, on which the session runs."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            return dict(arrays)
+            feed = dict(arrays)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"--inputs: cannot read {str(path)!r} as an .npz file of arrays: {error}") from error
+    for each in session.get_inputs():
+        if each.type == "tensor(float)" and each.name in feed and feed[each.name].dtype.kind == "f":
+            feed[each.name] = feed[each.name].astype(np.float32, copy=False)  # NumPy's default is float64
+    return running(session, feed, f"--inputs: {str(path)!r} does not suit the model")
+
+
+def running(session: Any, feed: Feed, complaint: str) -> Feed:
+    """The feed, if the session runs on it. Otherwise raises ValueError."""
+    try:
+        session.run(None, feed)
+    except Exception as error:  # ONNX Runtime's exceptions have no base class of their own
+        raise ValueError(f"{complaint}: {error}") from error
+    return feed
 
 
 def made_up(inputs: Sequence[Any]) -> Feed:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import json
 import tempfile
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,9 +14,10 @@ from typing import Any, NamedTuple
 
 from onnxruntime import InferenceSession, SessionOptions
 
+from ..._base.outputs import outputs_in
 from ..._base.plans import Plan
 from ..._base.report import NO_SUCH_OPERATOR, NOT_REACHED, Timed
-from ..._base.tuning import rounds
+from ..._base.tuning import Run, rounds
 from .._arguments import Precision
 from .._graphs.operators import PRODUCTS
 from .._graphs.reading import Source
@@ -48,6 +50,14 @@ def session_for(source: Source, precision: Precision, options: SessionOptions) -
         warnings.filterwarnings("ignore", "accelerate swapped no node")  # its rows say why
         warnings.filterwarnings("ignore", "precision has no effect")
         return accelerate(source, options, [CPU], precision=precision)
+
+
+def timed_run(session: InferenceSession, feed: Feed) -> Run:
+    start = time.perf_counter()
+    results = session.run(None, feed)
+    seconds = time.perf_counter() - start
+    names = [output.name for output in session.get_outputs()]
+    return Run(outputs_in(dict(zip(names, results, strict=True))), seconds)
 
 
 def records_by_node(session: InferenceSession) -> dict[str, list[Record]]:
@@ -95,14 +105,14 @@ def _layers(groups: dict[str, list[Record]], times: dict[tuple[str, str], float]
     others = []
     names = {name for name, _ in times}
     unseen = {node: group[0] for node, group in groups.items() if node not in names}
-    for (name, operator), time in times.items():
+    for (name, operator), duration in times.items():
         node = name if name in groups else _renamed(name, operator, unseen)
         if node is not None:
-            seconds[node] = seconds.get(node, 0) + time
+            seconds[node] = seconds.get(node, 0) + duration
         elif operator in _OURS and not groups:  # the file has been converted
-            others.append(Timed(name, operator, "as converted", time, ""))
+            others.append(Timed(name, operator, "as converted", duration, ""))
         else:  # ONNX Runtime has added it
-            others.append(Timed(name, operator, None, time, NO_SUCH_OPERATOR))
+            others.append(Timed(name, operator, None, duration, NO_SUCH_OPERATOR))
 
     layers = []
     for node, (chief, *fused) in groups.items():

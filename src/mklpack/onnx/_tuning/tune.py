@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import copy
-import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from onnxruntime import InferenceSession, OrtValue, SessionOptions
 
 from ..._base import plans, tuning
-from ..._base.outputs import outputs_in
 from ..._base.report import Report
-from ..._base.tuning import Layer, Run, Runner
+from ..._base.tuning import Layer, Runner
 from .._arguments import Model, Precision, source_of
 from .._graphs.operators import DOMAIN, PRODUCTS
 from .._graphs.reading import Source, read_original
 from .._sessions.accelerating import not_accelerating
 from .._sessions.native import CPU
 from .decisive_nodes import before_rounding
-from .profiling import RUNTIME, Feed, options_for, profile, records_by_node, session_for
+from .profiling import RUNTIME, Feed, options_for, profile, records_by_node, session_for, timed_run
 
 
 def explain(path_or_model: Model, feed: Feed, *, precision: Precision | None = None) -> Report:
@@ -144,15 +142,7 @@ class _Subject:
         return self._runner(self._latest)
 
     def _runner(self, session: InferenceSession) -> Runner:
-        names = [output.name for output in session.get_outputs()]
-
-        def run(number: int) -> Run:
-            start = time.perf_counter()
-            results = session.run(None, self.feeds[number])
-            seconds = time.perf_counter() - start
-            return Run(outputs_in(dict(zip(names, results, strict=True))), seconds)
-
-        return run
+        return lambda number: timed_run(session, self.feeds[number])
 
     def layers(self) -> list[Layer]:
         """Those that the feeds never reach stay in float32, since nothing is known of their errors."""
