@@ -6,12 +6,15 @@ SOURCES := pyproject.toml meson.build meson.options tools/find_mkl.py \
 	$(shell find src -type f -not -name '*.so' -not -name '*.pyc')
 # Installed for their files alone, so without what they depend on.
 DATA := examples/requirements-data.txt
+# The manual's pages, and the files that they link to.
+PAGES = $(wildcard *.md docs/*.md docs/*.png docs/reference/*.md benchmarks/README.md LICENSE meson.options \
+	examples/*.py examples/*.c examples/consumer/*.pyx examples/consumer/meson.build src/mklpack/cython_api.pxd)
 # The test build treats warnings as errors, and has the 64-byte kernels in a form that runs without AVX-512.
 TEST_BUILD := -Csetup-args=-Demulate_avx512=true -Csetup-args=-Dcpp_args=-Werror
 # A wheel from `make test-wheel`, for `test`, `lint` and `installs` to use instead of compiling.
 WHEEL ?=
 
-.PHONY: demo test lint test-wheel wheel installs windows processors clang sanitize clean
+.PHONY: demo test lint docs test-wheel wheel installs pythons windows processors clang sanitize clean
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py
@@ -24,6 +27,12 @@ lint: .venv-test/ready
 	.venv-test/bin/ruff format --check
 	PATH="$$PWD/.venv-test/bin:$$PATH" cython-lint $$(git ls-files '*.pyx' '*.pxd' '*.pxi')
 	.venv-test/bin/mypy
+
+# The manual and the reference, in build/site. A broken link or anchor fails the build.
+docs: .venv-docs/ready
+	rm -rf build/pages && mkdir -p build/pages
+	cp --parents -t build/pages $(PAGES)
+	PATH="$$PWD/.venv-docs/bin:$$PATH" mkdocs build
 
 # $(call build-wheel,FOLDER,OPTIONS): an sdist of the last commit, and a wheel of that sdist. Only the second needs MKL.
 define build-wheel
@@ -61,6 +70,13 @@ processors: .venv-test/ready
 installs:
 	$(PYTHON) tools/check_installs.py $(if $(WHEEL),--wheel $(WHEEL)) $(MODES)
 
+# A wheel for each declared Python, in build/pythons/, and the test suite on the oldest and the newest. It needs
+# micromamba. OPTIONS='--only 3.12' picks some.
+pythons:
+	$(PYTHON) -m venv .venv-build
+	.venv-build/bin/python -m pip install -q packaging tomli uv
+	.venv-build/bin/python tools/pythons.py $(OPTIONS) --tests='$(TESTS)'
+
 # A win_amd64 wheel in dist/, and the test suite on it under Wine. OPTIONS=--speed compares it with the Linux build.
 windows:
 	$(PYTHON) tools/windows $(OPTIONS) $(TESTS)
@@ -88,6 +104,11 @@ clean:
 	.venv-test/bin/python -m pip uninstall -qq -y mklpack
 	.venv-test/bin/python -m pip install -q --no-compile '$(or $(WHEEL),.)[test,lint]' $(TEST_BUILD)
 	.venv-test/bin/python -m pip install -q --no-compile --no-deps -r $(DATA)
+	touch $@
+
+.venv-docs/ready: docs/requirements.txt
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/python -m pip install -q --no-compile -r $<
 	touch $@
 
 .venv-sanitize/ready: $(SOURCES) $(DATA)

@@ -33,7 +33,8 @@ cdef class BatchNormPass:
         self.owners = weight, bias
         self.norm = c.NormDescription(backend.backend, shape[0], shape[1], shape[2], eps, data_of(weight),
                                       data_of(bias), activation_of(activation))
-        self.moments = new_array(2, [2, self.norm.channels], cnp.NPY_DOUBLE)
+        cdef cnp.npy_intp[2] moments_shape = [2, self.norm.channels]
+        self.moments = new_array(2, moments_shape, cnp.NPY_DOUBLE)
         cdef double* mean = <double*>data_of(self.moments)
         self.statistics = c.NormStatistics(mean, mean + self.norm.channels, running is None)
         if running is not None:
