@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
+from versions import need_transformers
 
 ROOT = Path(__file__).parents[2]
 
@@ -35,6 +36,8 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("page", [page for page, script in SCRIPTS.items() if script])
 def test_page_runs(page, tmp_path):
+    if "from transformers import" in SCRIPTS[page]:
+        need_transformers()
     result = run(SCRIPTS[page], tmp_path)
     assert result.returncode == 0, f"the line numbers of page.py are those of {page}\n{result.stderr}"
 

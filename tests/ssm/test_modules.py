@@ -9,9 +9,7 @@ import ssm_reference as reference
 import torch
 from ssm_reference import UNWRITABLE, assert_near
 from torch.nn import functional as F
-from transformers import Mamba2Config, MambaConfig
-from transformers.models.mamba.modeling_mamba import MambaMixer
-from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
+from versions import need_transformers
 
 from mklpack.torch import Mamba, Mamba2, accelerate
 
@@ -39,6 +37,11 @@ def result_and_gradients(module, x):
 
 
 def test_they_load_checkpoints_and_agree_with_transformers():
+    need_transformers()
+    from transformers import Mamba2Config, MambaConfig
+    from transformers.models.mamba.modeling_mamba import MambaMixer
+    from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
+
     first = MambaMixer(MambaConfig(hidden_size=12, state_size=5, use_bias=True), 0)
     config = Mamba2Config(hidden_size=12, state_size=5, num_heads=6, head_dim=4, n_groups=2, chunk_size=8)
     x = torch.randn(2, 35, 12)

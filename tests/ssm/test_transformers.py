@@ -7,13 +7,17 @@ import sys
 
 import pytest
 import torch
-import transformers
 from ssm_reference import assert_near
-from transformers import AutoConfig, AutoModelForCausalLM
+from versions import need_transformers
 
 from mklpack.torch import accelerate, restore
 from mklpack.torch._swaps.base import installed_swap
 from mklpack.torch._transformers.swaps import MixerSwap
+
+need_transformers()
+
+import transformers  # noqa: E402
+from transformers import AutoConfig, AutoModelForCausalLM  # noqa: E402
 
 COMMON = {"hidden_size": 24, "num_hidden_layers": 2, "vocab_size": 50, "initializer_range": 0.2}
 COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
