@@ -16,6 +16,7 @@ ENGINE_LIBRARY = "libmklpack.so"
 
 _INTERFACE_GNU = 2  # MKL_INTERFACE_GNU in mkl_service.h
 _THREADING_GNU = 3  # MKL_THREADING_GNU
+_MFD_CLOEXEC = 1  # in sys/mman.h
 
 
 def _text(path: Path) -> str:
@@ -200,7 +201,11 @@ def _complete_gnu_layer(runtime: ctypes.CDLL) -> str | None:
 @contextlib.contextmanager
 def scratch_file() -> Iterator[str]:
     """A path for a library to write to. The file is in memory, and goes however the process ends."""
-    with open(os.memfd_create("mklpack"), "r+b") as file:
+    # A Python that was built for old C libraries, as conda's are, has no os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"mklpack", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(descriptor, "r+b") as file:
         yield f"/proc/self/fd/{file.fileno()}"
 
 
