@@ -178,8 +178,9 @@ def uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
 CALL_INSTEAD = "_compiled_call_impl"
 
 unseen = torch._C.DisableTorchFunction  # for a block whose operations no function mode sees
-# It answers true within a compiled model, in the frames that the compiler has had to leave as they are.
-compiler_at_hand = torch._C._dynamo.eval_frame.get_eval_frame_callback
+# It sets the thread's compiler and returns the one before. A compiled model has one even in the frames that it
+# leaves as they are. There is a getter too, but that of PyTorch 2.7 frees what it returns.
+exchange_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
 
 class Onlooker(torch.overrides.TorchFunctionMode):

@@ -120,7 +120,10 @@ def is_called_as_usual(module: nn.Module) -> bool:
 
 def _tripped(wire: Tripwire, /, *arguments: Any, **keywords: Any) -> Any:
     module: Any = wire.module()
-    if is_dynamo_compiling() or _internals.compiler_at_hand():
+    if is_dynamo_compiling():
+        return module._call_impl(*arguments, **keywords)
+    if (compiler := _internals.exchange_compiler(None)) is not None:  # here, as it would compile a helper
+        _internals.exchange_compiler(compiler)
         return module._call_impl(*arguments, **keywords)
     if watch := current():
         return watch.enter(module, arguments, keywords)
