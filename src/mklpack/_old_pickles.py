@@ -1,7 +1,7 @@
 """All that is here only to read the pickles of earlier versions. It stands in for the modules they name.
 
-Pickles also name `_base.layer.Gradients`, the classes of `torch._layers`, `torch._shadows.blank` and each
-kind of swap. Whoever moves one of those adds its old module here.
+Pickles also name `_base.layer.Gradients`, `torch._pickles.rebuild`, and the classes of `torch._layers` and
+`torch.ssm._modules`. Whoever moves one of those adds its old module here.
 """
 
 from __future__ import annotations

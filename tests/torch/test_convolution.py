@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, parametrize
 
 from mklpack.torch import accelerate, restore
 from mklpack.torch._swaps.base import installed_swap
-from mklpack.torch._swaps.batch_norm import Statistics
+from mklpack.torch._swaps.folding import Statistics
 
 FROZEN = pytest.mark.parametrize("frozen", [False, True], ids=["live", "frozen"])
 

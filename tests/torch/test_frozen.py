@@ -61,14 +61,14 @@ def first_weight(module):
     return next(module.parameters())
 
 
-def step_fused(module):
-    for parameter in module.parameters():
+def step_fused(weights):
+    for parameter in weights:
         parameter.grad = parameter.detach().flip(0)
-    torch.optim.SGD(module.parameters(), 0.5, fused=True).step()
+    torch.optim.SGD(weights, 0.5, fused=True).step()
 
 
-def give_data(module, change):
-    first_weight(module).data = change(first_weight(module).data)
+def give_data(weight, change):
+    weight.data = change(weight.data)
 
 
 def other_strides(data):
@@ -79,18 +79,19 @@ def negated(state):
     return {name: -value for name, value in state.items()}
 
 
+# Each is given a module, and the list of its weights. That is made early, as to ask for one causes suspicion.
 CHANGES = {
-    "copy_": lambda m: first_weight(m).copy_(first_weight(m).flip(0)),
-    "copy_ through data": lambda m: first_weight(m).data.copy_(first_weight(m).flip(0)),
-    "average": lambda m: first_weight(m).data.lerp_(first_weight(m).flip(0), 0.01),
-    "mask through data": lambda m: first_weight(m).data.mul_(first_weight(m).flip(0) > -0.04),
-    "bias through data": lambda m: list(m.parameters())[-1].data[7].add_(1),
-    "numpy": lambda m: first_weight(m).detach().numpy().__imul__(-1),
-    "fused optimiser": step_fused,
-    "other memory": lambda m: give_data(m, torch.neg),
-    "other strides": lambda m: give_data(m, other_strides),
-    "load_state_dict": lambda m: m.load_state_dict(negated(m.state_dict())),
-    "assign": lambda m: m.load_state_dict(negated(m.state_dict()), assign=True),
+    "copy_": lambda m, w: w[0].copy_(w[0].flip(0)),
+    "copy_ through data": lambda m, w: w[0].data.copy_(w[0].flip(0)),
+    "average": lambda m, w: w[0].data.lerp_(w[0].flip(0), 0.01),
+    "mask through data": lambda m, w: w[0].data.mul_(w[0].flip(0) > -0.04),
+    "bias through data": lambda m, w: w[-1].data[7].add_(1),
+    "numpy": lambda m, w: w[0].detach().numpy().__imul__(-1),
+    "fused optimiser": lambda m, w: step_fused(w),
+    "other memory": lambda m, w: give_data(w[0], torch.neg),
+    "other strides": lambda m, w: give_data(w[0], other_strides),
+    "load_state_dict": lambda m, w: m.load_state_dict(negated(m.state_dict())),
+    "assign": lambda m, w: m.load_state_dict(negated(m.state_dict()), assign=True),
 }
 
 
@@ -100,9 +101,10 @@ CHANGES = {
 def test_the_next_call_answers_from_the_present_weights(either_way, mode, make, change):
     with mode():
         ours, theirs = twins(make(), precision="int16")
+        weights = {module: list(module.parameters()) for module in (ours, theirs)}
         before = settle(ours)
         for module in ours, theirs:
-            change(module)
+            change(module, weights[module])
         agree(ours(FRAME), theirs(FRAME), 3e-4)
         assert not torch.equal(leaves(before)[0], leaves(ours(FRAME))[0])
 
@@ -111,9 +113,10 @@ def test_the_next_call_answers_from_the_present_weights(either_way, mode, make, 
 @torch.no_grad()
 def test_one_value_that_pytorch_counts_is_noticed(make):
     ours, theirs = twins(make(), frozen=True)
+    weights = first_weight(ours), first_weight(theirs)
     settle(ours)
-    for module in ours, theirs:
-        first_weight(module)[101, 37] = 9
+    for weight in weights:
+        weight[101, 37] = 9
     agree(ours(FRAME), theirs(FRAME))
 
 
@@ -124,12 +127,13 @@ def test_one_value_that_pytorch_counts_is_noticed(make):
     ids=["row", "column", "value", "value, frame by frame"],
 )
 @torch.no_grad()
-def test_a_change_to_a_few_values_behind_pytorchs_back(make, where, rows, calls):
+def test_the_sample_meets_an_uncounted_change_to_a_parameter_that_was_held(make, where, rows, calls):
     ours, theirs = twins(make(), frozen=True)
     x = FRAME.expand(rows, -1)
+    weights = first_weight(ours), first_weight(theirs)
     settle(ours)
-    for module in ours, theirs:
-        first_weight(module).data[where] = 0.3
+    for weight in weights:
+        weight.data[where] = 0.3
     for _ in range(calls - 1):
         ours(x)
     agree(ours(x), theirs(x))
@@ -139,22 +143,24 @@ def test_a_change_to_a_few_values_behind_pytorchs_back(make, where, rows, calls)
 @torch.no_grad()
 def test_any_value_that_a_person_changes_is_noticed_at_once(when):
     ours, theirs = twins(KINDS["LSTM"](), frozen=True)
+    weights = first_weight(ours), first_weight(theirs)
     ours(FRAME)
     if when == "after a pause":
         settle(ours)
         time.sleep(3.1)
-    for module in ours, theirs:
-        first_weight(module).data[101, 37] = 9
+    for weight in weights:
+        weight.data[101, 37] = 9
     agree(ours(FRAME), theirs(FRAME))
 
 
 @torch.no_grad()
 def test_any_value_of_a_small_weight_is_noticed_at_once():
     ours, theirs = twins(nn.GRUCell(3, 5).double(), frozen=True)
+    weights = first_weight(ours), first_weight(theirs)
     for index in range(45):
         settle(ours, X[0].double())
-        for module in ours, theirs:
-            module.weight_ih.data.view(-1)[index].neg_()
+        for weight in weights:
+            weight.data.view(-1)[index].neg_()
         agree(ours(X[0].double()), theirs(X[0].double()), 1e-12)
 
 
@@ -206,10 +212,11 @@ def test_forgetting_no_grad_changes_no_bit(packs, make, precision):
 def test_after_a_backward_pass_every_value_is_compared(make):
     """An optimiser may change a few values, and not count it."""
     ours, theirs = twins(make(), precision="int16")
+    weights = first_weight(ours), first_weight(theirs)
     loss(ours(FRAME)).backward()
     settle(ours)  # as a target network is, between the two passes
-    for module in ours, theirs:
-        first_weight(module).data[101, 37] = 9
+    for weight in weights:
+        weight.data[101, 37] = 9
     agree(ours(FRAME), theirs(FRAME), 1e-3)
 
 
@@ -219,7 +226,7 @@ def test_new_data_never_passes_for_the_old_by_taking_its_address():
     ours(X[0])
     packed_from = weakref.ref(first_weight(ours).untyped_storage())
     for model in ours, theirs, ours, theirs:
-        give_data(model, lambda data: data * 2)
+        give_data(first_weight(model), lambda data: data * 2)
     assert packed_from() is not None
     agree(ours(X[0]), theirs(X[0]))
     assert packed_from() is None

@@ -387,3 +387,19 @@ def test_a_module_that_names_no_such_function_or_holds_attention_is_not_watched(
     attending = Filter()
     attending.attention = nn.MultiheadAttention(4, 2)
     assert installed_swap(accelerate(Plain())) is installed_swap(accelerate(attending)) is None
+
+
+@pytest.mark.parametrize(
+    ("product", "shape"),
+    [(lambda: nn.Linear(256, 256), (600, 256)), (lambda: nn.Conv1d(64, 256, 3), (9, 64, 99))],
+)
+@torch.no_grad()
+def test_calls_that_are_joined_and_calls_too_small_for_that_keep_their_packs(
+    untuned_host, packs, product, shape
+):
+    plain, x = nn.Sequential(product(), nn.BatchNorm1d(256)).eval(), torch.randn(shape)
+    fast = accelerate(copy.deepcopy(plain), frozen=True)
+    installed_swap(fast).least = x.numel()
+    for batch in [x, x[:1]] * 3:
+        torch.testing.assert_close(fast(batch), plain(batch), atol=1e-4, rtol=0)
+    assert len(packs) == 2

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from torch_twins import agree, twins
 
-from mklpack._bindings.torch.door import PackCache
 from mklpack.torch._swaps.base import Swap
+from mklpack.torch._swaps.packs import PackCache
 
 X = torch.randn(1, 1, 128, generator=torch.Generator().manual_seed(0))
 

@@ -12,4 +12,6 @@ on_the_engine = {'dependencies': engine_and_numpy, 'install_rpath': has_run_path
 subdir('numpy')
 subdir('onnxruntime')
 
-py.extension_module('door', 'torch/door.pyx', install: true, subdir: 'mklpack/_bindings/torch', kwargs: on_the_engine)
+# It is nearly all calls of Python's interface, which -O2 takes far longer to compile, and makes no quicker.
+py.extension_module('door', 'torch/door.pyx', override_options: ['optimization=1'],
+                    install: true, subdir: 'mklpack/_bindings/torch', kwargs: on_the_engine)

@@ -10,19 +10,18 @@ import torch
 from torch import nn
 
 from .._base import checks, plans
-from ..convert._torch import is_quantised
 from ._containers.functional_calls import FunctionalSwap
 from ._dataflow import first_call
 from ._kinds import kind_of
 from ._layers import Recurrent
-from ._overrides import Attributes, make_ordinary
-from ._swaps import recurrent
-from ._swaps.base import NOT_IN_TORCHSCRIPT, installed_swap, name_of
+from ._overrides import make_ordinary
+from ._swaps.base import installed_swap
+from ._swaps.reasons import NOT_IN_TORCHSCRIPT, class_name, name_of, out_of_reach
+from ._swaps.recurrent import CellSwap, RecurrentSwap
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-_RECURRENT_NAMES = [cls.__name__ for kind in recurrent.KINDS for cls in kind.classes]
-QUANTISED = "PyTorch has quantised it. Load the model unquantised, and give accelerate a precision instead"
+_RECURRENT_NAMES = [cls.__name__ for cls in RecurrentSwap.classes + CellSwap.classes]
 
 
 def accelerate(
@@ -84,10 +83,13 @@ def accelerate(
     too, in full precision. Large results get huge pages, so fresh memory costs few page faults.
 
     **Frozen weights.** All threads share one pack. That of a float32 convolution on long sequences is about
-    three times the size of its weights. Whatever PyTorch counts as a change is seen at the next call. For
-    writes that it does not count, as through `.data` or NumPy, each call compares a sample of every tensor,
-    so a rewritten or pruned tensor is seen at the next call too. An uncounted write to a few values amid
-    short calls is found within about 4,000 calls.
+    three times the size of its weights. Whatever PyTorch counts as a change is seen at the next call. So is
+    a write that it does not count, as through `.data` or NumPy, even to one value: the module compares all
+    its weights after it has been asked for one, and in every call for as long as you keep a view of one. That
+    about doubles the time of a short call, so let such views go. Other calls compare a sample, which shows
+    any change to a whole tensor. It may take up to about 4,000 short calls to meet an uncounted write to a
+    few values that comes by no such way: through a Parameter that you took earlier, a view that is older than
+    `accelerate`, or another process; or amid code that asks for a weight in every call.
 
     **Raw features.** With a precision, the first call shows how the data flows, and takes longer. Later calls
     are not traced, unless they reach a module that has not run yet. What a part of the model is given from
@@ -123,7 +125,7 @@ def accelerate(
         kind, swap, reason = kind_of(module), installed_swap(module), None
         if kind is None:
             served |= isinstance(module, Recurrent)
-            reason = disguise(module)
+            reason = out_of_reach(module) if class_name(module) in _RECURRENT_NAMES else None
         elif isinstance(module, nn.Linear) and not linear:
             _remove_swap(module)
         else:
@@ -187,13 +189,6 @@ def paths_of(model: nn.Module) -> dict[nn.Module, list[str]]:
     return paths
 
 
-def disguise(module: nn.Module) -> str | None:
-    """What has hidden a module that was recurrent, if anything has."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return NOT_IN_TORCHSCRIPT if getattr(module, "original_name", "") in _RECURRENT_NAMES else None
-    return QUANTISED if is_quantised(module) and type(module).__name__ in _RECURRENT_NAMES else None
-
-
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -210,7 +205,7 @@ def _remove_swap(module: nn.Module) -> None:
 
 def _disarm(module: nn.Module) -> None:
     first_call.disarm(module)
-    if type(vars(module)) is Attributes and not installed_swap(module):
+    if not installed_swap(module):
         make_ordinary(module)
 
 

@@ -12,15 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._bindings.torch.door import PackCache
 from . import _internals
 
 
-def differentiable(results: Any, reference: Callable[..., Any], packs: PackCache | None, *inputs: Any) -> Any:
+def differentiable(results: Any, reference: Callable[..., Any], packs: Any, *inputs: Any) -> Any:
     """`results`, with the gradients of `reference(*inputs)`, which gives the same through autograd.
 
     `results` is a new tensor, or a tuple of those and None. `inputs` are tensors or None, and may not change
-    in place before the backward pass. `packs` is told of that pass, after which the weights may well change.
+    in place before the backward pass. `packs`, if not None, is told of that pass, as the weights may change.
     """
     return _apply((results, reference, packs), *inputs)
 

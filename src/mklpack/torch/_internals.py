@@ -10,18 +10,42 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.modules import module as modules
 from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves
 
 from .._bindings.torch.door import are_same, find_threads
 from .._bindings.torch.door import stored_weights as stored_weights
 
+find_threads(torch._C.__file__)
+
+# ---- A module's methods and hooks
+
+# The method that runs its hooks and its `forward`, and the code of that.
+CALLER = "_call_impl"
+CALLERS_CODE = nn.Module._call_impl.__code__
+# The attribute that its `__call__` prefers to that method, and that no copy or pickle keeps.
+CALL_INSTEAD = "_compiled_call_impl"
+USUAL_CALL = nn.Module._wrapped_call_impl
 # The methods through which `to` and `load_state_dict` reach each module of a model.
 WEIGHT_SETTERS = ("_apply", "_load_from_state_dict")
+# The one through which `state_dict` does.
+WEIGHT_LISTER = "_save_to_state_dict"
 # The method with which DataParallel makes its shallow copies.
 REPLICATOR = "_replicate_for_data_parallel"
+# These take another path under any function mode: a slower one, with other results in the padding.
+ATTENTION = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
 
-find_threads(torch._C.__file__)
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
+
+
+# ---- What is in force around a call
 
 # Each of these is about the calling thread alone.
 _function_modes = torch._C._len_torch_function_stack
@@ -68,26 +92,6 @@ def _have_tangents(things: Any) -> bool:
         if isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None:  # type: ignore[no-untyped-call]
             return True
     return False
-
-
-class OwnMode(torch.overrides.TorchFunctionMode):
-    """A function mode of mklpack's. A swapped module steps out of it, as it slows each look at a tensor."""
-
-    is_spent = False  # then the next such module leaves it off, as a mode cannot take itself off
-    is_on = True
-
-
-UNDER_OWN_MODE = "it runs under mklpack's own function mode"
-
-
-def outside_own_mode(function: Callable[..., Any], *arguments: Any) -> Any:
-    mode = torch._C._pop_torch_function_stack()
-    try:
-        return function(*arguments)
-    finally:
-        mode.is_on = not mode.is_spent
-        if mode.is_on:
-            torch._C._push_on_torch_function_stack(mode)
 
 
 def claim_on(module: nn.Module, arguments: Any) -> str | None:
@@ -137,50 +141,34 @@ def takes_operators() -> bool:
     return not (differentiating or _is_tracing() or torch.onnx.is_in_onnx_export())
 
 
-def weights(module: nn.Module, names: Sequence[str]) -> list[Any]:
-    """The attributes so named that are not None. One that is computed is evaluated once, as by `forward`."""
-    return stored_weights(module, names) or [
-        weight for name in names if (weight := getattr(module, name)) is not None
-    ]
+def is_being_captured(arguments: Any) -> bool:
+    """Whether a tracer has a hand in this call."""
+    return any(isinstance(each, torch.fx.Proxy) for each in arguments) or bool(observer())
 
 
-def recurrent_weights(module: nn.RNNBase) -> list[Any]:
-    """The weights that a module's own `forward` would use, in its order."""
-    weights = stored_weights(module, module._flat_weights_names)
-    # A parametrization may keep state or draw numbers, so it must run as often as PyTorch runs it. And some
-    # programs put other weights straight into the list that PyTorch reads.
-    if weights is None or not are_same(weights, module._flat_weights):
-        module._update_flat_weights()
-        return list(module._flat_weights)
-    return weights
-
-
-def applier(function: type[torch.autograd.Function]) -> Any:
-    """`function.apply`, less the microseconds that it spends on transforms, which `observer` rules out."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
-def compiler_takes_rnns() -> bool:
-    """Whether torch.compile, which must be running, would trace an `nn.LSTM` and not break its graph."""
-    return torch._dynamo.config.allow_rnn
-
-
-# torch.compiler.disable would import the compiler, which takes seconds.
-@torch._disable_dynamo  # type: ignore[attr-defined]
-def uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a function that torch.compile must not look into."""
-    return function(*arguments)
-
-
-# ---- For watching a call
-
-# The attribute that a module's `__call__` prefers to its usual way, and that no copy or pickle keeps.
-CALL_INSTEAD = "_compiled_call_impl"
+# ---- Our own function modes
 
 unseen = torch._C.DisableTorchFunction  # for a block whose operations no function mode sees
-# It sets the thread's compiler and returns the one before. A compiled model has one even in the frames that it
-# leaves as they are. There is a getter too, but that of PyTorch 2.7 frees what it returns.
-exchange_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+
+
+class OwnMode(torch.overrides.TorchFunctionMode):
+    """A function mode of mklpack's. A swapped module steps out of it, as it slows each look at a tensor."""
+
+    is_spent = False  # then the next such module leaves it off, as a mode cannot take itself off
+    is_on = True
+
+
+UNDER_OWN_MODE = "it runs under mklpack's own function mode"
+
+
+def outside_own_mode(function: Callable[..., Any], *arguments: Any) -> Any:
+    mode = torch._C._pop_torch_function_stack()
+    try:
+        return function(*arguments)
+    finally:
+        mode.is_on = not mode.is_spent
+        if mode.is_on:
+            torch._C._push_on_torch_function_stack(mode)
 
 
 class Onlooker(torch.overrides.TorchFunctionMode):
@@ -209,18 +197,69 @@ def _set_modes(modes: list[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
-def is_being_captured(arguments: Any) -> bool:
-    """Whether a tracer has a hand in this call."""
-    return any(isinstance(each, torch.fx.Proxy) for each in arguments) or bool(observer())
+# ---- Weights and gradients
+
+
+def weights(module: nn.Module, names: Sequence[str]) -> list[Any]:
+    """The attributes so named that are not None. One that is computed is evaluated once, as by `forward`."""
+    return stored_weights(module, names) or [
+        weight for name in names if (weight := getattr(module, name)) is not None
+    ]
+
+
+def recurrent_weights(module: nn.RNNBase) -> list[Any]:
+    """The weights that a module's own `forward` would use, in its order."""
+    weights = stored_weights(module, module._flat_weights_names)
+    # A parametrization may keep state or draw numbers, so it must run as often as PyTorch runs it. And some
+    # programs put other weights straight into the list that PyTorch reads.
+    if weights is None or not are_same(weights, module._flat_weights):
+        module._update_flat_weights()
+        return list(module._flat_weights)
+    return weights
+
+
+def count_holders(storage: torch.UntypedStorage) -> int:
+    """It grows by one for each tensor that lies on the storage, and so for each NumPy array too."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def is_plain_backward(*upstream: Any) -> bool:
+    """Whether a backward pass is neither differentiated in its turn nor observed, as the engine needs."""
+    return not (torch.is_grad_enabled() or observer(upstream))
+
+
+def applier(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply`, less the microseconds that it spends on transforms, which `observer` rules out."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+# ---- torch.compile
+
+
+def compiler_takes_rnns() -> bool:
+    """Whether torch.compile, which must be running, would trace an `nn.LSTM` and not break its graph."""
+    return torch._dynamo.config.allow_rnn
+
+
+# torch.compiler.disable would import the compiler, which takes seconds.
+@torch._disable_dynamo  # type: ignore[attr-defined]
+def uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function that torch.compile must not look into."""
+    return function(*arguments)
+
+
+# It sets the thread's compiler and returns the one before. A compiled model has one even in the frames that it
+# leaves as they are. There is a getter too, but that of PyTorch 2.7 frees what it returns.
+exchange_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
 
 def amend_node(tensor: torch.Tensor, amend: Callable[[torch.fx.Node], None]) -> None:
-    """Under torch.compile: call `amend`, as the graph is made, with the node that gives `tensor`."""
+    """Call `amend`, as the graph is made, with the node that gives `tensor`."""
     torch._dynamo.comptime.comptime(_amend_node)
 
 
 def given_for(placeholder: torch.fx.Node) -> Any:
-    """Under torch.compile: the real value of one of a graph's inputs."""
+    """The real value of one of a graph's inputs."""
     return getattr(placeholder.meta.get("grapharg"), "example", None)
 
 

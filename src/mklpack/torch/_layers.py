@@ -18,7 +18,7 @@ from .._base.options import fraction
 from .._bindings.torch.door import Unfit, is_usual_call, parts_of
 from ..recurrent.sizes import norm_start
 from . import _internals
-from ._recurrent import autograd, custom_operator, equations, sequences
+from ._recurrent import autograd, calls, custom_operator, equations
 from ._recurrent.calls import BATCH_FIRST, TIME_FIRST, Call, Results
 from ._recurrent.design import OPTIONS, describe, design_from, runner_for
 
@@ -151,7 +151,7 @@ class Recurrent(nn.Module):
         batch = self._batch(x, packed)
         h, c = self._checked_state(state, batch, weights[0])
         if packed is not None:
-            h, c = sequences.reorder(h, packed.sorted_indices), sequences.reorder(c, packed.sorted_indices)
+            h, c = calls.reorder(h, packed.sorted_indices), calls.reorder(c, packed.sorted_indices)
         call = Call(
             batch_first=self.batch_first and packed is None,
             batch_sizes=None if packed is None else packed.batch_sizes,
@@ -161,13 +161,13 @@ class Recurrent(nn.Module):
         )
         if self.training and self.dropout and self.num_layers > 1:
             runs = [self._run] * self.num_layers
-            results = sequences.with_dropout(runs, self._layers, self.dropout, weights, x, h, c, call)
+            results = calls.with_dropout(runs, self._layers, self.dropout, weights, x, h, c, call)
         else:
             results = self._run(self._design, weights, x, h, c, call)
-        return sequences.returned(results, packed)
+        return calls.returned(results, packed)
 
     def _run(self, design: str, weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call) -> Results:
-        seed = sequences.draw_seed() if call.recurrent_dropout else None
+        seed = calls.draw_seed() if call.recurrent_dropout else None
         if is_dynamo_compiling():
             if custom_operator.serves(x):
                 return custom_operator.run(design, weights, x, h, c, call, seed)
@@ -192,7 +192,7 @@ class Recurrent(nn.Module):
                 raise ValueError(f"{name} must have shape {shape}, got {tuple(weight.shape)}")
         masks = None
         if call.recurrent_dropout:
-            ones = x.new_ones(design.sweeps, equations.count_of(x, call), design.state_sizes[0])
+            ones = x.new_ones(design.sweeps, calls.count_of(x, call), design.state_sizes[0])
             masks = nn.functional.dropout(ones, call.recurrent_dropout)
         results = equations.compute(design, weights, x, h, c, call, masks)
         if reason and not self._warned:

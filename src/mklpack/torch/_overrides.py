@@ -1,8 +1,8 @@
 """How a module gets another `forward` and keeps its class, through copies, pickles and TorchScript.
 
 Much of PyTorch's world looks for `type(module) is nn.LSTM`, so the class stays, and a few methods are
-shadowed by attributes of the module itself. Unlike methods, those are not bound anew for a copy. So they take
-over the usual ways of copying, and hide from whoever copies the module's `__dict__` by hand.
+overridden by attributes of the module itself. Unlike methods, those are not bound anew for a copy. So they
+take over the usual ways of copying, and hide from whoever copies the module's `__dict__` by hand.
 """
 
 from __future__ import annotations
@@ -16,19 +16,20 @@ from types import MethodType
 from typing import Any, ClassVar
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from . import _internals
+from . import _internals, _pickles
 
 ATTRIBUTE = "_mklpack"
 
 
 class Attributes(dict[str, Any]):
-    """A module's `__dict__`. A shadow can be looked up in it, but is neither listed nor copied."""
+    """A module's `__dict__`. An override can be looked up in it, but is neither listed nor copied."""
 
     __slots__ = ()
 
     def copy(self) -> dict[str, Any]:
-        return {name: value for name, value in super().items() if not _is_shadow(name, value)}
+        return {name: value for name, value in super().items() if not _is_override(name, value)}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.copy())
@@ -50,41 +51,59 @@ class Attributes(dict[str, Any]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
         """A parametrized module copies itself by way of this, and its copy stays accelerated."""
-        shadow: Any = self.get(ATTRIBUTE)
-        other = shadow and memo.get(id(shadow.module()))
+        override: Any = self.get(ATTRIBUTE)
+        other = override and memo.get(id(override.module()))
         if other is None or vars(other):
             return copy.deepcopy(self.copy(), memo)
-        state = copy.deepcopy(self.copy(), memo)
+        state = copy.deepcopy(self.copy(), memo)  # first, as it may give the other a new `__dict__`
         vars(other).update(state)
-        copy.deepcopy(shadow, memo).install()
+        copy.deepcopy(override, memo).install()
         return attributes_of(other)
 
 
+class AttentiveAttributes(Attributes):
+    """Tells the override when the module is asked for a weight, which `nn.Module.__getattr__` seeks here."""
+
+    __slots__ = ()
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "_parameters" and not is_dynamo_compiling() and (override := self.get(ATTRIBUTE)):
+            override.weights_were_asked_for()
+        return dict.__getitem__(self, name)
+
+
 class HiddenCall:
-    """What stands around a module's whole call for a time. It is hidden as a shadow is."""
+    """What stands around a module's whole call for a time. It is hidden as an override is."""
 
 
-def _is_shadow(name: str, value: Any) -> bool:
+def _is_override(name: str, value: Any) -> bool:
     """Under any other name, a `forward` of ours is one that the user has put aside."""
     owner = value.__self__ if type(value) is MethodType else value
     owner = value.args[0] if type(value) is partial and value.args else owner
     if name == _internals.CALL_INSTEAD:
         return isinstance(owner, HiddenCall)
-    return isinstance(owner, Shadow) and name in (ATTRIBUTE, owner.entry, *_METHODS)
+    return isinstance(owner, Override) and name in (ATTRIBUTE, owner.entry, *_METHODS, *_LISTERS)
 
 
 def attributes_of(module: nn.Module) -> Attributes:
-    if type(vars(module)) is not Attributes:
+    if not isinstance(vars(module), Attributes):
         object.__setattr__(module, "__dict__", Attributes(vars(module)))
     return vars(module)  # type: ignore[return-value]
 
 
 def make_ordinary(module: nn.Module) -> None:
-    """Give a module that has no more shadows an ordinary `__dict__`."""
-    object.__setattr__(module, "__dict__", vars(module).copy())
+    """Give a module that has no more overrides an ordinary `__dict__`, if it lacks one."""
+    if isinstance(vars(module), Attributes):
+        object.__setattr__(module, "__dict__", vars(module).copy())
 
 
-class Shadow:
+def copies_itself(module: nn.Module, *more_ways: str) -> bool:
+    """Whether its class has a way of copying of its own, which an override would pass by."""
+    ways = "__reduce__", "__reduce_ex__", *more_ways
+    return any(name in vars(cls) for cls in type(module).__mro__[:-1] for name in ways)
+
+
+class Override:
     """What stands in for one method of one module. When it is made, the module may still be empty."""
 
     entry: str = "forward"  # that method
@@ -97,7 +116,10 @@ class Shadow:
         self._class = type(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.module(),), {name: getattr(self, name) for name in self.settings}
+        return *_pickles.reduced(type(self), self.module()), self._settings()
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.settings}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -108,6 +130,13 @@ class Shadow:
 
     def weights_were_set(self) -> None:
         """Called after `to` and `load_state_dict`."""
+
+    def is_attentive(self) -> bool:
+        """Whether it wants the next, which slows each look at a weight."""
+        return False
+
+    def weights_were_asked_for(self, state_dict: Any = None) -> None:
+        """Called when they are read as attributes, listed, or put into this state dict."""
 
     def was_scripted(self) -> None:
         """Called when TorchScript takes a plain module in this one's place."""
@@ -122,32 +151,34 @@ class Shadow:
         is_usual = getattr(method, "__self__", None) is module and (
             getattr(method, "__func__", None) is getattr(type(module), name, None)
         )
-        return not (is_usual or _is_shadow(name, method))
+        return not (is_usual or _is_override(name, method))
 
     def install(self) -> None:
-        """Put the shadows in place. Any other method that is already there wraps ours."""
+        """Put the overrides in place. Any other method that is already there wraps ours."""
         module = self.module()
         self._attributes, self._class = attributes_of(module), type(module)
         self._attributes[ATTRIBUTE] = self
+        self._attributes.__class__ = AttentiveAttributes if self.is_attentive() else Attributes
         # torch.compile takes like modules for one only if their `forward` is a method.
-        shadows: dict[str, Any] = {self.entry: MethodType(_rebindable(type(self).forward), self)}
-        shadows |= {name: partial(function, self) for name, function in _METHODS.items()}
+        overrides: dict[str, Any] = {self.entry: MethodType(_rebindable(type(self).forward), self)}
+        methods = _METHODS | _LISTERS if self.is_attentive() else _METHODS
+        overrides |= {name: partial(function, self) for name, function in methods.items()}
         if not hasattr(type(module), "__deepcopy__"):  # a wrapper that passes attributes on would offer it
-            del shadows["__deepcopy__"]
-        for name, shadow in shadows.items():
+            del overrides["__deepcopy__"]
+        for name, override in overrides.items():
             if not self.is_replaced(module, name):
-                self._attributes[name] = shadow
+                self._attributes[name] = override
 
     def remove(self) -> None:
-        """Take the shadows away."""
+        """Take the overrides away."""
         for name, value in list(dict.items(self._attributes)):
-            if _is_shadow(name, value):
+            if _is_override(name, value):
                 del self._attributes[name]
 
     def install_twin(self, module: nn.Module) -> None:
-        """Give a copy of the module a shadow like this one."""
+        """Give a copy of the module an override like this one."""
         twin = type(self)(module)
-        vars(twin).update({name: getattr(self, name) for name in self.settings})
+        vars(twin).update(self._settings())
         twin.install()
 
     def _outlive(self, _: object) -> None:
@@ -163,67 +194,83 @@ def _rebindable(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Libraries take the function out of `module.forward`, wrap it, and bind that to the module."""
 
     def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return forward(owner if isinstance(owner, Shadow) else owner._mklpack, *args, **kwargs)
+        return forward(owner if isinstance(owner, Override) else owner._mklpack, *args, **kwargs)
 
     # These two are quicker.
     def of_input(owner: Any, /, input: Any) -> Any:
-        return forward(owner if isinstance(owner, Shadow) else owner._mklpack, input)
+        return forward(owner if isinstance(owner, Override) else owner._mklpack, input)
 
     def of_input_and_state(owner: Any, /, input: Any, hx: Any = None) -> Any:
-        return forward(owner if isinstance(owner, Shadow) else owner._mklpack, input, hx)
+        return forward(owner if isinstance(owner, Override) else owner._mklpack, input, hx)
 
     forms: dict[str, Any] = {"self input": of_input, "self input hx": of_input_and_state}
     return wraps(forward)(forms.get(" ".join(inspect.signature(forward).parameters), method))
 
 
-# ---- The other methods that are shadowed
+# ---- The other methods that are overridden
 
 
-def _extra_repr(shadow: Shadow) -> str:
-    module = shadow.module()
-    return ", ".join(filter(None, [type(module).extra_repr(module), shadow.label()]))
+def _extra_repr(override: Override) -> str:
+    module = override.module()
+    return ", ".join(filter(None, [type(module).extra_repr(module), override.label()]))
 
 
 def _set_weights(name: str) -> Callable[..., Any]:
-    def method(shadow: Shadow, *args: Any, **kwargs: Any) -> Any:
-        module = shadow.module()
+    def method(override: Override, *args: Any, **kwargs: Any) -> Any:
+        module = override.module()
         try:
             return getattr(type(module), name)(module, *args, **kwargs)
         finally:
-            shadow.weights_were_set()
+            override.weights_were_set()
 
     return method
 
 
-def _reduce(shadow: Shadow, protocol: int) -> tuple[Any, ...]:
-    module = shadow.module()
+def _list_modules(override: Override, *args: Any, **kwargs: Any) -> Any:
+    module = override.module()
+    if not is_dynamo_compiling():
+        override.weights_were_asked_for()
+    return type(module).named_modules(module, *args, **kwargs)
+
+
+def _list_weights(override: Override, destination: Any, *args: Any, **kwargs: Any) -> Any:
+    module = override.module()
+    override.weights_were_asked_for(destination)
+    return getattr(type(module), _internals.WEIGHT_LISTER)(module, destination, *args, **kwargs)
+
+
+def _reduce(override: Override, protocol: int) -> tuple[Any, ...]:
+    module = override.module()
     state = module.__getstate__()
-    return blank, (type(module),), (state.copy() if type(state) is Attributes else state, shadow)
+    return *_pickles.reduced(blank, type(module)), (
+        state.copy() if isinstance(state, Attributes) else state,
+        override,
+    )
 
 
-def _deepcopy(shadow: Shadow, memo: dict[int, Any]) -> Any:
-    module = shadow.module()
+def _deepcopy(override: Override, memo: dict[int, Any]) -> Any:
+    module = override.module()
     if not hasattr(type(module), "__deepcopy__"):  # it has lost its last parametrization
         del vars(module)["__deepcopy__"]
         return copy.deepcopy(module, memo)
     other = memo[id(module)] = type(module).__deepcopy__(module, memo)
-    copy.deepcopy(shadow, memo).install()
+    copy.deepcopy(override, memo).install()
     return other
 
 
-def _replicate(shadow: Shadow) -> Any:
-    module = shadow.module()
+def _replicate(override: Override) -> Any:
+    module = override.module()
     replica = getattr(type(module), _internals.REPLICATOR)(module)
-    shadow.install_twin(replica)
+    override.install_twin(replica)
     return replica
 
 
-def _scriptable(shadow: Shadow) -> Any:
+def _scriptable(override: Override) -> Any:
     """A plain module on the same parameters, which `torch.jit.script` puts in this one's place."""
-    module = shadow.module()
+    module = override.module()
     plain = object.__new__(type(module))
     vars(plain).update(vars(module).copy())
-    shadow.was_scripted()
+    override.was_scripted()
     return plain
 
 
@@ -235,20 +282,27 @@ _METHODS: dict[str, Callable[..., Any]] = {
     _internals.REPLICATOR: _replicate,
     **{name: _set_weights(name) for name in _internals.WEIGHT_SETTERS},
 }
+_LISTERS: dict[str, Callable[..., Any]] = {
+    "named_modules": _list_modules,  # which is how `parameters` reaches each module
+    _internals.WEIGHT_LISTER: _list_weights,
+}
 
 
 def blank(cls: type[nn.Module]) -> Any:
-    """An empty module, which becomes an accelerated one when it is given its state. Pickles name this."""
+    """An empty module, which becomes an accelerated one when it is given its state."""
     module = object.__new__(cls)
     vars(module)["__setstate__"] = partial(fill, module)
     return module
 
 
-def fill(module: Any, state_and_shadow: tuple[Any, Shadow]) -> None:
-    state, shadow = state_and_shadow
+def fill(module: Any, state_and_override: tuple[Any, Override]) -> None:
+    state, override = state_and_override
     del vars(module)["__setstate__"]
     module.__setstate__(state)
-    if shadow.module() is module:
-        shadow.install()
+    if override.module() is module:
+        override.install()
     else:  # a shallow copy is given the original's
-        shadow.install_twin(module)
+        override.install_twin(module)
+
+
+_pickles.MAKERS["module"] = blank

@@ -75,7 +75,7 @@ def are_parameters(list tensors not None):
 
 
 cpdef bint is_usual_call(module, list methods, tuple probes) except -1:
-    """Whether no probe answers true, and the module has these methods by these names. The first may be shadowed."""
+    """Whether no probe answers true, and the module has these methods by these names. The first may be overridden."""
     cdef Size i
     for i in range(len(methods)):
         name, method = <tuple>methods[i]
@@ -88,9 +88,9 @@ cpdef bint is_usual_call(module, list methods, tuple probes) except -1:
 
 
 def call_swap(swap, *arguments):
-    """`Swap.call`, of torch/_swap.py. Between two frames of a model all this code is cold, so there is little of it."""
+    """`Swap.call`, of torch/_swaps/base.py. Between two frames all this code is cold, so there is little of it."""
     module = swap.module()
-    if swap.removed or not is_usual_call(module, swap._methods, swap.probes):
+    if swap.removed or not is_usual_call(module, swap.methods, swap.probes):
         return swap.call_with_care(*arguments)
     return compute_or_leave(swap, module, arguments)
 

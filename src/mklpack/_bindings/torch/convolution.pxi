@@ -34,10 +34,6 @@ cdef dict PADDING_MODES = {
     "zeros": MP_PAD_ZEROS, "reflect": MP_PAD_REFLECT, "replicate": MP_PAD_REPLICATE, "circular": MP_PAD_CIRCULAR}
 
 
-class AsFast(Unfit):
-    """The engine could take a call, and would gain nothing."""
-
-
 cdef Size single_size(value, Size least) except -1:
     """A size for one axis, which PyTorch takes alone or in a sequence."""
     if type(value) in (tuple, list) and len(value) == 1:

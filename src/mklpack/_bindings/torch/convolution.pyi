@@ -4,10 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from .door import Unfit
-
-class AsFast(Unfit): ...
-
 class ConvolutionOptions:
     layer: tuple[bool, int, int, int]
     def __init__(

@@ -18,18 +18,13 @@ from mklpack._bindings.numpy.engine cimport (
 )
 from mklpack._bindings.interface cimport Size
 
-from threading import RLock
-
 import torch
 
 from mklpack._base import system
 from mklpack._base import threads as our_count
 from mklpack._bindings.numpy.engine import PRECISIONS
-
-
-class Unfit(Exception):
-    """The engine cannot take a call's tensors. There is no message if PyTorch will have a better one."""
-
+from mklpack._bindings.torch.refusals import AsFast, NotInMemory, Unfit, obstacle
+from mklpack._bindings.torch.strides import CHANNELS_LAST, fills_its_memory, has_channels_last, usual_strides
 
 include "tensors.pxi"
 include "placement.pxi"

@@ -3,8 +3,6 @@
 cdef extern from "_engine/engine.h" nogil:
     int mp_transpose(const c.Backend*, Size count, Size rows, Size columns, const void* x, void* y, const c.Threads*)
 
-cdef object channels_last_formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-
 
 cdef with_few_faults(tensor):
     """Of a new tensor. Fresh memory takes longer to fault in, page by page, than most layers take to fill it."""
@@ -71,32 +69,6 @@ cdef c.Rows as_rows(tensor, dtype, Size length, list copies) except *:
         if stride and run == length:
             return c.dense(address_as_is(tensor, dtype), stride * itemsize)
     return c.dense(dense_address(tensor, dtype, itemsize, None, copies), length * itemsize)
-
-
-cdef tuple usual_strides(tuple shape, bint channels_last):
-    cdef list axes = list(range(len(shape))), strides = [1] * len(shape)
-    cdef Size stride = 1
-    if channels_last:
-        axes.append(axes.pop(1))
-    for axis in reversed(axes):
-        strides[axis] = stride
-        stride *= <Size>shape[axis]
-    return tuple(strides)
-
-
-cpdef bint has_channels_last(x) except -1:
-    """Whether PyTorch would give a layer's output that layout. Raises Unfit where it is not plain what PyTorch does."""
-    cdef tuple shape = shape_of(x)
-    if len(shape) not in channels_last_formats:
-        return False
-    if x.is_contiguous(memory_format=channels_last_formats[len(shape)]):
-        if x.stride() == usual_strides(shape, False):
-            return False
-        if x.stride() == usual_strides(shape, True) and not x.is_contiguous():
-            return True
-    elif x.is_contiguous():
-        return False
-    raise Unfit
 
 
 cdef new_laid_out(like, tuple shape, bint channels_last):

@@ -3,20 +3,6 @@
 cdef object is_tracing = torch._C._is_tracing
 
 
-cdef Size count_rows(const Placement* x) noexcept:
-    cdef Size axis, rows = 1
-    for axis in range(x.axes - 1):
-        rows *= x.shape[axis]
-    return rows
-
-
-def rows_in(x):
-    cdef Placement placement
-    if not locate(x, &placement):
-        raise unfit(x)
-    return count_rows(&placement)
-
-
 def reason_to_leave_linear(x, weight, bint frozen, precision, raw, bint saves_more):
     """Why the engine's rule leaves a call to PyTorch. None if it does not, or if the call is not a usual one."""
     cdef Placement rows, matrix

@@ -4,7 +4,6 @@ from torch import Tensor
 
 _Activation = tuple[int, float, float] | None
 
-def rows_in(x: Tensor) -> int: ...
 def reason_to_leave_linear(
     x: Any, weight: Any, frozen: bool, precision: str | None, raw: bool | None, saves_more: bool
 ) -> str | None: ...

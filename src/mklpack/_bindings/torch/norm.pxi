@@ -56,7 +56,7 @@ cdef class BatchNormCall:
         """The tensor or a copy, with the layout of the forward pass."""
         if not has_shape(tensor, self.shape):
             raise Unfit
-        layout = channels_last_formats[len(self.shape)] if self.channels_last else torch.contiguous_format
+        layout = CHANNELS_LAST[len(self.shape)] if self.channels_last else torch.contiguous_format
         return tensor if tensor.is_contiguous(memory_format=layout) else laid_out(tensor, self.channels_last)
 
     def forward(self, x, weight, bias, mean, var, double momentum, activation=None, bint in_place=False):

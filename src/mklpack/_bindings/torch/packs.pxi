@@ -1,16 +1,28 @@
-# Packs that follow the tensors that they were made from.
+# What a frozen module does at each call, to see that its pack still has the values of the tensors it was made from.
+# torch/_swaps/packs.py has the rest, and the reasons.
 #
-# PyTorch counts no change that is made through `.data`, NumPy or another process, nor any to a tensor from inference
-# mode. So each line of a source's memory has a hash, and a call compares as many lines as it can afford.
+# Each line of a tensor's memory has a hash, and a call compares as many lines as it can afford.
 
 cdef extern from *:
     """
-    static inline uint64_t folded_product(uint64_t a, uint64_t b) {
-        unsigned __int128 product = (unsigned __int128)a * b;
+    static inline __attribute__((always_inline)) uint64_t mix(const char* pair, uint64_t first, uint64_t second) {
+        uint64_t a, b;
+        __builtin_memcpy(&a, pair, 8);
+        __builtin_memcpy(&b, pair + 8, 8);
+        unsigned __int128 product = (unsigned __int128)(a ^ first) * (b ^ second);
         return (uint64_t)product ^ (uint64_t)(product >> 64);
     }
+
+    // Any constants with well-mixed bits would do. These are from the fraction of pi.
+    static inline __attribute__((always_inline)) uint32_t hash_of_line(const char* line) {
+        uint64_t total = mix(line, 0x243F6A8885A308D3, 0x13198A2E03707344) +
+                         mix(line + 16, 0xA4093822299F31D0, 0x082EFA98EC4E6C89) +
+                         mix(line + 32, 0x452821E638D01377, 0xBE5466CF34E90C6C) +
+                         mix(line + 48, 0xC0AC29B7C97C50DD, 0x3F84D5B5B5470917);
+        return (uint32_t)(total ^ (total >> 32));
+    }
     """
-    uint64_t folded_product(uint64_t a, uint64_t b) noexcept nogil
+    uint32_t hash_of_line(const char* line) noexcept nogil
     void __builtin_prefetch(const void*) noexcept nogil
 
 # These keep the check to a few per cent of a call. A line costs about 3 ns among its neighbours, and 25 ns alone.
@@ -25,31 +37,7 @@ cdef enum:
     # and so is a tensor such as a bias, which has few lines, or a small part of them all.
     FEW_LINES = 32
     SMALL_PART = 512
-    # Weights are mostly edited by hand while a program sets up, or while it waits for a person.
-    FIRST_CALLS = 3  # of a pack, which compare everything,
-    PAUSE_SECONDS = 2  # as does a call after more than these,
-    CALLS_AFTER_BACKWARD = 256  # and so many after a backward pass, unless they find a change
-
-cdef Size forks = 0  # between the first process and this one
-
-
-def _count_fork():
-    global forks
-    forks += 1
-
-
-system.at_fork(after_in_child=_count_fork)
-
-
-cdef inline uint32_t hash_of_line(const char* line) noexcept nogil:
-    cdef uint64_t words[8]
-    memcpy(words, line, LINE_BYTES)
-    # Any constants with well-mixed bits would do. These are from the fraction of pi.
-    cdef uint64_t total = (folded_product(words[0] ^ 0x243F6A8885A308D3ULL, words[1] ^ 0x13198A2E03707344ULL)
-                           + folded_product(words[2] ^ 0xA4093822299F31D0ULL, words[3] ^ 0x082EFA98EC4E6C89ULL)
-                           + folded_product(words[4] ^ 0x452821E638D01377ULL, words[5] ^ 0xBE5466CF34E90C6CULL)
-                           + folded_product(words[6] ^ 0xC0AC29B7C97C50DDULL, words[7] ^ 0x3F84D5B5B5470917ULL))
-    return <uint32_t>(total ^ (total >> 32))
+    PAUSE_SECONDS = 2  # a call after more than these compares everything, as a person may have been at work
 
 
 cdef uint32_t hash_of_rest(const char* data, Size size) noexcept nogil:
@@ -75,11 +63,10 @@ cdef class Fingerprint:
     cdef Placement placement
     cdef const char* data
     cdef Size size, lines  # in bytes, from its first value to its last; and the whole lines in that
-    cdef tuple form  # all but the bytes that makes its values
+    cdef readonly tuple values  # equal for two that had the same, wherever they lay
     cdef bint counts_edits
     cdef Size edits
-    cdef Memory hashes
-    cdef uint32_t rest
+    cdef uint32_t* hashes  # those of the lines, and then that of the rest. They lie in `values`.
 
     def __cinit__(self, tensor):
         if not locate(tensor, &self.placement):
@@ -88,22 +75,17 @@ cdef class Fingerprint:
         self.size = stored_bytes(tensor, &self.placement, tensor.element_size())
         if not self.size:
             raise Unfit
-        self.form = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()
         self.counts_edits = not tensor.is_inference()
         self.edits = tensor._version if self.counts_edits else 0
         self.lines = self.size // LINE_BYTES
-        self.hashes = Memory(self.lines * sizeof(uint32_t))
-        cdef uint32_t* hashes = <uint32_t*>self.hashes.data
+        cdef bytearray hashes = bytearray((self.lines + 1) * sizeof(uint32_t))
+        self.hashes = <uint32_t*><char*>hashes
+        self.values = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg(), hashes
         cdef Size line
         with nogil:
             for line in range(self.lines):
-                hashes[line] = hash_of_line(self.data + line * LINE_BYTES)
-            self.rest = hash_of_rest(self.data, self.size)
-
-    cdef bint is_like(self, Fingerprint other) except -1:
-        """Whether the two had the same values, wherever they lay."""
-        return (self.form == other.form and self.rest == other.rest
-                and memcmp(self.hashes.data, other.hashes.data, self.lines * sizeof(uint32_t)) == 0)
+                self.hashes[line] = hash_of_line(self.data + line * LINE_BYTES)
+            self.hashes[self.lines] = hash_of_rest(self.data, self.size)
 
     cdef inline Size step_for(self, Size step, Size few_lines) noexcept:
         """From one line that is compared to the next. It is odd, so as to meet every column."""
@@ -116,7 +98,7 @@ cdef class Fingerprint:
             if line < self.lines:
                 __builtin_prefetch(self.data + line * LINE_BYTES)
                 __builtin_prefetch(self.data + (line + 1) * LINE_BYTES - 1)
-                __builtin_prefetch(<uint32_t*>self.hashes.data + line)
+                __builtin_prefetch(self.hashes + line)
             line += step
 
     cdef bint is_in_place(self, tensor) except -1:
@@ -137,22 +119,34 @@ cdef class Fingerprint:
         return same
 
     cdef bint same_lines(self, Size line, Size step) noexcept nogil:
-        cdef const uint32_t* hashes = <const uint32_t*>self.hashes.data
-        cdef uint32_t difference = hash_of_rest(self.data, self.size) ^ self.rest if self.size % LINE_BYTES else 0
+        cdef uint32_t difference = 0
+        if self.size % LINE_BYTES:
+            difference = hash_of_rest(self.data, self.size) ^ self.hashes[self.lines]
         while line < self.lines:
-            difference |= hash_of_line(self.data + line * LINE_BYTES) ^ hashes[line]
+            difference |= hash_of_line(self.data + line * LINE_BYTES) ^ self.hashes[line]
             line += step
         return difference == 0
 
 
 @cython.final
 @cython.auto_pickle(False)
-cdef class Entry:
-    """A pack, and what it was made from. It never changes."""
+cdef class PackEntry:
+    """What a pack is made from; and once it has been made, the pack."""
 
-    cdef object key, pack
-    cdef list fingerprints
-    cdef Size lines  # of them all
+    cdef public object pack
+    cdef readonly object key
+    cdef readonly list fingerprints
+    cdef readonly Size lines  # of them all
+
+    def __cinit__(self, list sources not None, key):
+        self.key, self.fingerprints = key, []
+        for source in sources:
+            self.fingerprints.append(Fingerprint(source))
+            self.lines += (<Fingerprint>self.fingerprints[-1]).lines
+
+    def is_current(self, list sources not None):
+        """By a comparison of everything."""
+        return self.serves(sources, self.key, ROWS_FOR_ALL, 0)
 
     cdef bint serves(self, list sources, key, Size rows, size_t turn) except -1:
         cdef Size i
@@ -172,80 +166,46 @@ cdef class Entry:
                 return False
         return True
 
-    cdef bint is_like(self, Entry other) except -1:
-        cdef Fingerprint mine, theirs
-        if self.key != other.key or len(self.fingerprints) != len(other.fingerprints):
-            return False
-        for mine, theirs in zip(self.fingerprints, other.fingerprints):
-            if not mine.is_like(theirs):
-                return False
-        return True
 
-
-@cython.final
 @cython.auto_pickle(False)
-cdef class PackCache:
-    """Holds one pack for any number of threads, and makes it again when its sources change."""
+cdef class PackCheck:
+    """The base of PackCache, which writes `renew` and `end_suspicion`."""
 
-    cdef Entry entry
-    cdef size_t turn, drops  # the calls of `get` and of `drop`
+    cdef public PackEntry entry
+    cdef public Size suspect_calls  # so many of the next compare everything
+    cdef readonly size_t calls
     cdef time_t last_call
-    cdef size_t last_thorough_turn
-    cdef object lock
-    cdef Size lock_forks
 
-    cpdef get(self, list sources, key, Size rows, make):
+    def get(self, list sources not None, key, Size rows, make):
         """What `make(sources, key)` gives for the present values of `sources`.
 
         Each weight meets `rows` rows in the call that wants it, which says how long a check that call can afford.
         """
-        cdef Entry seen = self.entry
+        entry = self.current(sources, key, rows)
+        return self.renew(sources, key, make) if entry is None else entry.pack
+
+    @cython.final
+    cdef PackEntry current(self, list sources, key, Size rows):
         cdef time_t now = time(NULL)
-        self.turn += 1
-        if self.turn <= self.last_thorough_turn or now - self.last_call > PAUSE_SECONDS:
+        if self.suspect_calls > 0 or now - self.last_call > PAUSE_SECONDS:
             rows = ROWS_FOR_ALL
-        self.last_call = now
-        if seen is not None and seen.serves(sources, key, rows, self.turn):
-            return seen.pack
-        seen = None  # or the old pack would live on beside the new one
-        # A thread that held the lock at a fork is not here to release it.
-        if self.lock is None or self.lock_forks != forks:
-            self.lock, self.lock_forks = RLock(), forks
-        with self.lock:
-            return self.renew(sources, key, make)
-
-    cdef renew(self, list sources, key, make):
-        cdef size_t drops = self.drops
-        cdef Entry old = self.entry, new = Entry.__new__(Entry)
-        new.key, new.fingerprints = key, [Fingerprint(source) for source in sources]
-        new.lines = sum([(<Fingerprint>each).lines for each in new.fingerprints])
-        if old is not None and old.is_like(new):  # as for callers who have waited, and for a pruned weight
-            new.pack = old.pack
-        else:
-            self.entry = old = None
-            self.last_thorough_turn = self.turn + FIRST_CALLS
-            new.pack = make(sources, key)
-            if not new.serves(sources, key, ROWS_FOR_ALL, 0):  # it changed meanwhile: only this call may use it
-                return new.pack
-        if drops == self.drops:
-            self.entry = new
-        return new.pack
-
-    def drop(self):
-        """Forgets the pack, and any that is being made."""
-        self.entry = None
-        self.drops += 1
-
-    def expect_change(self):
-        """Has the next calls compare every value."""
-        self.last_thorough_turn = self.turn + CALLS_AFTER_BACKWARD
+        self.calls, self.last_call = self.calls + 1, now
+        if self.suspect_calls > 0:
+            self.suspect_calls -= 1
+            if not self.suspect_calls:
+                self.end_suspicion(sources)
+        cdef PackEntry entry = self.entry
+        return entry if entry is not None and entry.serves(sources, key, rows, self.calls) else None
 
 
-def packed_for_swap(swap, list sources not None, Size rows, key=None):
-    """`Swap.packed`, of torch/_swap.py."""
+def packed_for_swap(swap, list sources not None, Size rows, key=None, bint folded=False):
+    """`Swap.packed`, of torch/_swaps/base.py."""
     precision = swap.precision
     if precision is not None:  # a narrow row takes less time
         rows = (rows + 1) // 2
-    pack = (<PackCache?>swap.packs).get(sources, (key, precision, swap.raw_input), rows, swap._make_pack)
+    cdef PackCheck cache = <PackCheck?>(swap.folded_packs if folded else swap.packs)
+    key = key, precision, swap.raw_input
+    cdef PackEntry entry = cache.current(sources, key, rows)
+    cdef tuple pack = <tuple>(cache.renew(sources, key, swap._make_pack) if entry is None else entry.pack)
     swap.ran_in, swap.reason = pack[1], pack[2]
     return pack[0]

@@ -99,3 +99,10 @@ cdef bint is_dense(const Placement* placement) noexcept:
             return False
         count *= placement.shape[axis]
     return True
+
+
+cdef Size count_rows(const Placement* x) noexcept:
+    cdef Size axis, rows = 1
+    for axis in range(x.axes - 1):
+        rows *= x.shape[axis]
+    return rows

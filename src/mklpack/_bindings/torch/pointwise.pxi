@@ -24,16 +24,6 @@ cdef extern from "_engine/engine.h" nogil:
                                   const void* dlosses, c.Rows dscores, const c.Threads*)
 
 
-cdef bint fills_its_memory(x) except -1:
-    """Whether x has neither gaps nor overlaps, in whatever order its axes lie."""
-    cdef Size expected = 1
-    for stride, size in sorted(zip(x.stride(), x.shape)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= <Size>size
-    return True
-
-
 def activate(x, activation, bint in_place):
     dtype = dtype_of(x)
     cdef tuple shape = shape_of(x)

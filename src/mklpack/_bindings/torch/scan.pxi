@@ -8,10 +8,6 @@ cimport mklpack._bindings.torch.scan as scan
 cdef object empty_like = torch.empty_like, note_change = torch.autograd.graph.increment_version
 
 
-class NotInMemory(ValueError):
-    """A tensor only stands for values, or for a batch of them."""
-
-
 def scan_needs(tuple tensors):
     """What stands between these and the engine: "conversion", "gradient" or nothing. All but the first may be None."""
     cdef bint recording = is_grad_enabled() and not is_inference_mode_enabled(), gradient = False

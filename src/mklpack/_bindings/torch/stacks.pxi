@@ -5,7 +5,7 @@ cdef object int64 = torch.int64, boolean = torch.bool
 
 @cython.final
 cdef class BatchLayout:
-    """Where a call's steps and states are in its tensors. _call.py has the forms that x can take."""
+    """Where a call's steps and states are in its tensors. torch/_recurrent/calls.py has the forms that x can take."""
 
     cdef c.Batch batch
     cdef Memory numbers  # what the batch points to

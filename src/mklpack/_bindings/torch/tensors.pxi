@@ -9,20 +9,6 @@ cdef inline bint is_plain(tensor) noexcept:
     return type(tensor) is Tensor or type(tensor) is Parameter
 
 
-def obstacle(tensors):
-    """Says why the engine cannot take these as float32 or float64 arrays of one dtype, if it cannot."""
-    for tensor in tensors:
-        if not is_plain(tensor):
-            return f"it was given a {type(tensor).__name__}, not a plain tensor"
-        if tensor.layout != torch.strided or tensor.is_nested:
-            return "it was given a sparse or nested tensor"
-        if not tensor.is_cpu:
-            return f"it has a tensor on {tensor.device}, not on the CPU"
-        if tensor.dtype is not float32 and tensor.dtype is not float64:
-            return f"it has a {tensor.dtype} tensor, not float32 or float64"
-    return None
-
-
 cdef unfit(tensor):
     return Unfit(obstacle([tensor]) or "")
 
@@ -89,12 +75,9 @@ def count_of(tensor):
 def rows_of(tensor):
     """How many rows it has, each as long as its last axis."""
     cdef Placement placement
-    cdef Size axis, rows = 1
     if not locate(tensor, &placement):
         raise unfit(tensor)
-    for axis in range(placement.axes - 1):
-        rows *= placement.shape[axis]
-    return rows
+    return count_rows(&placement)
 
 
 cdef bint has_shape(tensor, tuple shape) except -1:

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._bindings.torch.door import PackCache, Unfit, has_channels_last, laid_out, obstacle
+from ..._bindings.torch.door import Unfit, has_channels_last, laid_out, obstacle
 from .. import _internals
-from .._swaps.batch_norm import Statistics, folded
+from .._swaps.folding import Statistics, folded
+from .._swaps.packs import PackCache
 
 
 def gains_by_turning(layer: nn.Conv2d) -> bool:
@@ -47,7 +48,7 @@ class ImageConvolutions:
             raise Unfit
         if x.dtype != torch.float32 or weight.dtype != torch.float32 or not x.numel():
             raise Unfit
-        if (norm is not None and not norm.fits(weight)) or (not is_turned and has_channels_last(x)):
+        if not is_turned and has_channels_last(x):
             raise Unfit
         sources, key = (weights, None) if norm is None else (weights + norm.tensors(), norm.key())
         packs = self._packs.get(layer) or self._packs.setdefault(layer, PackCache())
@@ -65,5 +66,5 @@ class ImageConvolutions:
 
 def _prepare(sources: list[Tensor], key: tuple[Any, bool]) -> tuple[Tensor, Tensor | None]:
     norm, turns = key
-    weight, *bias = sources if norm is None else folded(sources, norm)
+    weight, *bias = sources if norm is None else folded(sources[0], sources[1:], norm)
     return laid_out(weight, True) if turns else weight, bias[0].clone() if bias else None

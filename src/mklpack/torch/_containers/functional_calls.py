@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,11 +19,14 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..._bindings.torch.door import Unfit, is_smaller, need_gradient
-from .. import _calling, _internals
+from .. import _internals
 from .._dataflow import first_call
+from .._overrides import copies_itself
 from .._swaps import convolution_calls, cross_entropy, instance_norm, linear, pointwise, pooling
-from .._swaps.base import AS_FAST, FULL, Swap
+from .._swaps.base import FULL, Swap
 from .._swaps.functions import Function
+from .._swaps.reasons import AS_FAST
+from .called_names import names_in
 
 FUNCTIONS: dict[Any, Function] = {
     function.theirs: function
@@ -35,16 +38,12 @@ _NAMES = frozenset(function.theirs.__name__ for function in FUNCTIONS.values() i
 # In nanoseconds: the cost of seeing one operation, the least that a call must save to be taken, and the loss
 # at which a mode gives up. If it cannot be taken off then and loses ten times that, it is not tried again.
 _COST_TO_SEE, _LEAST_SAVING, _MOST_LOSS = 3e3, 1e5, 3e5
-# These take a slower path, with other results in the padding, if any mode is in force.
-_WARY = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
-_OWN_COPYING = "__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__", "__prepare_scriptable__"
-_LIBRARIES = "torch.", "numpy.", "mklpack.torch."
 
 
 class FunctionalSwap(Swap):
     """It stands around the whole call, so that the module's `forward` and its signature stay as they are."""
 
-    entry = _calling.CALLER
+    entry = _internals.CALLER
     is_layer = False
 
     def __init__(self, module: nn.Module) -> None:
@@ -56,12 +55,12 @@ class FunctionalSwap(Swap):
     def recognises(cls, module: nn.Module) -> bool:
         return (
             not cls.refusal(module)
-            and not any(name in vars(each) for each in type(module).__mro__[:-1] for name in _OWN_COPYING)
+            and not copies_itself(module, "__copy__", "__deepcopy__", "__prepare_scriptable__")
             and (
                 isinstance(module, nn.ConvTranspose1d)  # a subclass, since no other kind has taken it
-                or not _NAMES.isdisjoint(set(_names_in(module)) - module._modules.keys())
+                or not _NAMES.isdisjoint(set(names_in(module, FUNCTIONS)) - module._modules.keys())
             )
-            and not any(isinstance(each, _WARY) for each in module.modules())
+            and not any(isinstance(each, _internals.ATTENTION) for each in module.modules())
         )
 
     def forward(self, /, *arguments: Any, **keywords: Any) -> Any:
@@ -162,47 +161,6 @@ def _is_own_call() -> bool:
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
             return False
         is_inside = is_inside and frame.f_code is not FunctionalSwap._watched.__code__
-        modules += is_inside and frame.f_code is _calling.CALLERS_CODE
+        modules += is_inside and frame.f_code is _internals.CALLERS_CODE
         frame = frame.f_back
     return modules == 1
-
-
-def _names_in(module: nn.Module) -> Iterator[str]:
-    """The names in a module's `forward`, and in the Python functions that it can be seen to call."""
-    waiting: list[tuple[Any, int]] = [(getattr(type(module), "forward", None), 0)]
-    seen: set[types.FunctionType] = set()
-    while waiting:
-        function, depth = waiting.pop()
-        if not isinstance(function, types.FunctionType) or function in seen or depth > 4:
-            continue
-        seen.add(function)
-        # A decorator keeps the function that it wraps in its closure.
-        near = [_content(cell) for cell in function.__closure__ or ()]
-        if not f"{function.__globals__.get('__name__')}.".startswith(_LIBRARIES):
-            names = set(_names_of(function.__code__))
-            yield from names
-            spaces = [function.__globals__, vars(module), *map(vars, type(module).__mro__)]
-            near += [space[name] for space in spaces for name in names if name in space]
-            spaces = [vars(each) for each in near if type(each) is types.ModuleType]
-            near += [space[name] for space in spaces for name in names if name in space]
-            yield from (each.__name__ for each in near if any(each is known for known in FUNCTIONS))
-        for each in near:
-            is_method = type(each) in (staticmethod, classmethod, types.MethodType)
-            waiting.insert(0, (each.__func__ if is_method else each, depth + 1))
-
-
-def _names_of(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_of(constant)
-
-
-def _content(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # it has not been set yet
-        return None
-
-
-KINDS: tuple[type[Swap], ...] = (FunctionalSwap,)

@@ -18,13 +18,15 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..._bindings.torch.door import Unfit, is_smaller
-from .. import _calling
+from .. import _internals
 from .._dataflow import first_call
-from .._swaps.base import AS_FAST, FULL, Swap, swap_of
-from .._swaps.batch_norm import BatchNormSwap, Statistics
-from .._swaps.functions import NEEDS_GRADIENT, Activation, least_values
+from .._swaps.base import FULL, Swap, swap_of
+from .._swaps.batch_norm import BatchNormSwap
+from .._swaps.folding import Statistics
+from .._swaps.functions import Activation, least_values
 from .._swaps.instance_norm import InstanceNormSwap
 from .._swaps.pointwise import ACTIVATION_CLASSES, Described, activate, describe_activation, margins
+from .._swaps.reasons import AS_FAST, NEEDS_GRADIENT
 from .conv2d import ImageConvolutions, gains_by_turning
 
 
@@ -59,7 +61,7 @@ _CLASSES: dict[Role, tuple[type[nn.Module], ...]] = {
     Role.FRESH: (nn.MaxPool1d, nn.AvgPool1d, nn.GLU, nn.LayerNorm, nn.GroupNorm),
 }
 _ROLES = {cls: role for role, classes in _CLASSES.items() for cls in classes}
-_FORWARDS = {cls: cls.forward for cls in _ROLES if Swap._is_original(cls.forward)}
+_FORWARDS = {cls: cls.forward for cls in _ROLES if Swap.is_original(cls.forward)}
 _LEAST_ACTIVATED = least_values("pointwise")
 # Values in the largest result. On fewer, looking at the layers takes longer than the passes that are saved.
 _LEAST_JOINED = 1 << 17
@@ -89,7 +91,7 @@ def _steps(container: nn.Module) -> Iterator[Step]:
         role = _ROLES.get(cls)
         if role is None and isinstance(layer, _CLASSES[Role.CONVOLUTION]):  # as weight norm makes
             role = Role.CONVOLUTION
-        if role is None or not _calling.is_called_directly(layer):
+        if role is None or not _is_called_directly(layer):
             role = Role.OTHER
         elif "forward" in layer.__dict__:
             if (swap := swap_of(layer)) is None or swap.entry != "forward":
@@ -105,8 +107,18 @@ def _steps(container: nn.Module) -> Iterator[Step]:
             yield Step(Role.OTHER if role is Role.DROPOUT else role, layer, swap)
 
 
+def _is_called_directly(layer: Any) -> bool:
+    """Whether a call without gradients is only one of its `forward`, given that there are no global hooks."""
+    return (
+        type(layer).__call__ is _internals.USUAL_CALL
+        and not _internals.has_hooks(layer)
+        and first_call.is_called_as_usual(layer)
+        and _internals.CALLER not in vars(layer)
+    )
+
+
 def _convolves_as_usual(layer: nn.Conv2d) -> bool:
-    return "_conv_forward" not in vars(layer) and Swap._is_original(type(layer)._conv_forward)
+    return "_conv_forward" not in vars(layer) and Swap.is_original(type(layer)._conv_forward)
 
 
 class SequentialSwap(Swap):
@@ -138,14 +150,13 @@ class SequentialSwap(Swap):
         return type(module).forward(module, input)
 
     def compute(self, module: Any, x: Any) -> Any:
-        if type(x) is not Tensor or not x.is_cpu or _calling.has_global_hooks():
+        if type(x) is not Tensor or not x.is_cpu or _internals.has_global_hooks():
             raise Unfit
         return _Run(self, list(_steps(module)), x).finish()
 
     def install(self) -> None:
         super().install()
         self.least = int(_LEAST_JOINED / _growth_in(self.module()))
-        self.images.drop()
 
     def weights_were_set(self) -> None:
         self.images.drop()
@@ -342,5 +353,3 @@ _RUNNERS = {
     Role.NORM: _Run.norm,
     Role.IMAGE_CONVOLUTION: _Run.image_convolution,
 }
-
-KINDS: tuple[type[Swap], ...] = (SequentialSwap,)

@@ -23,16 +23,14 @@ from torch.compiler import is_dynamo_compiling
 
 from ..._base import system
 from ..._base.dataflow import Features, Product, Role, follow
-from .. import _internals
-from .._overrides import ATTRIBUTE, HiddenCall, attributes_of
-from .operations import Flow, role_of, tensors_in
+from .. import _internals, _pickles
+from .._overrides import ATTRIBUTE, HiddenCall, attributes_of, copies_itself
+from .._tensors import tensors_in
+from .operations import Flow, role_of
 
 WIRE = "_mklpack_tripwire"
 # A method that is not `forward` may never return. The modules that it has yet to call keep their wires.
 _MOST_OPERATIONS_IN_A_METHOD = 100_000
-_OWN_COPYING = "__reduce__", "__reduce_ex__"
-# These take another path under a function mode.
-ATTENTION = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
 
 watches: dict[int, Watch] = {}  # by thread. It is empty nearly always, which is quick to test.
 
@@ -94,14 +92,18 @@ class Tripwire(HiddenCall):
 
     def __reduce__(self) -> tuple[Any, ...]:
         module = self.module()
-        return (type(None), ()) if module is None else (Tripwire, (module,))
+        return (type(None), ()) if module is None else _pickles.reduced(Tripwire, module)
+
+
+_pickles.MAKERS["tripwire"] = Tripwire
 
 
 def arm(module: nn.Module) -> None:
-    copies_itself = any(name in vars(cls) for cls in type(module).__mro__[:-1] for name in _OWN_COPYING)
     is_taken = not is_called_as_usual(module)
     is_never_called = _forward_of(module) is nn.Module.forward
-    if not (is_taken or is_never_called or copies_itself or isinstance(module, torch.jit.ScriptModule)):
+    if not (
+        is_taken or is_never_called or copies_itself(module) or isinstance(module, torch.jit.ScriptModule)
+    ):
         Tripwire(module)
 
 
@@ -155,10 +157,9 @@ def _outermost_method(module: nn.Module, frame: FrameType | None) -> tuple[Frame
         if frame.f_globals.get("__name__", "").startswith("torch._dynamo."):  # what lies beyond is compiled
             break
         if code.co_argcount and code.co_varnames[0] == "self":
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, nn.Module) and module in set(
-                getattr(owner, "_modules", ()) and owner.modules()
-            ):
+            owner: Any = frame.f_locals.get("self")
+            is_built = isinstance(owner, nn.Module) and "_modules" in vars(owner)
+            if is_built and module in set(owner.modules()):
                 found = frame, owner
         frame = frame.f_back
     return found
@@ -248,7 +249,7 @@ class Watch(_internals.Onlooker):
             self.flow.set_constants(module._buffers)
             self._meet(module, self._given(module, x), x)
         try:
-            if any(_forward_of(module) is cls.forward for cls in ATTENTION):
+            if any(_forward_of(module) is cls.forward for cls in _internals.ATTENTION):
                 return self._run_whole(module, call, x)
             if type(module).__module__.startswith("mklpack.") and role_of(module) is not Role.KEEP:
                 return self.run_layers([module], call, x)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..._base.dataflow import Features, Product, Role, follow
+from .._tensors import storage_of, tensors_in
 
 # A function and its module have one name here: `layer_norm` and `LayerNorm` are both "layernorm".
 _NAMES = {
@@ -40,14 +41,6 @@ _ALLOCATIONS = {"empty", "emptylike", "emptystrided", "newempty", "newemptystrid
 _CONVOLUTIONS = {"conv1d", "conv2d", "conv3d", "convtranspose1d", "convtranspose2d", "convtranspose3d"}
 _MATRIX_PRODUCTS = {"matmul", "rmatmul", "mm", "bmm", "mv", "einsum", "tensordot", "addmm", "baddbmm"}
 _WRITERS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__"}
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (tuple, list, dict)):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(each)
 
 
 def role_of(module: nn.Module) -> Role | Product:
@@ -207,14 +200,6 @@ def _role_of_call(
         )
         return role if along_one_axis else Role.KEEP
     return role
-
-
-def storage_of(tensor: Any) -> Any:
-    """None for a kind of tensor that has none."""
-    try:
-        return tensor.untyped_storage() if isinstance(tensor, Tensor) else None
-    except (RuntimeError, ValueError, TypeError):
-        return None
 
 
 def _shape_of(tensor: Tensor) -> list[int] | None:

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from .._dataflow.operations import tensors_in
-from .._overrides import Shadow
+from .._containers.called_names import content_of
+from .._overrides import Override
+from .._tensors import tensors_in
 
 
 def stand_in(model: nn.Module, *, shares_weights: bool = False) -> nn.Module:
@@ -54,9 +55,9 @@ def _closures_in(attributes: list[Any], parts: set[int]) -> list[tuple[Any, list
         if type(value) is FunctionType and value.__closure__ and id(value) not in found:
             found[id(value)] = value, []
             cells = enumerate(value.__closure__)
-            found[id(value)][1].extend(place for place, cell in cells if holds_part(_content(cell)))
+            found[id(value)][1].extend(place for place, cell in cells if holds_part(content_of(cell)))
         if type(value) is MethodType:
-            return isinstance(value.__self__, Shadow) or id(value.__self__) in parts
+            return isinstance(value.__self__, Override) or id(value.__self__) in parts
         return id(value) in parts or bool(id(value) in found and found[id(value)][1])
 
     for attribute in attributes:  # hooks are in dicts
@@ -66,14 +67,9 @@ def _closures_in(attributes: list[Any], parts: set[int]) -> list[tuple[Any, list
     return [(function, places) for function, places in found.values() if places]
 
 
-def _content(cell: CellType) -> Any:
-    with contextlib.suppress(ValueError):  # it has not been set yet
-        return cell.cell_contents
-
-
 def _with_own_cells(function: Any) -> Any:
     """A copy, whose cells as yet hold what the original's do."""
-    cells = tuple(CellType(_content(cell)) for cell in function.__closure__)
+    cells = tuple(CellType(content_of(cell)) for cell in function.__closure__)
     other = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
     other.__kwdefaults__ = function.__kwdefaults__
     return functools.update_wrapper(other, function)
@@ -88,6 +84,10 @@ class Example(NamedTuple):
     def fresh(self) -> Example:
         """A model may write to what it is given, as to a cache."""
         return _copied(self, [*self.arguments, *self.keywords.values()], {}, set())  # type: ignore[no-any-return]
+
+    def run(self, model: nn.Module) -> None:
+        arguments, keywords = self.fresh()
+        model(*arguments, **keywords)
 
 
 def _copied(whole: Any, parts: list[Any], memo: dict[int, Any], modules: set[int]) -> Any:

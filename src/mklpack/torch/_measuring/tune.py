@@ -1,4 +1,4 @@
-"""`explain` and `tune` for PyTorch. The report and the search are in _base."""
+"""`tune`: a PyTorch model as the subject of the search."""
 
 from __future__ import annotations
 
@@ -15,40 +15,17 @@ from torch.nn.utils.rnn import PackedSequence
 from ..._base import tuning
 from ..._base.outputs import outputs_in
 from ..._base.plans import Plan
-from ..._base.report import Report
 from ..._base.tuning import Layer, Run, Runner
 from .. import _internals
 from .._accelerate import accelerate, check_model, restore
 from .._dataflow.first_call import swap_with_products
-from .._dataflow.operations import storage_of, tensors_in
 from .._kinds import kind_of
+from .._tensors import storage_of, tensors_in
 from .copies import Example, keeping_generators, stand_in
-from .explain import as_compiled, profile
+from .explain import profile
 
-
-def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
-    """Run a model, and report who runs each layer, in what precision and time, and why.
-
-    It runs a few times, on a copy, so nothing changes. Gradients are on or off as they are around this call.
-
-    Parameters
-    ----------
-    model : torch.nn.Module
-        Any module, accelerated or not.
-    *args, **kwargs
-        The arguments of one real call of the model.
-
-    Returns
-    -------
-    Report
-        A `Row` for each module, the costliest first. Of layers that run as one, the first with weights has
-        the time of all.
-    """
-    check_model(model)
-    with keeping_generators(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "mklpack ")  # its rows say the same
-        layers = profile(stand_in(model), [Example(args, kwargs)], names_operations=True)
-    return Report("PyTorch", as_compiled(model, layers))
+_ROUNDING = "ceil", "floor", "round", "trunc", "int", "long"
+_CASTS = "to", "type", "type_as"
 
 
 def tune(model: nn.Module, examples: Iterable[Any], *, tolerance: float = 1e-2) -> Plan:
@@ -130,8 +107,8 @@ class _Subject:
     def layers(self) -> list[Layer]:
         """Those that the examples never call stay in float32, since nothing is known of their errors."""
         model = accelerate(self._copy(), precision="int8")
-        for arguments, keywords in [example.fresh() for example in self.examples]:
-            model(*arguments, **keywords)
+        for example in self.examples:
+            example.run(model)
         return [
             (name,)
             for name, module in model.named_modules()
@@ -171,9 +148,8 @@ class _Sources(torch.overrides.TorchFunctionMode):
 
     def _add(self, tensors: Any, layers: frozenset[str]) -> None:
         for tensor in tensors_in(tensors):
-            if (
-                storage := storage_of(tensor)
-            ) is not None and tensor.is_floating_point() | tensor.is_complex():
+            storage = storage_of(tensor)
+            if storage is not None and not _is_whole(tensor):
                 self._layers[storage] = layers | self._layers.get(storage, layers)
 
     def __torch_function__(
@@ -187,14 +163,12 @@ class _Sources(torch.overrides.TorchFunctionMode):
             operands = list(tensors_in(arguments[:1] if name in _CASTS else [arguments, keywords]))
             storages = [storage for each in operands if (storage := storage_of(each)) is not None]
             layers = frozenset[str]().union(*(self._layers.get(each, ()) for each in storages))
-            is_whole = isinstance(result, Tensor) and not (result.is_floating_point() or result.is_complex())
-            if name.strip("_") in _ROUNDING or (
-                name in _CASTS and is_whole and result.dtype is not torch.bool
-            ):
+            is_cast = name in _CASTS and isinstance(result, Tensor) and result.dtype is not torch.bool
+            if name.strip("_") in _ROUNDING or (is_cast and _is_whole(result)):
                 self.rounded |= layers
             self._add(arguments[0] if name == "__setitem__" else result, layers)
         return result
 
 
-_ROUNDING = "ceil", "floor", "round", "trunc", "int", "long"
-_CASTS = "to", "type", "type_as"
+def _is_whole(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..._bindings.torch.door import Unfit, need_gradient
 from .. import _internals
 from .._gradients import gradients_of
-from . import equations
+from . import calls, equations
 from .calls import Call, Results
 from .design import OPTIONS, DesignRunner, ModuleDesign, describe, runner_for
 
@@ -76,7 +76,7 @@ def _masks(design: ModuleDesign, x: Tensor, call: Call) -> Tensor:
     size, options = design.state_sizes[0], design.options
     layers = {"num_layers": options.num_layers, "bidirectional": options.bidirectional}
     probe = OPTIONS["rnn"](input_size=1, hidden_size=size, bias=False, nonlinearity="identity", **layers)
-    runner, count = runner_for(describe(probe), x), equations.count_of(x, call)
+    runner, count = runner_for(describe(probe), x), calls.count_of(x, call)
     weights = [x.new_zeros(shape) for shape in runner.design.shapes.values()]
     for weight_hh in weights[1::2]:
         weight_hh.fill_diagonal_(1)
@@ -114,7 +114,7 @@ class _Recurrent(torch.autograd.Function):
         needed = ctx.needs_input_grad[2:]
         if upstream[0] is upstream[1] is upstream[2] is None:
             return (None,) * len(ctx.needs_input_grad)
-        if not (torch.is_grad_enabled() or _internals.observer(upstream)):
+        if _internals.is_plain_backward(upstream):
             try:
                 return None, None, *redeem(ctx.runner, ctx.call, ticket, inputs, upstream, needed)
             except Unfit:  # batched gradients, for one

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._bindings.numpy.engine import ACTIVATIONS
-from .calls import Call, Results
+from .calls import Call, Results, count_of
 from .design import ModuleDesign
 
 _Function = Callable[[Tensor], Tensor]
@@ -125,15 +125,6 @@ def _fused(
     batch_first = () if len(source) == 2 else (False,)
     y, h, *rest = function(*source, h if c is None else (h, c), weights, *settings, *batch_first)
     return y, h, rest[0] if rest else None
-
-
-def count_of(x: Tensor, call: Call) -> int:
-    """How many sequences a call has."""
-    if call.batch_sizes is not None:
-        return int(call.batch_sizes[0])
-    if x.dim() == (1 if call.cell else 2):
-        return 1
-    return x.shape[0 if call.cell or call.batch_first else 1]
 
 
 def compute(

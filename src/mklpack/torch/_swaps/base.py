@@ -15,22 +15,15 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..._bindings.numpy import engine
-from ..._bindings.torch.door import (
-    PackCache,
-    call_swap,
-    compute_or_leave,
-    is_usual_call,
-    obstacle,
-    packed_for_swap,
-)
+from ..._bindings.torch.door import call_swap, compute_or_leave, is_usual_call, obstacle, packed_for_swap
 from .. import _internals
 from .._dataflow import first_call
-from .._overrides import ATTRIBUTE, Shadow
+from .._overrides import ATTRIBUTE, Override
 from . import compiled
+from .packs import PackCache, have_new_aliases, note_state_dict
+from .reasons import NOT_IN_TORCHSCRIPT, UNUSUAL, name_of, own_method
 
 FULL = "float32"  # the engine's name for full precision, which is float64 in such a module
-AS_FAST = "PyTorch is as fast on a call of this size"
-UNUSUAL = "the engine does not take these arguments"
 
 
 class Pack(NamedTuple):
@@ -41,7 +34,7 @@ class Pack(NamedTuple):
     reason: str | None = None
 
 
-class Swap(Shadow):
+class Swap(Override):
     """What stands in for one module's `forward`.
 
     `frozen`, `precision` and `raw_input` may be set at any time, and hold from the next call. After a call,
@@ -73,8 +66,12 @@ class Swap(Shadow):
         self.reason: str | None = None
         self.warned: set[str] = set()  # what has been warned of. The modules of a model share it.
         self.packs = PackCache()
+        self.folded_packs = PackCache()  # with the batch norm that follows it, for the calls that are joined
+        self.caches = [self.packs, self.folded_packs]
         self.handle: Tensor | None = None  # what a compiled graph knows it by
-        self._methods: list[tuple[str, Any]] = [(self.entry, None)]  # the class's, when last found in order
+        # The class's methods when they were last found in order: all by name, and the one that is replaced.
+        self.methods: list[tuple[str, Any]] = [(self.entry, None)]
+        self.original: Any = None
 
     # ---- What a kind writes
 
@@ -86,8 +83,8 @@ class Swap(Shadow):
     def refusal(cls, module: nn.Module) -> str | None:
         """Why a module of this kind cannot be swapped, and what to do about it; or None if it can."""
         for name in (cls.entry, *cls.relies_on):
-            if cls.is_replaced(module, name) or not cls._is_original(getattr(type(module), name, None)):
-                return _own_method(name)
+            if cls.is_replaced(module, name) or not cls.is_original(getattr(type(module), name, None)):
+                return own_method(name)
         return None
 
     def weights_obstacle(self) -> str | None:
@@ -112,9 +109,8 @@ class Swap(Shadow):
 
     # ---- The way of a call
 
-    call = (
-        call_swap  # (*arguments): `compute`, compiled for the usual case, and otherwise one of the next two
-    )
+    # (*arguments): `compute` in the usual case, and otherwise one of the next two. It is compiled.
+    call = call_swap
 
     def call_with_care(self, *arguments: Any) -> Any:
         if self.removed:
@@ -138,7 +134,7 @@ class Swap(Shadow):
 
     def obstacle(self, module: nn.Module, arguments: Sequence[Any] = ()) -> str | None:
         """Why PyTorch has to make a call now, whatever its shapes; or None."""
-        if is_usual_call(module, self._methods, _internals.PROBES):
+        if is_usual_call(module, self.methods, _internals.PROBES):
             return None
         return self.changed_method() or _internals.claim_on(module, arguments)
 
@@ -148,9 +144,9 @@ class Swap(Shadow):
         cls = type(module)
         methods = [(name, getattr(cls, name, None)) for name in (self.entry, *self.relies_on)]
         for name, method in methods:
-            if not self._is_original(method) or (name != self.entry and self.is_replaced(module, name)):
-                return _own_method(name)
-        self._methods, self._class = methods, cls
+            if not self.is_original(method) or (name != self.entry and self.is_replaced(module, name)):
+                return own_method(name)
+        self.methods, self.original, self._class = methods, methods[0][1], cls
         return None
 
     def decline(self, reason: str, *arguments: Any) -> Any:
@@ -165,9 +161,9 @@ class Swap(Shadow):
             arguments = arguments[:-1]
         return getattr(type(module), self.entry)(module, *arguments)
 
-    # (sources, rows, key=None): the weights that `pack(sources, key)` gives, for the present values of
-    # `sources`. `rows` is how many rows each weight meets in this call. `key` is all else that the pack
-    # depends on, apart from `precision` and `raw_input`.
+    # (sources, rows, key=None, folded=False): the weights that `pack(sources, key)` gives, for the present
+    # values of `sources`. `rows` is how many rows each weight meets in this call. `key` is all else that the
+    # pack depends on, apart from `precision` and `raw_input`. `folded` says which of the two caches keeps it.
     packed = packed_for_swap
 
     def choose_precision(
@@ -194,13 +190,31 @@ class Swap(Shadow):
     def install(self) -> None:
         super().install()
         self.changed_method()
+        self._count_aliases()
         if self.has_products and self.handle is None:
             self.handle = compiled.handle_for(self)
         if self.precision and self.raw_input is None:
             first_call.arm(self.module())
 
     def weights_were_set(self) -> None:
-        self.packs.drop()
+        for cache in self.caches:
+            cache.drop()
+        self._count_aliases()
+
+    def is_attentive(self) -> bool:
+        return self.frozen and self.has_products
+
+    def weights_were_asked_for(self, state_dict: Any = None) -> None:
+        if state_dict is not None:
+            note_state_dict(state_dict)
+        for cache in self.caches:
+            if cache.entry is not None:
+                cache.suspect_change()
+
+    def _count_aliases(self) -> None:
+        """So that those which are made later will be known for new."""
+        if self.is_attentive():
+            have_new_aliases(self.module()._parameters.values())
 
     def was_scripted(self) -> None:
         self.warn_left(NOT_IN_TORCHSCRIPT)
@@ -213,7 +227,7 @@ class Swap(Shadow):
         return f"mklpack={self.precision or ('frozen' if self.frozen and self.has_products else 'on')}"
 
     @classmethod
-    def _is_original(cls, method: Any) -> bool:
+    def is_original(cls, method: Any) -> bool:
         """A wrapper may copy a function's name and module, but it has its own globals."""
         return method is None or getattr(method, "__globals__", {}).get("__name__", "").startswith(cls.makers)
 
@@ -231,18 +245,6 @@ class Swap(Shadow):
             warnings.warn(f"mklpack {what}: {reason}", stacklevel=2)
 
 
-NOT_IN_TORCHSCRIPT = "TorchScript cannot call mklpack. Accelerate and run the Python model instead"
-
-
-def _own_method(name: str) -> str:
-    return f"it has its own {name}. Move that code into a module around it, or into a hook"
-
-
-def name_of(module: nn.Module, path: str) -> str:
-    kind = getattr(module, "original_name", type(module).__name__)
-    return f"{path} ({kind})" if path else f"this {kind}"
-
-
 def installed_swap(module: nn.Module) -> Swap | None:
     """The swap that `accelerate` gave to a module, if any."""
     swap: Swap | None = vars(module).get(ATTRIBUTE)
@@ -256,4 +258,4 @@ def swap_of(module: nn.Module) -> Swap | None:
     owner: object = swap and getattr(attributes.get(swap.entry), "__self__", None)
     if swap is None or owner != swap:
         return None
-    return swap if is_usual_call(module, swap._methods, ()) or not swap.changed_method() else None
+    return swap if is_usual_call(module, swap.methods, ()) or not swap.changed_method() else None

@@ -1,8 +1,8 @@
-"""The swap of batch norm, forward and backward, and the folding of one into the product before it."""
+"""The swap of batch norm, forward and backward."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,56 +12,19 @@ from torch.nn import functional
 from ..._bindings.torch.door import BatchNormCall, Unfit, is_smaller, need_gradient
 from .. import _internals
 from .._gradients import gradients_of
-from .base import AS_FAST, Swap
-from .functions import Activation, LightSwap, least_values, number
+from .._tensors import may_be_written
+from .base import Swap
+from .folding import Statistics
+from .functions import Activation, least_values, named_weights, number
+from .reasons import AS_FAST
 
+_WEIGHTS = "weight", "bias"
 _MEAN, _VAR, _BATCHES = "running_mean", "running_var", "num_batches_tracked"
 
 
-class Statistics(NamedTuple):
-    """All of a batch norm that uses its running statistics."""
-
-    mean: Tensor
-    var: Tensor
-    weight: Tensor | None
-    bias: Tensor | None
-    eps: float
-
-    def tensors(self) -> list[Tensor]:
-        return [each for each in self[:4] if isinstance(each, Tensor)]
-
-    def key(self) -> tuple[Any, ...]:
-        """With `tensors`, all that a folded weight depends on."""
-        return self.weight is not None, self.bias is not None, self.eps
-
-    def fits(self, weight: Tensor) -> bool:
-        """Whether it can follow a product whose weight has its outputs first."""
-        like = weight.shape[:1], weight.dtype, weight.device
-        return all((each.shape, each.dtype, each.device) == like for each in self.tensors())
-
-
-def scale_and_bias(vectors: list[Tensor], key: tuple[Any, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """What folds a norm into each output of a product, from the product's bias, if any, and the `tensors`."""
-    has_gain, has_shift, eps = key
-    count = 2 + has_gain + has_shift
-    bias = vectors[:-count]
-    mean, var, *affine = (each.double() for each in vectors[-count:])
-    scale = (affine[0] if has_gain else 1) / torch.sqrt(var + eps)
-    shift = ((bias[0] if bias else 0) - mean) * scale + (affine[-1] if has_shift else 0)
-    return scale.to(dtype), shift.to(dtype)
-
-
-def folded(sources: list[Tensor], key: tuple[Any, ...]) -> list[Tensor]:
-    """A weight and bias that do a norm's work too, from a weight, any bias, and the norm's `tensors`."""
-    weight, *vectors = sources
-    scale, bias = scale_and_bias(vectors, key, weight.dtype)
-    return [weight * scale.view(-1, *[1] * (weight.dim() - 1)), bias]
-
-
-class BatchNormSwap(LightSwap):
+class BatchNormSwap(Swap):
     classes = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
     relies_on = ("_check_input_dim",)
-    weight_names = "weight", "bias"
     least, least_in_training = least_values("norm"), least_values("norm", training=True)
 
     def forward(self, input: Any) -> Any:
@@ -79,7 +42,7 @@ class BatchNormSwap(LightSwap):
             mean, var, weight, bias = buffers[_MEAN], buffers[_VAR], weights["weight"], weights["bias"]
         except KeyError:
             mean = None
-        if mean is None or type(module).forward is not self._methods[0][1]:
+        if mean is None or type(module).forward is not self.original:
             return self.plain(input)
         module._check_input_dim(input)
         return functional.batch_norm(
@@ -87,7 +50,7 @@ class BatchNormSwap(LightSwap):
         )
 
     def compute(self, module: Any, x: Any, after: Activation | None = None, in_place: bool = False) -> Any:
-        weights = self.stored_weights(module)
+        weights = named_weights(module, _WEIGHTS)
         recording = need_gradient(list(weights.values()), x)
         weight, bias = weights.get("weight"), weights.get("bias")
         mean, var, batches = _buffers(module)
@@ -112,7 +75,7 @@ class BatchNormSwap(LightSwap):
 
     def statistics(self, module: Any) -> Statistics:
         """Raises Unfit if it would use those of the batch."""
-        weights = self.stored_weights(module)
+        weights = named_weights(module, _WEIGHTS)
         mean, var, _ = _buffers(module)
         if module.training or mean is None or var is None or not number(module.eps) > 0:
             raise Unfit
@@ -127,9 +90,7 @@ def _buffers(module: Any) -> list[Any]:
 
 
 def _can_change(buffer: Tensor | None) -> bool:
-    return buffer is None or not (
-        buffer.requires_grad or (buffer.is_inference() and not torch.is_inference_mode_enabled())
-    )
+    return buffer is None or (may_be_written(buffer) and not buffer.requires_grad)
 
 
 class _BatchNorm(torch.autograd.Function):
@@ -146,7 +107,7 @@ class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), needed, call = ctx.saved_tensors, ctx.needs_input_grad[1:], ctx.call
-        if not (torch.is_grad_enabled() or _internals.observer(dy)):
+        if _internals.is_plain_backward(dy):
             try:
                 return None, *call.backward(dy, x, weight, needed)
             except Unfit:  # batched gradients, for one
@@ -162,5 +123,3 @@ class _BatchNorm(torch.autograd.Function):
 
 
 _apply = _internals.applier(_BatchNorm)
-
-KINDS: tuple[type[Swap], ...] = (BatchNormSwap,)

@@ -21,6 +21,7 @@ from .. import _internals
 from .._dataflow import first_call
 from .._dataflow.compiled_graph import features_of
 from .._gradients import gradients_of
+from .reasons import UNUSUAL
 
 _RAW = int(Features.RAW)
 _numbers = itertools.count()
@@ -47,7 +48,7 @@ def keeps_precision(swap: Any, x: Any) -> bool:
         and x.is_cpu
         and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
-        and getattr(type(swap.module()), swap.entry) is swap._methods[0][1]
+        and getattr(type(swap.module()), swap.entry) is swap.original
     )
 
 
@@ -100,15 +101,14 @@ def _frozen(
     features: int,
 ) -> list[Tensor]:
     swap = _swaps[handle.item()]  # type: ignore[index]
-    if swap.raw_input is None or first_call.WIRE in vars(
-        swap.module()
-    ):  # no call outside a graph has been watched
+    is_unwatched = swap.raw_input is None or first_call.WIRE in vars(swap.module())
+    if is_unwatched:  # it has not been called outside a graph
         first_call.decide(swap, Features(features), tensors[0])
     with torch.no_grad():
         try:
             result = swap.in_graph(*_spread(tensors, given))
         except Unfit as unfit:
-            swap.ran_in, swap.reason = None, str(unfit) or "the engine does not take these arguments"
+            swap.ran_in, swap.reason = None, str(unfit) or UNUSUAL
             result = _by_reference(reference, options, given, *tensors)
     return [part.contiguous() for part in (result if parts > 1 else [result])]
 

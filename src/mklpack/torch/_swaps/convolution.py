@@ -12,7 +12,6 @@ from torch.compiler import is_dynamo_compiling
 from ..._bindings.torch.door import (
     AsFast,
     ConvolutionOptions,
-    PackCache,
     PackedConvolution,
     Unfit,
     convolve,
@@ -23,13 +22,16 @@ from ..._bindings.torch.door import (
 from .. import _internals
 from .._gradients import differentiable
 from . import compiled
-from .base import FULL, UNUSUAL, Pack, Swap
-from .batch_norm import Statistics, scale_and_bias
+from .base import FULL, Pack, Swap
 from .convolution_calls import Settings, as_operator, by_pytorch
+from .folding import Statistics, folded
 from .functions import Activation
+from .packs import PackCache
+from .reasons import UNUSUAL
 from .weight_norm import Weight, hooked_weight, parametrized_weight, rest_hook, resting_weight
 
 _NEEDS_GRADIENT = "its backward pass is PyTorch's, and the call needs one"
+_NAMES = "weight", "bias"
 _BRIEF_MULTIPLY_ADDS = 2**16
 
 
@@ -77,36 +79,50 @@ class _Convolving(Swap):
         return y
 
     def run(
-        self, settings: Settings, x: Any, weight: Weight, bias: Any, before: Any = None, after: Any = None
+        self,
+        settings: Settings,
+        x: Any,
+        weight: Weight,
+        bias: Any,
+        before: Activation | None = None,
+        norm: Statistics | None = None,
+        after: Activation | None = None,
     ) -> Tensor:
         options = ConvolutionOptions(*settings)
         values, gains, axis = weight
-        # Packing a weight that is made anew for each call pays only for the sake of a precision.
-        if self.frozen and (self.precision or type(values) is nn.Parameter):
-            key = options.layer, axis
-            packed = self.packed([values] if gains is None else [values, gains], options.rows_of(x), key)
-            return convolve(x, packed, None, bias, options, before, after, saves_more=gains is not None)
-        if axis:
-            values, gains = weight.computed(), None
-        return convolve(x, values, gains, bias, options, before, after)
+        # Packing a weight that is made anew for each call pays only for the sake of a precision or a norm.
+        if not (self.frozen and (self.precision or norm or type(values) is nn.Parameter)):
+            if axis:
+                values, gains = weight.computed(), None
+            return convolve(x, values, gains, bias, options, before, after)
+
+        sources, gains_axis = ([values], None) if gains is None else ([values, gains], axis)
+        if norm is None:
+            packed, _ = self.packed(sources, options.rows_of(x), (options.layer, gains_axis, None))
+        else:
+            sources += ([] if bias is None else [bias]) + norm.tensors()
+            key = options.layer, gains_axis, norm.key()
+            packed, bias = self.packed(sources, options.rows_of(x), key, folded=True)
+        return convolve(x, packed, None, bias, options, before, after, saves_more=len(sources) > 1)
 
     def pack(self, sources: list[Tensor], key: Any) -> Pack:
-        layer, axis = key
-        weight = Weight(sources[0], sources[1] if len(sources) > 1 else None, axis)
-        return self.pack_weight(weight.computed(), layer)
-
-    def pack_weight(self, weight: Tensor, layer: tuple[bool, int, int, int]) -> Pack:
-        transposed, stride, dilation, groups = layer
-        dtype = dtype_of(weight)
+        """The weight, and a bias if a norm is folded in. The key has an axis if the weight has gains."""
+        (transposed, stride, dilation, groups), axis, norm = key
+        has_gains = axis is not None
+        weight = (Weight(sources[0], sources[1], axis) if has_gains else Weight(sources[0])).computed()
+        dtype, bias = dtype_of(weight), None
         if weight.dim() != 3:
             raise Unfit
+        if norm is not None:
+            weight, bias = folded(weight, sources[1 + has_gains :], norm, groups if transposed else 0)
+
         channels, units, taps = weight.shape[1], weight.shape[0] // groups, weight.shape[2]
         if transposed:
             channels, units = units, channels
         window = taps, stride, dilation, transposed
         precision, reason = self.choose_precision("convolution", dtype, channels * taps, units, window=window)
         options = ConvolutionOptions(stride, 0, dilation, groups, 0 if transposed else None)
-        return Pack(PackedConvolution(weight, options, precision), precision, reason)
+        return Pack((PackedConvolution(weight, options, precision), bias), precision, reason)
 
     def in_graph(self, x: Tensor, values: Tensor, gains: Any, bias: Any) -> Tensor:
         module = self.module()
@@ -121,8 +137,8 @@ class ConvolutionSwap(_Convolving):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self.packs_with_norm = PackCache()
         self.shown_weight = PackCache()  # what a resting hook of weight norm gives to the module
+        self.caches.append(self.shown_weight)
 
     @classmethod
     def recognises(cls, module: nn.Module) -> bool:
@@ -131,7 +147,7 @@ class ConvolutionSwap(_Convolving):
 
     def compute(self, module: Any, x: Any, settings: Settings | None = None) -> Any:
         settings = settings or self.settings_of(module)
-        stored = _internals.stored_weights(module, ("weight", "bias"))
+        stored = _internals.stored_weights(module, _NAMES)
         # The shortest way to PyTorch, which a model that works frame by frame would feel.
         reason = None
         if stored and need_gradient(stored) and (not self.frozen or self._is_brief(module, x, stored[0])):
@@ -165,38 +181,13 @@ class ConvolutionSwap(_Convolving):
         """
         module = self.module()
         settings = self.settings_of(module)
-        weights = _stored_weights(module, _internals.stored_weights(module, ("weight", "bias")))
+        weights = _stored_weights(module, _internals.stored_weights(module, _NAMES))
         if weights is None:
             raise Unfit
         if padding is not None:
             settings = (*settings[:-1], padding)
-        weight, bias = weights
         self.ran_in, self.reason = FULL, None
-        if norm is None:
-            return self.run(settings, x, weight, bias, before, after)
-
-        options = ConvolutionOptions(*settings)
-        sources = [each for each in (weight.values, weight.gains, bias) if each is not None] + norm.tensors()
-        key = options.layer, weight.axis, weight.gains is not None, norm.key(), self.precision, self.raw_input
-        (packed, bias), self.ran_in, self.reason = self.packs_with_norm.get(
-            sources, key, options.rows_of(x), self._pack_with_norm
-        )
-        return convolve(x, packed, None, bias, options, before, after, saves_more=True)
-
-    def _pack_with_norm(self, sources: list[Tensor], key: Any) -> Pack:
-        layer, axis, has_gains, norm_key, *_ = key
-        transposed, _, _, groups = layer
-        weight = Weight(sources[0], sources[1] if has_gains else None, axis).computed()
-        vectors = sources[1 + has_gains :]
-        if weight.dim() != 3:
-            raise Unfit
-        units = weight.shape[1] * groups if transposed else weight.shape[0]
-        if any(each.shape != (units,) or each.dtype != weight.dtype for each in vectors):
-            raise Unfit
-        factor, bias = scale_and_bias(vectors, norm_key, weight.dtype)
-        by_group = factor.view(groups, 1, -1, 1) if transposed else factor.view(groups, -1, 1, 1)
-        pack = self.pack_weight((torch.unflatten(weight, 0, (groups, -1)) * by_group).flatten(0, 1), layer)
-        return pack._replace(weights=(pack.weights, bias))
+        return self.run(settings, x, *weights, before, norm, after)
 
     def plain(self, *arguments: Any) -> Any:
         module = self.module()
@@ -213,18 +204,12 @@ class ConvolutionSwap(_Convolving):
 
     def install(self) -> None:
         super().install()
-        self.weights_were_set()
         rest_hook(self.module(), True)
 
     def remove(self) -> None:
         super().remove()
         if (module := self.module()) is not None:
             rest_hook(module, False)
-
-    def weights_were_set(self) -> None:
-        super().weights_were_set()
-        self.packs_with_norm.drop()
-        self.shown_weight.drop()
 
 
 class TransposedConvolutionSwap(ConvolutionSwap):
@@ -289,6 +274,3 @@ def _stored_weights(module: nn.Module, both: list[Any] | None) -> tuple[Weight, 
         return Weight(both[0]), both[1] if len(both) > 1 else None
     weight, bias = weight or parametrized_weight(module), _internals.stored_weights(module, ("bias",))
     return None if weight is None or bias is None else (weight, bias[0] if bias else None)
-
-
-KINDS: tuple[type[Swap], ...] = (InnerConvolutionSwap, ConvolutionSwap, TransposedConvolutionSwap)

@@ -18,8 +18,9 @@ from ..._bindings.torch.door import (
     need_gradient,
 )
 from .. import _internals
-from .base import AS_FAST, Swap
+from .base import Swap
 from .functions import Function, least_values, number, options_of, whole
+from .reasons import AS_FAST
 
 _LEAST = least_values("pointwise", training=True)
 
@@ -62,7 +63,7 @@ class _Losses(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dlosses: Any, dlog_softmax: Any) -> tuple[Tensor | None, ...]:
         log_softmax, targets = ctx.saved_tensors
-        if dlog_softmax is None and not (torch.is_grad_enabled() or _internals.observer(dlosses)):
+        if dlog_softmax is None and _internals.is_plain_backward(dlosses):
             with suppress(Unfit):  # batched gradients, for one
                 return None, cross_entropy_backward(dlosses, log_softmax, targets, ctx.ignored), None
         total = torch.zeros_like(log_softmax) if dlog_softmax is None else dlog_softmax
@@ -91,4 +92,3 @@ class CrossEntropySwap(Swap):
 
 
 FUNCTIONS = (Function(functional.cross_entropy, _cross_entropy, _LEAST, 1, records=True),)
-KINDS: tuple[type[Swap], ...] = (CrossEntropySwap,)

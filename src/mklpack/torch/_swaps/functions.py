@@ -1,13 +1,13 @@
-"""What the layers without a product share. Most are a call of `torch.nn.functional` that the engine can make.
+"""The layers that are one call of `torch.nn.functional`, which the engine can make.
 
-Those run on the engine when no gradient is needed. In a frozen model they do so anyway, and a backward pass
+They run on the engine when no gradient is needed. In a frozen model they do so anyway, and a backward pass
 repeats them in PyTorch.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -17,11 +17,10 @@ from torch.compiler import is_dynamo_compiling
 from ..._bindings.numpy.engine import reason_to_leave
 from ..._bindings.torch.door import AsFast, Unfit, is_smaller, layout_of, need_gradient
 from .._gradients import differentiable
-from .base import AS_FAST, Swap
+from .base import Swap
+from .reasons import AS_FAST, NEEDS_GRADIENT
 
 Activation = tuple[int, float, float]  # the engine's: kind, alpha and beta
-
-NEEDS_GRADIENT = "it needs a backward pass"
 
 
 class Function(NamedTuple):
@@ -31,6 +30,8 @@ class Function(NamedTuple):
     ours: Callable[..., Any]  # it has the same parameters, and raises Unfit for a call that it leaves
     least: int  # an input of fewer values is left to PyTorch
     saving: float  # about how many nanoseconds it saves on each value of its input
+    options: tuple[str, ...] = ()  # the attributes of its module that it takes as keywords
+    keeps_input: bool = True  # for the backward pass, in PyTorch. Only then can a call be repeated.
     records: bool = False  # whether `ours` joins the autograd graph
     more_saving: Callable[..., float] | None = None  # in a whole call, from its arguments
 
@@ -43,12 +44,22 @@ def least_values(kind: str, **facts: Any) -> int:
     ]
 
 
-class LightSwap(Swap):
-    """It sends small calls straight to PyTorch."""
+class FunctionSwap(Swap):
+    """For a module that only calls a Function. It sends small calls straight to PyTorch."""
 
+    functions: ClassVar[Mapping[type[nn.Module], Function]]  # by the class of the module
     weight_names: ClassVar[tuple[str, ...]] = ()
-    least: int  # values in an input
-    least_unless_contiguous = 0
+    least_unless_contiguous = 0  # values in an input
+    left: Any = None  # the layout of the last input that was not worth taking. Finding that out takes time.
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.function = next(self.functions[cls] for cls in type(module).__mro__ if cls in self.functions)
+        self.least = self.function.least
+
+    def options(self, module: Any, x: Tensor) -> dict[str, Any]:
+        """The function's keywords, apart from the weights."""
+        return options_of(module, *self.function.options)
 
     def forward(self, input: Any) -> Any:
         # Written out, since a small call would feel each further step.
@@ -59,48 +70,20 @@ class LightSwap(Swap):
         module = self.module()
         return type(module).forward(module, input)
 
-    def stored_weights(self, module: Any) -> dict[str, Tensor]:
-        """Those that are not None. One that is computed is PyTorch's to evaluate, and only once."""
-        weights = {}
-        for name in self.weight_names:
-            if name not in module._parameters:
-                raise Unfit
-            if (weight := module._parameters[name]) is not None:
-                weights[name] = weight
-        return weights
-
-
-class FunctionSwap(LightSwap):
-    """For a module that only calls a Function."""
-
-    function: Function
-    left: Any = None  # the layout of the last input that was not worth taking. Finding that out takes time.
-
-    def function_of(self, module: nn.Module) -> Function:
-        raise NotImplementedError
-
-    def options(self, module: Any, x: Tensor) -> dict[str, Any]:
-        """The function's keywords, apart from the weights."""
-        raise NotImplementedError
-
-    def install(self) -> None:
-        super().install()
-        self.function = self.function_of(self.module())
-        self.least = self.function.least
-
     def compute(self, module: Any, x: Any, **fusion: Any) -> Any:  # type: ignore[override]
         """`fusion` is for a function that can work in place, or apply the activation that follows it."""
         if self.left and not fusion and self.left == layout_of(x):
             return self.decline(AS_FAST, x)
-        function, weights = self.function, self.stored_weights(module)
+        function, weights = self.function, named_weights(module, self.weight_names)
         if not need_gradient(list(weights.values()), x):
             try:
                 return function.ours(x, **self.options(module, x), **weights, **fusion)
             except AsFast:
                 self.left = layout_of(x)
                 raise
-        if not self.frozen or not self.can_repeat(options := self.options(module, x)):
+        if not (self.frozen and function.keeps_input) or getattr(module, "inplace", False):
             return self.decline(NEEDS_GRADIENT, x)
+        options = self.options(module, x)
 
         def reference(x: Tensor, *values: Tensor) -> Any:
             return function.theirs(x, **options, **dict(zip(weights, values, strict=True)))
@@ -109,9 +92,16 @@ class FunctionSwap(LightSwap):
             y = function.ours(x, **options, **weights)
         return differentiable(y, reference, None, x, *weights.values())
 
-    def can_repeat(self, options: dict[str, Any]) -> bool:
-        """Whether PyTorch too would keep the input for the backward pass."""
-        return True
+
+def named_weights(module: Any, names: tuple[str, ...]) -> dict[str, Tensor]:
+    """Those that are not None. One that is computed is PyTorch's to evaluate, and only once."""
+    weights = {}
+    for name in names:
+        if name not in module._parameters:
+            raise Unfit
+        if (weight := module._parameters[name]) is not None:
+            weights[name] = weight
+    return weights
 
 
 def options_of(module: Any, *names: str) -> dict[str, Any]:

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..._bindings.torch.door import Unfit, dtype_of, instance_norm
-from .base import Swap
-from .functions import Activation, Function, FunctionSwap, least_values, number, options_of
+from .functions import Activation, Function, FunctionSwap, least_values, number
 
 
 def _instance_norm(
@@ -30,26 +29,22 @@ def _instance_norm(
     return instance_norm(input, weight, bias, number(eps), after, in_place)
 
 
-_INSTANCE_NORM = Function(
-    functional.instance_norm, _instance_norm, least_values("norm", saves_more=True), 1.5
-)
+_LEAST, _OPTIONS = least_values("norm", saves_more=True), ("running_mean", "running_var", "eps")
+_INSTANCE_NORM = Function(functional.instance_norm, _instance_norm, _LEAST, 1.5, _OPTIONS)
 
 
 class InstanceNormSwap(FunctionSwap):
     classes = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
+    functions = dict.fromkeys(classes, _INSTANCE_NORM)
     relies_on = "_check_input_dim", "_get_no_batch_dim", "_apply_instance_norm"
     weight_names = "weight", "bias"
-
-    def function_of(self, module: nn.Module) -> Function:
-        return _INSTANCE_NORM
 
     def options(self, module: Any, x: Tensor) -> dict[str, Any]:
         dtype_of(x)
         is_batch = x.dim() == module._get_no_batch_dim() + 1
         if not is_batch or module.track_running_stats or x.shape[1] != module.num_features:
             raise Unfit
-        return options_of(module, "running_mean", "running_var", "eps")
+        return super().options(module, x)
 
 
 FUNCTIONS = (_INSTANCE_NORM,)
-KINDS: tuple[type[Swap], ...] = (InstanceNormSwap,)

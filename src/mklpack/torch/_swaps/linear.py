@@ -19,13 +19,14 @@ from ..._bindings.torch.door import (
     linear_backward,
     need_gradient,
     reason_to_leave_linear,
-    rows_in,
+    rows_of,
 )
 from .. import _internals
 from . import compiled
-from .base import FULL, UNUSUAL, Pack, Swap
-from .batch_norm import Statistics, folded
+from .base import FULL, Pack, Swap
+from .folding import Statistics, folded
 from .functions import Activation, Function
+from .reasons import UNUSUAL
 
 _NAMES = "weight", "bias"
 
@@ -50,16 +51,16 @@ class LinearSwap(Swap):
         # A frame-by-frame model feels every step, so the two commonest ways of a call are written out.
         module = self.module()
         weights = _internals.stored_weights(module, _NAMES)
-        if weights and type(module).forward is self._methods[0][1] and not self.removed:
+        if weights and type(module).forward is self.original and not self.removed:
             frozen = self.frozen
             reason = reason_to_leave_linear(input, weights[0], frozen, self.precision, self.raw_input, False)
             if reason:
                 self.ran_in, self.reason = None, reason
                 return functional.linear(input, *weights)
-            if not torch.is_grad_enabled() and is_usual_call(module, self._methods, _internals.PROBES):
+            if not torch.is_grad_enabled() and is_usual_call(module, self.methods, _internals.PROBES):
                 try:
                     if frozen:
-                        return self.packed(weights, rows_in(input)).forward(input)
+                        return self.packed(weights, rows_of(input)).forward(input)
                     self.ran_in, self.reason = FULL, None
                     return self.live.forward(input, weights)
                 except Unfit:  # it is raised again below, where it is dealt with
@@ -74,7 +75,7 @@ class LinearSwap(Swap):
             return self._run(x, stored, self.frozen)
         # A parametrization may keep state, so PyTorch must not evaluate it again. And to find out whether its
         # values are still those of a pack takes as long as reading them live.
-        weights = [module.weight, *([] if (bias := module.bias) is None else [bias])]
+        weights = _internals.weights(module, _NAMES)
         packed = self.precision is not None
         reason = reason_to_leave_linear(x, weights[0], packed, self.precision, self.raw_input, False)
         if reason is None:
@@ -89,34 +90,34 @@ class LinearSwap(Swap):
     def _run(self, x: Any, weights: list[Any], packed: bool) -> Any:
         if recording := need_gradient(weights, x):
             x = _kept(x)
-        y = self.packed(weights, rows_in(x)).forward(x) if packed else self.live.forward(x, weights)
+        y = self.packed(weights, rows_of(x)).forward(x) if packed else self.live.forward(x, weights)
         return _apply((y, self.packs if packed else None), x, *weights) if recording else y
 
     def fused(self, x: Tensor, *, norm: Statistics | None = None, after: Activation | None = None) -> Any:
         """The layer, a batch norm if it is frozen, and an activation, where no gradient is needed."""
         weights = _internals.stored_weights(self.module(), _NAMES)
-        if not weights or reason_to_leave_linear(
-            x, weights[0], self.frozen, self.precision, self.raw_input, True
-        ):
+        if not weights:
+            raise Unfit
+        if reason_to_leave_linear(x, weights[0], self.frozen, self.precision, self.raw_input, True):
             raise Unfit
         if not self.frozen:
             self.ran_in, self.reason = FULL, None
             return self.live.forward(x, weights, after)
         if norm is None:
-            return self.packed(weights, rows_in(x)).forward(x, after)
-        if x.dim() != 2 or not norm.fits(weights[0]):
+            return self.packed(weights, rows_of(x)).forward(x, after)
+        if x.dim() != 2:
             raise Unfit
-        return self.packed(weights + norm.tensors(), rows_in(x), norm.key()).forward(x, after)
+        return self.packed(weights + norm.tensors(), rows_of(x), norm.key(), folded=True).forward(x, after)
 
     def in_graph(self, x: Tensor, *weights: Tensor) -> Any:
-        return self.packed(list(weights), rows_in(x)).forward(x)
+        return self.packed(list(weights), rows_of(x)).forward(x)
 
     def pack(self, sources: list[Tensor], key: Any) -> Pack:
         if sources[0].dim() != 2:
             raise Unfit
         outputs, inputs = sources[0].shape
         precision, reason = self.choose_precision("dense", dtype_of(sources[0]), inputs, outputs)
-        weights = sources if key is None else folded(sources, key)
+        weights = sources if key is None else folded(sources[0], sources[1:], key)
         return Pack(PackedLinear(weights, precision), precision, reason)
 
     def traced(self, x: Any) -> Any:
@@ -129,7 +130,7 @@ class LinearSwap(Swap):
 
 def _kept(x: Tensor) -> Tensor:
     """For the backward pass. If x is not contiguous, PyTorch too keeps a copy and lets x change."""
-    rows_in(x)
+    rows_of(x)
     return x.contiguous()
 
 
@@ -157,7 +158,7 @@ class _Linear(torch.autograd.Function):
 def _gradients(
     dy: Tensor, x: Tensor | None, weight: Tensor | None, inputs: int, wants_bias: bool
 ) -> tuple[Tensor | None, ...]:
-    if not (torch.is_grad_enabled() or _internals.observer(dy)):
+    if _internals.is_plain_backward(dy):
         try:
             return linear_backward(dy, x, weight, inputs, wants_bias)
         except Unfit:  # batched gradients, for one
@@ -191,4 +192,3 @@ def _saving_on_sums(input: Tensor, weight: Any, bias: Any = None) -> float:
 compiled.REFERENCES["linear"] = lambda _, *inputs: functional.linear(*inputs)
 
 FUNCTIONS = (Function(functional.linear, _linear, 0, 1, records=True, more_saving=_saving_on_sums),)
-KINDS: tuple[type[Swap], ...] = (LinearSwap,)

@@ -12,7 +12,7 @@ from torch.nn import functional
 from ..._bindings.numpy.engine import ACTIVATIONS
 from ..._bindings.torch import door
 from ..._bindings.torch.door import Unfit
-from .base import Swap
+from .._tensors import may_be_written
 from .functions import Activation, Function, FunctionSwap, least_values, number, options_of, whole
 
 # ---- Activations. Each of these takes the options of PyTorch's function.
@@ -56,33 +56,30 @@ def _softplus(beta: Any = 1.0, threshold: Any = 20.0) -> Described:
     return _described("softplus")
 
 
+def activate(x: Tensor, described: Described) -> Tensor:
+    if not described.in_place:
+        return door.activate(x, described.activation, False)
+    if not may_be_written(x):
+        raise Unfit
+    door.activate(x, described.activation, True)
+    torch.autograd.graph.increment_version(x)
+    return x
+
+
 class Form(NamedTuple):
     """An activation module as a function."""
 
     function: Function
     describe: Callable[..., Described]
-    options: tuple[str, ...]
 
 
-def _form(
-    theirs: Callable[..., Any], describe: Callable[..., Described], saving: float, *options: str
-) -> Form:
+def _form(theirs: Any, describe: Callable[..., Described], saving: float, *options: str) -> Form:
     def ours(input: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
         return activate(input, describe(*arguments, **keywords))
 
-    return Form(
-        Function(theirs, ours, least_values("pointwise", saves_more=saving > 1), saving), describe, options
-    )
-
-
-def activate(x: Tensor, described: Described) -> Tensor:
-    if not described.in_place:
-        return door.activate(x, described.activation, False)
-    if x.is_inference() and not torch.is_inference_mode_enabled():
-        raise Unfit
-    door.activate(x, described.activation, True)
-    torch.autograd.graph.increment_version(x)
-    return x
+    least = least_values("pointwise", saves_more=saving > 1)
+    keeps_input = theirs not in (torch.tanh, torch.sigmoid)
+    return Form(Function(theirs, ours, least, saving, options, keeps_input), describe)
 
 
 _FORMS: dict[type[nn.Module], Form] = {
@@ -99,47 +96,22 @@ _FORMS: dict[type[nn.Module], Form] = {
 ACTIVATION_CLASSES = tuple(_FORMS)
 
 
-def _form_of(module: nn.Module) -> Form:
-    return _FORMS.get(type(module)) or next(form for cls, form in _FORMS.items() if isinstance(module, cls))
-
-
 def describe_activation(module: nn.Module) -> Described:
-    """Raises Unfit for options that the engine lacks."""
-    form = _form_of(module)
-    return form.describe(**options_of(module, *form.options))
-
-
-class ActivationSwap(FunctionSwap):
-    classes = tuple(cls for cls, form in _FORMS.items() if form.function.saving)
-
-    def function_of(self, module: nn.Module) -> Function:
-        return _form_of(module).function
-
-    def options(self, module: Any, x: Tensor) -> dict[str, Any]:
-        return options_of(module, *_form_of(module).options)
-
-    def can_repeat(self, options: dict[str, Any]) -> bool:
-        return not options.get("inplace") and self.function.theirs not in (torch.tanh, torch.sigmoid)
-
-
-# ---- The gated linear unit
+    """Of a module of one of those very classes. Raises Unfit for options that the engine lacks."""
+    function, describe = _FORMS[type(module)]
+    return describe(**options_of(module, *function.options))
 
 
 def _glu(input: Tensor, dim: Any = -1) -> Tensor:
     return door.gate(input, whole(dim))
 
 
-_GLU = Function(functional.glu, _glu, least_values("pointwise"), 0.2)
+_ACTIVATIONS = {cls: function for cls, (function, _) in _FORMS.items() if function.saving}
+_ACTIVATIONS[nn.GLU] = Function(functional.glu, _glu, least_values("pointwise"), 0.2, ("dim",))
 
 
-class GLUSwap(FunctionSwap):
-    classes = (nn.GLU,)
-
-    def function_of(self, module: nn.Module) -> Function:
-        return _GLU
-
-    def options(self, module: Any, x: Tensor) -> dict[str, Any]:
-        return {"dim": module.dim}
+class ActivationSwap(FunctionSwap):
+    classes, functions = tuple(_ACTIVATIONS), _ACTIVATIONS
 
 
 # ---- Padding along one axis. PyTorch is quick with a constant.
@@ -162,21 +134,16 @@ _PAD = Function(functional.pad, _pad, least_values("pointwise"), 0.8)
 
 class PaddingSwap(FunctionSwap):
     classes = nn.ReflectionPad1d, nn.ReplicationPad1d
-
-    def function_of(self, module: nn.Module) -> Function:
-        return _PAD
+    functions = dict.fromkeys(classes, _PAD)
 
     def options(self, module: Any, x: Tensor) -> dict[str, Any]:
         mode = "reflect" if isinstance(module, nn.ReflectionPad1d) else "replicate"
         return {"pad": module.padding, "mode": mode}
 
 
-_TANH, _SIGMOID = _FORMS[nn.Tanh].function, _FORMS[nn.Sigmoid].function
 FUNCTIONS = (
-    *(form.function for form in _FORMS.values() if form.function.saving),
-    _TANH._replace(theirs=Tensor.tanh),
-    _SIGMOID._replace(theirs=Tensor.sigmoid),
-    _GLU,
+    *_ACTIVATIONS.values(),
+    _ACTIVATIONS[nn.Tanh]._replace(theirs=Tensor.tanh),
+    _ACTIVATIONS[nn.Sigmoid]._replace(theirs=Tensor.sigmoid),
     _PAD,
 )
-KINDS: tuple[type[Swap], ...] = (ActivationSwap, GLUSwap, PaddingSwap)

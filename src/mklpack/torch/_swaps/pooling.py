@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..._bindings.torch.door import Unfit, pool
-from .base import Swap
-from .functions import Function, FunctionSwap, least_values, options_of
+from .functions import Function, FunctionSwap, least_values
 
 
 def _windows(axes: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> list[tuple[Any, ...]]:
@@ -54,42 +53,25 @@ def _avg_pool(
 
 
 _WINDOW = "kernel_size", "stride", "padding", "ceil_mode"
-_OF_MAX, _OF_MEAN = (*_WINDOW, "dilation", "return_indices"), (*_WINDOW, "count_include_pad")
+_MAX, _MEAN = (*_WINDOW, "dilation", "return_indices"), (*_WINDOW, "count_include_pad")
 _LEAST = least_values("pooling", saves_more=True)
-_LEAST_WITH_CHANNELS_LAST = [
-    least_values("pooling", saves_more=slow, transposed=True) for slow in (False, True)
-]
-_FORMS: dict[type[nn.Module], tuple[Function, tuple[str, ...]]] = {
-    nn.MaxPool1d: (
-        Function(functional.max_pool1d, partial(_max_pool, 1), least_values("pooling"), 0.1),
-        _OF_MAX,
-    ),
-    nn.MaxPool2d: (Function(functional.max_pool2d, partial(_max_pool, 2), _LEAST, 2), _OF_MAX),
-    nn.AvgPool1d: (Function(functional.avg_pool1d, partial(_avg_pool, 1), _LEAST, 2), _OF_MEAN),
-    nn.AvgPool2d: (
-        Function(functional.avg_pool2d, partial(_avg_pool, 2), _LEAST, 0.8),
-        (*_OF_MEAN, "divisor_override"),
+_FUNCTIONS: dict[type[nn.Module], Function] = {
+    nn.MaxPool1d: Function(functional.max_pool1d, partial(_max_pool, 1), least_values("pooling"), 0.1, _MAX),
+    nn.MaxPool2d: Function(functional.max_pool2d, partial(_max_pool, 2), _LEAST, 2, _MAX),
+    nn.AvgPool1d: Function(functional.avg_pool1d, partial(_avg_pool, 1), _LEAST, 2, _MEAN),
+    nn.AvgPool2d: Function(
+        functional.avg_pool2d, partial(_avg_pool, 2), _LEAST, 0.8, (*_MEAN, "divisor_override")
     ),
 }
 
 
-def _form_of(module: nn.Module) -> tuple[Function, tuple[str, ...]]:
-    return _FORMS.get(type(module)) or next(form for cls, form in _FORMS.items() if isinstance(module, cls))
-
-
 class PoolingSwap(FunctionSwap):
-    classes = tuple(_FORMS)
+    classes, functions = tuple(_FUNCTIONS), _FUNCTIONS
 
-    def install(self) -> None:
-        super().install()
-        self.least_unless_contiguous = _LEAST_WITH_CHANNELS_LAST[isinstance(self.module(), nn.MaxPool2d)]
-
-    def function_of(self, module: nn.Module) -> Function:
-        return _form_of(module)[0]
-
-    def options(self, module: Any, x: Tensor) -> dict[str, Any]:
-        return options_of(module, *_form_of(module)[1])
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        is_slow = isinstance(module, nn.MaxPool2d)  # in PyTorch, with channels last
+        self.least_unless_contiguous = least_values("pooling", saves_more=is_slow, transposed=True)
 
 
-FUNCTIONS = tuple(function for function, _ in _FORMS.values())
-KINDS: tuple[type[Swap], ...] = (PoolingSwap,)
+FUNCTIONS = tuple(_FUNCTIONS.values())

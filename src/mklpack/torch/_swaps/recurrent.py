@@ -14,7 +14,7 @@ from ..._bindings.torch.door import Derived, Unfit, are_parameters, dtype_of, ne
 from .. import _internals
 from .._dataflow.compiled_graph import between_graphs
 from .._gradients import differentiable
-from .._recurrent import autograd, sequences
+from .._recurrent import autograd, calls
 from .._recurrent.calls import BATCH_FIRST, CELL, TIME_FIRST, Call, Results
 from .._recurrent.design import OPTIONS, describe, design_from, runner_for
 from . import compiled
@@ -74,7 +74,7 @@ class _StackSwap(Swap):
         if self.frozen and (self.precision or are_parameters(weights)):
             packs = self.packed(weights, rows_of(x), tuple(text for text, _ in layers))
             runs = [functools.partial(self.run_packed, packed) for packed in packs]
-        return sequences.with_dropout(runs, layers, share, weights, x, h, c, call)
+        return calls.with_dropout(runs, layers, share, weights, x, h, c, call)
 
     def run_packed(
         self, packed: Any, design: str, weights: list[Tensor], x: Tensor, h: Any, c: Any, call: Call
@@ -134,7 +134,7 @@ class RecurrentSwap(_StackSwap):
             y, h, c = self.run_with_dropout(dropout, design, weights, x, h, c, call)
         else:
             raise Unfit
-        return (y, h if c is None else (h, c)) if packed is None else sequences.returned((y, h, c), packed)
+        return (y, h if c is None else (h, c)) if packed is None else calls.returned((y, h, c), packed)
 
     @staticmethod
     def _sorted_state(module: Any, packed: PackedSequence, hx: Any) -> tuple[Any, Any]:
@@ -165,7 +165,7 @@ class CellSwap(_StackSwap):
 
     def compute(self, module: Any, x: Any, hx: Any) -> Any:
         h, c = parts_of(hx, self._has_c)
-        weights = _internals.stored_weights(module, self.names) or _internals.weights(module, self.names)
+        weights = _internals.weights(module, self.names)
         _, h, c = self.run(self._designs.of(module)[len(weights) > 2], weights, x, h, c, CELL)
         return h if c is None else (h, c)
 
@@ -202,5 +202,3 @@ def _pytorchs_cell(mode: str, x: Tensor, h: Any, c: Any, *weights: Tensor) -> An
 
 
 compiled.REFERENCES["cell"] = _pytorchs_cell
-
-KINDS: tuple[type[Swap], ...] = RecurrentSwap, CellSwap

@@ -15,7 +15,7 @@ from torch.nn.utils.parametrizations import _WeightNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ..._bindings.torch.door import Unfit
-from .. import _calling, _internals
+from .. import _internals, _pickles
 from .base import swap_of
 
 
@@ -37,17 +37,15 @@ def parametrized_weight(module: nn.Module) -> Weight | None:
     if chain is None or len(chain._modules) != 1 or parametrize._cache_enabled:
         return None
     norm = chain._modules.get("0")
-    if type(norm) is not _WeightNorm or _has_hooks(chain) or _has_hooks(norm) or _calling.has_global_hooks():
+    if type(norm) is not _WeightNorm:
+        return None
+    if _internals.has_hooks(chain) or _internals.has_hooks(norm) or _internals.has_global_hooks():
         return None
     # A checkpoint must save the same tensors twice, though a FLOP counter's hooks may be there only once.
     if torch.is_grad_enabled() and not is_dynamo_compiling() and _internals.in_checkpoint():
         return None
     values, gains = chain._parameters.get("original1"), chain._parameters.get("original0")
     return None if values is None or gains is None else Weight(values, gains, norm.dim)
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 # ---- The older form is a hook, which sets `module.weight` before each call
@@ -85,6 +83,9 @@ class _Resting:
     def __init__(self, axis: int) -> None:
         self.axis = axis
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _pickles.reduced(_Resting, self.axis)
+
     def __call__(self, module: Any) -> Tensor:
         if (weight := resting_weight(module)) and (swap := swap_of(module)):
             try:
@@ -96,3 +97,6 @@ class _Resting:
 
     def _compute(self, parts: list[Tensor], key: None = None) -> Tensor:
         return torch._weight_norm(parts[0], parts[1], self.axis)
+
+
+_pickles.MAKERS["weight norm"] = _Resting

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .. import _internals
 from ..ssm import _operators
 from ..ssm._modules import project_time_steps
 from ..ssm._operators import MIXERS, ScanOptions
@@ -46,7 +47,7 @@ def _mamba_inputs(mixer: Any, hidden: Tensor, context: Context) -> tuple[Tensor,
 
 def _time_steps(dt_proj: Any, low_rank: Tensor) -> tuple[Tensor, Tensor | None]:
     """transformers only reads this layer's weights. A call is the same, but for an adapter or hooks."""
-    if type(dt_proj) is nn.Linear and not (dt_proj._forward_hooks or dt_proj._forward_pre_hooks):
+    if type(dt_proj) is nn.Linear and not _internals.has_hooks(dt_proj):
         return project_time_steps(dt_proj, low_rank)
     return functional.linear(low_rank, dt_proj.weight), dt_proj.bias
 
@@ -86,25 +87,13 @@ def scaled_mamba2(mixer: Any, hidden: Tensor, context: Context) -> Any:
 
 def _mamba2_scan(mixer: Any, projected: Tensor, context: Context, gated: bool) -> tuple[Tensor, Tensor]:
     """Returns the scan's output, and the gate, whether or not that was applied."""
-    inner, heads, groups, states = (
-        mixer.intermediate_size,
-        mixer.num_heads,
-        mixer.n_groups,
-        mixer.ssm_state_size,
-    )
+    inner, heads = mixer.intermediate_size, mixer.num_heads
+    groups, states = mixer.n_groups, mixer.ssm_state_size
     z, signal, dt = projected.split_with_sizes([inner, mixer.conv_dim, heads], 2)
     x, B, C = _convolve(mixer, signal, context).split_with_sizes([inner, groups * states, groups * states], 2)
     by_group = x.shape[0], x.shape[1], groups, states
-    tensors = (
-        x,
-        dt,
-        mixer.A_log,
-        B.view(by_group),
-        C.view(by_group),
-        mixer.D,
-        z if gated else None,
-        mixer.dt_bias,
-    )
+    gate = z if gated else None
+    tensors = x, dt, mixer.A_log, B.view(by_group), C.view(by_group), mixer.D, gate, mixer.dt_bias
     return _scan(mixer, tensors, ScanOptions(True, True, *mixer.time_step_limit), context, (heads, -1)), z
 
 

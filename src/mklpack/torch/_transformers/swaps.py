@@ -197,6 +197,3 @@ class GatedRMSNormSwap(_NormSwap):
 
     def forward(self, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
         return self.traced(hidden_states, gate) if is_dynamo_compiling() else self.call(hidden_states, gate)
-
-
-KINDS: tuple[type[Swap], ...] = (MixerSwap, RMSNormSwap, GatedRMSNormSwap)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._tensors import may_be_written
+
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -63,7 +65,7 @@ def writable(name: str, state: Tensor) -> None:
     """PyTorch would refuse these too, but without a name, and after this or another state has changed."""
     if torch.compiler.is_compiling():
         return
-    if state.is_inference() and not torch.is_inference_mode_enabled():
+    if not may_be_written(state):
         raise ValueError(f"{name} was made in inference mode, and can only change there. Pass a clone")
     if state.requires_grad and state.is_leaf and torch.is_grad_enabled():
         raise ValueError(f"{name} is a leaf that requires grad, and cannot change in place. Pass a clone")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import numbers
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..._base import checks
 from . import _operators
 from ._arguments import floats, integers, writable
 from ._operators import ScanOptions
@@ -27,12 +27,7 @@ def project_time_steps(dt_proj: Any, low_rank: Tensor) -> tuple[Tensor, Tensor |
 
 def _sizes(**sizes: Any) -> list[int]:
     """Checks them, and returns them as Python's own integers."""
-    for name, size in sizes.items():
-        if not isinstance(size, numbers.Integral) or isinstance(size, bool):
-            raise TypeError(f"{name} must be an integer, got {size!r}")
-        if size < 1:
-            raise ValueError(f"{name} must be at least 1, got {size}")
-    return [int(size) for size in sizes.values()]
+    return [checks.integer(name, size) for name, size in sizes.items()]
 
 
 def _first_step_bias(count: int, least: float, most: float, floor: float, **factory: Any) -> Tensor:
@@ -110,8 +105,10 @@ class _Mixer(nn.Module):
         -------
         out : Tensor
             Shaped as `hidden_states`.
-        conv_state, ssm_state : Tensor
-            The same two tensors.
+        conv_state : Tensor
+            The one that was given.
+        ssm_state : Tensor
+            Likewise.
         """
         batch = self._check_input("hidden_states", hidden_states)[0]
         self._check_states((conv_state, ssm_state), batch)

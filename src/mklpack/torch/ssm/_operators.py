@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._bindings.torch import door
+from .._tensors import may_be_written
 from . import _equations
 from ._dispatch import Operator, unobserved
 
@@ -79,11 +80,6 @@ gated_norm = Operator(
 )
 
 
-def _can_change(state: Tensor) -> bool:
-    """Whether the engine may write to it. If not, PyTorch does, or says why not."""
-    return not state.is_inference() or torch.is_inference_mode_enabled()
-
-
 def _as_it_is_now(state: Tensor) -> Tensor:
     """A backward pass needs the values that are about to be overwritten."""
     return state.clone() if torch.is_grad_enabled() else state
@@ -98,7 +94,7 @@ def advance_scan(tensors: tuple[Any, ...], state: Tensor, options: ScanOptions) 
         and unobserved(tensors, state)
         and door.scan_needs((*tensors, state)) is None
         and state.is_contiguous()
-        and _can_change(state)
+        and may_be_written(state)
     ):
         return door.StateSpaceScan(*tensors, flat, None, *options, False).advance()
     y, final = scan((*tensors, _as_it_is_now(flat)), None, *options, True)
@@ -122,7 +118,7 @@ def advance_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, past: Te
         and unobserved(x, weight, bias, past)
         and door.scan_needs((x, weight, bias, past)) is None
         and (past.is_contiguous() or past.mT.is_contiguous())
-        and _can_change(past)
+        and may_be_written(past)
     ):
         return door.CausalConvolution(x, weight, bias, past, None, silu).advance()
     (y,) = causal_convolution((x, weight, bias, _as_it_is_now(past)), None, silu)
