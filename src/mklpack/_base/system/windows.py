@@ -31,7 +31,9 @@ _LONGEST_PATH = 32768
 # Virus scanners and indexers open a new file for a moment. These are the seconds between tries to replace it.
 _REPLACE_PAUSES = 0.001, 0.01, 0.05, 0.1, 0.3, 0.5
 
-_kernel32, _advapi32 = (ctypes.WinDLL(name, use_last_error=True) for name in ("kernel32", "advapi32"))
+_kernel32, _kernelbase, _advapi32 = (
+    ctypes.WinDLL(name, use_last_error=True) for name in ("kernel32", "kernelbase", "advapi32")
+)
 
 
 def _declare(function: Any, result: Any, *parameters: Any) -> Any:
@@ -40,7 +42,7 @@ def _declare(function: Any, result: Any, *parameters: Any) -> Any:
 
 
 _memory_status = _declare(_kernel32.GlobalMemoryStatusEx, BOOL, c_void_p)
-_discard_memory = _declare(_kernel32.DiscardVirtualMemory, DWORD, c_void_p, c_size_t)
+_discard_memory = _declare(_kernelbase.DiscardVirtualMemory, DWORD, c_void_p, c_size_t)
 _process_affinity = _declare(_kernel32.GetProcessAffinityMask, BOOL, HANDLE, *[POINTER(c_size_t)] * 2)
 _thread_affinity = _declare(_kernel32.GetThreadGroupAffinity, BOOL, HANDLE, c_void_p)
 _set_thread_affinity = _declare(_kernel32.SetThreadGroupAffinity, BOOL, HANDLE, c_void_p, c_void_p)
