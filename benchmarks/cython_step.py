@@ -38,7 +38,7 @@ def main() -> None:
     steps = parser.parse_args().steps
     if steps < 1:
         parser.error(f"--steps must be at least 1, got {steps}")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         pyximport.install(build_dir=folder)
         from step_loop import time_steps
 

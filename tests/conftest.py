@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 import pytest
+from lacking import lacked_by
 
 import mklpack as mp
 from mklpack._base import backends
@@ -15,6 +16,12 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 # tools/processors names the builds that it is testing; otherwise all that run here are, and MKL.
 CHOSEN = os.environ.get("MKLPACK_TEST_BUILDS", "").split()
 BUILDS = CHOSEN or core.instruction_sets()
+
+
+def pytest_collection_modifyitems(items):
+    for test in items:
+        if need := lacked_by(test):
+            test.add_marker(pytest.mark.skip(reason=f"it needs {need}"), append=False)
 
 
 class Engine(NamedTuple):

@@ -6,7 +6,6 @@ import itertools
 import json
 import math
 import os
-import pty
 import subprocess
 import sys
 import time
@@ -156,7 +155,7 @@ def test_json_and_plot_hold_every_row(capsys, tmp_path):
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     flags = [*SMALL, *NATIVE, *BRIEFLY, "--json", tmp_path / "speed.json", "--peers"]
     command = [sys.executable, "-m", "mklpack", "bench", *flags]
     environment = os.environ | {"TERM": "xterm", "PYTHONIOENCODING": "utf-8"}

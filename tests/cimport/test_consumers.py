@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,7 @@ def python(*arguments, cwd):
 
 def build(source):
     python("-m", "Cython.Build.Cythonize", "-i", source.name, cwd=source.parent)
-    spec = importlib.util.spec_from_file_location(source.stem, next(source.parent.glob("*.so")))
+    spec = importlib.util.spec_from_file_location(source.stem, source.with_suffix(EXTENSION_SUFFIXES[0]))
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

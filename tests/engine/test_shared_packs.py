@@ -1,10 +1,10 @@
 """Overlapping calls on live weights share their packs, yet each answers from the weights as it finds them."""
 
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from probes import signal_after_working
 from torch import nn
 
 from mklpack.torch import accelerate
@@ -28,21 +28,15 @@ def test_one_changed_weight_is_seen_while_another_call_holds_a_pack(best_engine,
     """A signal handler runs in the middle of the long call, so the overlap is certain."""
     x, answers = torch.randn(40, 2, 160), []
 
-    def call_change_and_call(*_):
+    def call_change_and_call():
         answers.append(gru(x)[0])
         getattr(gru, name).data[-1, -1] += 1
         answers.append(gru(x)[0])
         raise InterruptedError
 
     before, long = gru(x)[0], torch.ones(1, 1, 160).expand(200_000, 1, 160)
-    handler = signal.signal(signal.SIGVTALRM, call_change_and_call)
-    try:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0.15)
-        with pytest.raises(InterruptedError):
-            gru(long)
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, handler)
+    with pytest.raises(InterruptedError), signal_after_working(0.15, call_change_and_call):
+        gru(long)
     assert torch.equal(answers[0], before)
     assert torch.equal(answers[1], gru(x)[0])
     assert not torch.equal(answers[1], before)

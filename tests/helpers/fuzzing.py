@@ -1,11 +1,10 @@
 """What the tests that damage files share."""
 
-import resource
 from collections import Counter
-from pathlib import Path
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from probes import room_for
 
 
 def fuzz(attempt, examples):
@@ -26,16 +25,11 @@ def load_or_refusal(load, source):
 
     Memory is capped, so that a size taken on trust fails a test and not the machine.
     """
-    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    cap = in_use + 2**31
-    resource.setrlimit(resource.RLIMIT_AS, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard))
     try:
-        return load(source)
+        with room_for(2048):
+            return load(source)
     except ValueError as error:
         cause = error
         while cause := cause.__cause__ or cause.__context__:
             assert not isinstance(cause, MemoryError), error
         return error
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))

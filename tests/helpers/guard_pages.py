@@ -1,13 +1,9 @@
 """Arrays that touch an unreadable page."""
 
-import ctypes
 import mmap
 
 import numpy as np
-
-libc = ctypes.CDLL(None, use_errno=True)
-libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-libc.write.argtypes = ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t
+from probes import make_unreadable
 
 
 class Guarded:
@@ -22,7 +18,7 @@ class Guarded:
         block = np.frombuffer(mmap.mmap(-1, inside + 2 * page), np.uint8)
         block[:] = 255  # NaN, so that reading what was never written shows too
         for start in 0, page + inside:
-            assert libc.mprotect(block.ctypes.data + start, page, 0) == 0
+            make_unreadable(block.ctypes.data + start, page)
         start = page + (inside - size if self.side == "end" else 0)
         return block[start : start + size].view(dtype).reshape(shape)
 

@@ -4,7 +4,6 @@ The work is large enough for several threads. Other tests hold these results to 
 processes only need to show that they do not change.
 """
 
-import ctypes
 import functools
 import os
 import signal
@@ -13,11 +12,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from probes import SANITIZED as SANITIZED
+from probes import count_threads as count_threads
 from support import assert_close
 
 import mklpack as mp
-
-SANITIZED = hasattr(ctypes.CDLL(None), "__asan_init")
 
 
 def backends():
@@ -66,10 +65,6 @@ def assert_as_saved(path):
         assert_results(got, dict(want))
 
 
-def count_threads():
-    return len(os.listdir("/proc/self/task"))
-
-
 def in_child(work):
     if (child := os.fork()) == 0:
         signal.alarm(120)  # a deadlock must not outlive the test
@@ -82,10 +77,18 @@ def in_child(work):
     assert os.waitpid(child, 0)[1] == 0
 
 
+def also_in_child(work):
+    """For a test of something else, where there is fork."""
+    if hasattr(os, "fork"):
+        in_child(work)
+
+
 def run(script, *arguments, **variables):
     """What a script prints in a fresh interpreter. It must succeed. Only `variables` steer its threads."""
     steering = "MKL", "OMP_", "KMP_", "GOMP_"
     environment = {name: value for name, value in os.environ.items() if not name.startswith(steering)}
+    if os.environ.get("KMP_AFFINITY") == "disabled":  # as Wine needs
+        environment["KMP_AFFINITY"] = "disabled"
     environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *filter(None, sys.path)])
     environment["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's pool would be counted among ours
     process = subprocess.run(
@@ -93,6 +96,7 @@ def run(script, *arguments, **variables):
         env=environment | variables,
         capture_output=True,
         text=True,
+        errors="replace",
         timeout=300,
         check=False,
     )

@@ -1,7 +1,6 @@
 """`accelerate` on whole models: where nodes hide, the caller's options, lifetimes, and files from others."""
 
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -26,6 +25,7 @@ from onnx_sessions import (
     plain,
 )
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
+from probes import resident_bytes
 
 from mklpack.onnx import accelerate
 
@@ -301,10 +301,6 @@ def test_many_threads_may_run_one_session(best_engine):
 
 @pytest.mark.skipif(workload.SANITIZED, reason="the sanitizer holds freed memory back")
 def test_weights_are_freed_and_no_threads_are_started():
-    def resident():
-        with open("/proc/self/statm") as file:
-            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
     model, sizes = wide_lstm(512), []  # 4 MB
     for _ in range(16):
         session = accelerate(model, options_with(2))
@@ -312,7 +308,7 @@ def test_weights_are_freed_and_no_threads_are_started():
         session.run(None, FEEDS)
         assert workload.count_threads() <= before
         del session
-        sizes.append(resident())
+        sizes.append(resident_bytes())
     assert min(sizes[-4:]) - max(sizes[:4]) < 16e6
 
 

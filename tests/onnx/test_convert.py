@@ -213,7 +213,7 @@ import mklpack.onnx, numpy, onnxruntime
 options = onnxruntime.SessionOptions()
 options.register_custom_ops_library(mklpack.onnx.library_path())
 onnxruntime.InferenceSession({str(target)!r}, options).run(None, {{"X": numpy.ones((1, 1, {WIDTH}), "f")}})
-assert "libmkl_" not in open("/proc/self/maps").read()
+assert not mklpack._base.system.loaded_libraries("libmkl_rt", "mkl_rt")
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

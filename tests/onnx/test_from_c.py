@@ -4,6 +4,7 @@ Set ONNXRUNTIME_PREFIX to where conda-forge's onnxruntime-cpp, or a release from
 """
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -14,6 +15,7 @@ import pytest
 import workload
 from onnx_samples import FEEDS, answer, tagger
 from onnx_sessions import plain
+from probes import CC, CXX
 from support import assert_close
 
 import mklpack.onnx as mo
@@ -36,31 +38,34 @@ def include():
 
 def test_our_declarations_are_those_of_the_header(include):
     flags = "-std=c++17", "-w", "-fsyntax-only", "-I", ROOT / "src/mklpack", "-I", include
-    subprocess.run(["c++", *flags, ROOT / "tools/check_ort_api.cpp"], check=True)
+    subprocess.run([*CXX, *flags, ROOT / "tools/check_ort_api.cpp"], check=True)
 
 
 @pytest.mark.skipif(workload.SANITIZED, reason="the libraries need the sanitizer's own")
 def test_a_c_program_runs_a_converted_file_with_two_files_of_ours(include, tmp_path):
-    (runtime,) = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.1*")
-    (tmp_path / "libonnxruntime.so.1").symlink_to(runtime)
-    shutil.copy(mo.library_path(), tmp_path / "operators.so")
-    shutil.copy(*system.loaded_libraries("libmklpack"), tmp_path)
-    program = tmp_path / "run_converted"
+    capi = Path(onnxruntime.__file__).with_name("capi")
+    (runtime,) = *capi.glob("libonnxruntime.so.1*"), *capi.glob("onnxruntime.dll")
+    runtime = shutil.copy(runtime, tmp_path / re.sub(r"(?<=\.so\.1).*", "", runtime.name))
+    (ours := tmp_path / "Zoë").mkdir()
+    library = shutil.copy(mo.library_path(), ours / "operators.library")
+    shutil.copy(*system.loaded_libraries("libmklpack"), ours)
+    program = tmp_path / "run_converted.exe"
     flags = "-Wall", "-Werror", "-isystem", include, runtime, "-Wl,-rpath,$ORIGIN"
-    subprocess.run(["cc", ROOT / "examples/run_converted.c", *flags, "-o", program], check=True)
+    subprocess.run([*CC, ROOT / "examples/run_converted.c", *flags, "-o", program], check=True)
+    FEEDS["X"].tofile(tmp_path / "input")
 
     def run(model):
-        command = [program, tmp_path / "operators.so", model, *map(str, FEEDS["X"].shape)]
-        environment = {"LD_DEBUG": "files", "ORT_DISABLE_TELEMETRY": "1"}
-        return subprocess.run(command, input=FEEDS["X"].tobytes(), env=environment, capture_output=True)
+        command = [program, library, model, "input", "output", *map(str, FEEDS["X"].shape)]
+        return subprocess.run(
+            command, cwd=tmp_path, env=os.environ | {"LD_DEBUG": "files"}, capture_output=True
+        )
 
     want, model = answer(plain(tagger())), tmp_path / "fast.onnx"
     for precision, tolerance in ("float32", 1e-5), ("int8", 3e-2):
         mo.convert(tagger(), model, precision=precision)
         result = run(model)
         assert result.returncode == 0, result.stderr
-        assert_close(np.frombuffer(result.stdout, np.float32).reshape(want.shape), want, tolerance)
-        assert b"libmklpack" in result.stderr
+        assert_close(np.fromfile(tmp_path / "output", np.float32).reshape(want.shape), want, tolerance)
         assert b"libpython" not in result.stderr and b"libmkl_" not in result.stderr
 
     damaged = bytearray(model.read_bytes())

@@ -82,7 +82,7 @@ import mklpack.onnx as mo
 from mklpack.onnx._sessions import maker
 
 def die(*arguments, **keywords):
-    os.kill(os.getpid(), signal.SIGKILL)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 session = mo.accelerate(sys.argv[1])
 maker.rewrite = die
@@ -113,7 +113,7 @@ def test_a_fork_while_another_thread_keeps_running(tmp_path):
 
 def test_a_killed_process_leaves_nothing_of_a_session_that_it_has_or_is_making(path):
     folder = path.parent
-    environment = os.environ | {"TMPDIR": str(folder)}
+    environment = os.environ | dict.fromkeys(["TMPDIR", "TEMP"], str(folder))
     killed = subprocess.run([sys.executable, "-c", KILLED, path], cwd=folder, env=environment, timeout=120)
-    assert killed.returncode == -signal.SIGKILL
+    assert abs(killed.returncode) == signal.SIGTERM
     assert list(folder.iterdir()) == [path]

@@ -1,10 +1,10 @@
 """Bad input, compilers and transforms, memory, and Ctrl-C."""
 
-import signal
 import time
 
 import pytest
 import torch
+from probes import ctrl_c, signal_after_working
 from ssm_reference import (
     assert_near,
     chunk_arguments,
@@ -230,13 +230,7 @@ def test_ctrl_c_stops_a_long_scan():
     x, sides = torch.ones(1, 200_000, 1), torch.ones(()).expand(1, 200_000, 1, 100_000)
     options = (*[None] * 5, False, False, 0.0, 1.0, False)
     arguments = x, x, -torch.ones(x.shape[2], sides.shape[3]), sides, sides, *options
-    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
     start = time.process_time()
-    try:
-        signal.setitimer(signal.ITIMER_REAL, 0.05)
-        with pytest.raises(KeyboardInterrupt):
-            torch.ops.mklpack.scan(*arguments)
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
+    with pytest.raises(KeyboardInterrupt), signal_after_working(0.05, ctrl_c):
+        torch.ops.mklpack.scan(*arguments)
     assert time.process_time() - start < 10

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from hashlib import sha256
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -218,6 +219,18 @@ def test_saving_keeps_links_and_permissions(path):
     assert path.stat().st_mode & 0o777 == 0o640
 
 
+def test_a_file_that_is_held_open_is_waited_for_briefly(path):
+    mp.save(path, {"old": 1})
+    with path.open("rb") as held:
+        with pytest.raises(PermissionError, match="has open"):
+            mp.save(path, {"new": 1})
+        assert mp.load(path) == {"old": 1}
+        assert os.listdir(path.parent) == [path.name]
+        with mock.patch("time.sleep", lambda seconds: held.close()):
+            mp.save(path, {"new": 1})
+    assert mp.load(path) == {"new": 1}
+
+
 def test_a_read_only_file_is_not_replaced(path):
     mp.save(path, {"old": 1})
     path.chmod(0o444)
@@ -266,6 +279,9 @@ def test_bad_paths(path):
             call(path.parent)
         with pytest.raises(TypeError, match="path must be"):
             call(mp.Linear(2, 2))
+
+
+def test_a_named_pipe_is_not_replaced(path):
     os.mkfifo(path)
     with pytest.raises(OSError, match="not a regular file"):
         mp.save(path, {})

@@ -4,15 +4,13 @@ The layers' own arrays (weights, states, tapes, results) are put there too. The 
 inside the core are left to `make sanitize`.
 """
 
-import ctypes
-import errno
-import os
 import sys
 
 import numpy as np
 import pytest
-from guard_pages import Guarded, libc
+from guard_pages import Guarded
 from hostile import values
+from probes import is_readable
 from reference import CELLS, Problem, assert_all_close, named
 from support import assert_close
 
@@ -49,11 +47,9 @@ def check(request, monkeypatch):
 
 @pytest.mark.parametrize(("side", "inside", "outside"), [("end", 11, 12), ("start", 0, -1)])
 def test_the_guard_is_really_there(side, inside, outside):
-    array, (reader, writer) = Guarded(side).empty((3,), np.float32), os.pipe()
-    assert libc.write(writer, array.ctypes.data + inside, 1) == 1
-    assert libc.write(writer, array.ctypes.data + outside, 1) == -1
-    assert ctypes.get_errno() == errno.EFAULT
-    os.close(reader), os.close(writer)
+    array = Guarded(side).empty((3,), np.float32)
+    assert is_readable(array.ctypes.data + inside)
+    assert not is_readable(array.ctypes.data + outside)
 
 
 def test_the_layers_own_arrays_are_guarded_too(check):

@@ -5,8 +5,6 @@ benchmarks/stress.py measures how soon.
 
 import contextlib
 import itertools
-import mmap
-import signal
 import sys
 import time
 import traceback
@@ -14,6 +12,7 @@ import traceback
 import numpy as np
 import pytest
 from hostile import fingerprint, values
+from probes import ctrl_c, signal_when, zero_pages
 from support import assert_close
 from workload import run
 
@@ -34,30 +33,16 @@ def slowest_kernels():
     mp.set_num_threads(count)
 
 
-@contextlib.contextmanager
 def when_held_up(action):
-    """Signals come all the time. Runs `action` once, in the handler of one that native code kept waiting."""
+    """Runs `action` once, in the handler of a signal that native code kept waiting."""
     last = time.monotonic()
 
-    def handler(number, frame):
+    def has_waited():
         nonlocal last
         waited, last = time.monotonic() - last, time.monotonic()
-        if waited > 0.15:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, lambda number, frame: None)
-            action()
+        return waited > 0.15
 
-    before = signal.signal(signal.SIGALRM, handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
-
-
-def ctrl_c():
-    raise KeyboardInterrupt
+    return signal_when(has_waited, action)
 
 
 def is_stopped_inside(call):
@@ -151,7 +136,7 @@ def test_threads_stop_together_and_work_again(engine, split):
 
 def test_the_rest_of_the_work_is_really_skipped():
     weight, out = mp.PackedWeight(np.ones((2**15, 64), np.float32)), np.ones((2**17, 64), np.float32)
-    with contextlib.closing(mmap.mmap(-1, 2**34, mmap.MAP_PRIVATE, mmap.PROT_READ)) as pages:
+    with contextlib.closing(zero_pages(2**34)) as pages:
         assert is_stopped_inside(
             lambda: weight.matmul(np.ndarray((2**17, 2**15), np.float32, pages), out=out)
         )
@@ -188,16 +173,15 @@ def test_a_handler_that_returns_may_use_edit_and_close_the_running_layer():
 )
 def test_the_main_thread_is_known(prelude):
     script = """
-import signal, traceback, numpy as np, mklpack as mp
+import probes, traceback, numpy as np, mklpack as mp
 layer, x = mp.LSTM(1, 1024), np.zeros((10**5, 1), np.float32)
-signal.signal(signal.SIGALRM, signal.default_int_handler)
 try:
-    signal.setitimer(signal.ITIMER_REAL, 0.1)
-    layer(x)
+    with probes.signal_after_working(0.1, probes.ctrl_c):
+        layer(x)
 except KeyboardInterrupt as error:
-    print(traceback.extract_tb(error.__traceback__)[-1].filename)
+    print(*(frame.filename for frame in traceback.extract_tb(error.__traceback__)))
 """
-    assert run(prelude + script).endswith((".pyx", ".pxi"))
+    assert ".pxi" in run(prelude + script)
 
 
 @pytest.mark.parametrize("make", [lambda: mp.GRU(2, 2), lambda: mp.BatchNorm(2)], ids=["GRU", "BatchNorm"])

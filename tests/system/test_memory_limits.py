@@ -7,23 +7,11 @@ from workload import SANITIZED, run
 pytestmark = pytest.mark.skipif(SANITIZED, reason="the sanitizer ends a process whose mappings are refused")
 
 CAP = """
-import contextlib, resource, sys
+import contextlib, sys
 import numpy as np
 import mklpack as mp
 import workload
-
-def kilobytes(field):
-    with open("/proc/self/status") as lines:
-        return next(int(line.split()[1]) for line in lines if line.startswith(field))
-
-@contextlib.contextmanager
-def room_for(megabytes):
-    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (int((kilobytes("VmSize") + megabytes * 1024) * 1024), hard))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+from probes import peak_bytes, resident_bytes, room_for
 
 backend = sys.argv[1]
 mp.set_backend(backend)
@@ -77,14 +65,14 @@ def vast(*shape):
 
 gru = mp.GRU(4, 4)
 stream = gru.stream()
-peak = kilobytes("VmHWM")
+peak = peak_bytes()
 for call in sys.argv[2:]:
     with room_for(512), contextlib.suppress(MemoryError, ValueError):
         eval(call)
         print("accepted:", call)
-    if kilobytes("VmHWM") > peak + 30_000:
+    if peak_bytes() > peak + 30e6:
         print("used memory:", call)
-        peak = kilobytes("VmHWM")
+        peak = peak_bytes()
 assert not stream.state.any()
 workload.assert_results(workload.results(backend), want)
 """
@@ -156,14 +144,14 @@ np.testing.assert_equal(mp.load(path), {"turned": array.T, "swapped": array.view
 def test_empty_cache_gives_back_what_closed_layers_held(backend):
     script = """
 mp.empty_cache()
-before = kilobytes("VmRSS")
+before = resident_bytes()
 for layer in [mp.LSTM(512, 512) for _ in range(3)]:
     layer.close()
-kept = kilobytes("VmRSS") - before
+kept = resident_bytes() - before
 mp.empty_cache()
-print(kept, kilobytes("VmRSS") - before)
+print(kept, resident_bytes() - before)
 workload.assert_results(workload.results(backend), want)
 """
     kept, left = map(int, run(CAP + script, backend).split())
-    assert kept > 20_000
-    assert left < 4_000
+    assert kept > 20_000 * 1024
+    assert left < 4_000 * 1024

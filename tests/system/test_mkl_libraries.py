@@ -34,7 +34,7 @@ def test_a_missing_threading_library():
 import ctypes
 class WithoutTbb(ctypes.CDLL):
     def __init__(self, name, *more, **options):
-        super().__init__(name and name.replace("libtbb", "libabsent"), *more, **options)
+        super().__init__(name and name.replace("tbb", "absent"), *more, **options)
 ctypes.CDLL = WithoutTbb
 """
     assert "TBB" in mkl_error(without_tbb, MKL_THREADING_LAYER="TBB")

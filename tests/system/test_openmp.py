@@ -8,10 +8,11 @@ import pytest
 from workload import run
 
 import mklpack as mp
+from mklpack._base import system
 
 needs_mkl = pytest.mark.skipif(not mp.info()["mkl_version"], reason="there is no MKL")
 needs_libomp = pytest.mark.skipif(not ctypes.util.find_library("omp"), reason="there is no libomp")
-needs_two_processors = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there is one processor")
+needs_two_processors = pytest.mark.skipif(len(system.processors()) < 2, reason="there is one processor")
 
 BINDINGS = [
     {"OMP_PROC_BIND": "true"},
@@ -67,7 +68,7 @@ print(seen)
 ONE_POOL = """
 import torch
 from mklpack.torch import accelerate
-from workload import count_threads, in_child
+from workload import also_in_child, count_threads
 
 torch.set_num_threads(3)
 plain, x = torch.nn.GRU(256, 256).requires_grad_(False), torch.randn(32, 16, 256)
@@ -80,7 +81,7 @@ def check():
 
 check()
 print(before >= 3, count_threads() - before)
-in_child(check)
+also_in_child(check)
 check()
 assert torch.ones(1 << 20).sum() == 1 << 20
 """
@@ -98,6 +99,19 @@ def test_the_pool_that_pytorch_uses_is_the_one_borrowed(first):
     else:
         script = "import mkl; mkl.get_max_threads()"
     assert run(script + ONE_POOL, **variables) == "True 0"
+
+
+@needs_mkl
+def test_mkl_starts_no_second_copy_of_openmp_even_before_pytorch_is_imported():
+    script = """
+import workload
+from mklpack._base import system
+workload.results("mkl")
+import torch
+torch.ones(1 << 20).sum()
+print(len(system.loaded_libraries("libiomp5md")))
+"""
+    assert run(script) == "1"
 
 
 @needs_mkl

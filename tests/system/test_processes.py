@@ -2,7 +2,10 @@
 
 import pytest
 import workload
+from onnx_samples import tagger
 from workload import SANITIZED, run
+
+import mklpack.onnx as mo
 
 needs_mkl = pytest.mark.skipif("mkl" not in workload.backends(), reason="MKL is not available")
 
@@ -11,7 +14,7 @@ import os, signal, sys, threading
 import numpy as np
 import mklpack as mp
 import workload
-from workload import in_child
+from workload import also_in_child, in_child
 
 def check():
     workload.assert_as_saved(sys.argv[1])
@@ -143,7 +146,7 @@ mkl.set_num_threads(2)
 """,
 }
 UNDISTURBED = {
-    "mklpack": "check(); in_child(check); assert mp.get_num_threads() == 3",
+    "mklpack": "check(); also_in_child(check); assert mp.get_num_threads() == 3",
     "torch": "assert torch.get_num_threads() == 2; assert (torch.ones(300, 300) @ torch.ones(300))[7] == 300",
     "mkl": "assert mkl.get_max_threads() == 2",
 }
@@ -164,7 +167,7 @@ def test_import_order(saved, order):
 )
 def test_mkl_layers(saved, interface, threading):
     layers = {"MKL_INTERFACE_LAYER": interface, "MKL_THREADING_LAYER": threading}
-    script = "check(); in_child(check); print(workload.count_threads())"
+    script = "check(); also_in_child(check); print(workload.count_threads())"
     count = run(CHECK + script, saved, **layers, MKL_NUM_THREADS="8", MKL_DYNAMIC="false")
     # MKL starts no threads of its own, except that VML on TBB ignores MKL's thread count.
     assert count == "3" or threading == "TBB"
@@ -198,5 +201,24 @@ check_with(4, usual, 4)
 
 
 def test_many_threads_on_one_processor(saved):
-    script = "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); mp.set_num_threads(1000); check()"
+    script = "import probes; probes.use_one_processor(); mp.set_num_threads(1000); check()"
     run(CHECK + script, saved, OMP_THREAD_LIMIT="1", OMP_DYNAMIC="true")
+
+
+def test_a_program_may_unload_the_operators_while_a_session_has_them(tmp_path):
+    """It has no other part of mklpack, as a program in another language has none."""
+    mo.convert(tagger(), tmp_path / "fast.onnx")
+    script = """
+import ctypes, gc, sys
+import numpy as np, onnxruntime, probes
+
+options = onnxruntime.SessionOptions()
+options.register_custom_ops_library(sys.argv[1])
+session = onnxruntime.InferenceSession(sys.argv[2], options)
+feeds = {"X": np.ones((4, 1, session.get_inputs()[0].shape[-1]), np.float32)}
+want = session.run(None, feeds)
+library = ctypes.CDLL(sys.argv[1])
+probes.unload(library), probes.unload(library)  # the second is the options' own hold on it
+np.testing.assert_equal(session.run(None, feeds), want)
+"""
+    run(script, mo.library_path(), tmp_path / "fast.onnx")

@@ -60,8 +60,8 @@ def test_omp_num_threads(sixteen_processors, monkeypatch, tmp_path, value, count
 
 def test_affinity():
     script = """
-import os
-os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import probes
+probes.use_one_processor()
 import mklpack as mp
 print(mp.get_num_threads())
 """
@@ -95,10 +95,10 @@ def test_threadpoolctl_lists_the_pool_and_can_pick_it_out(threads):
 
 def test_importing_starts_no_thread_and_leaves_the_environment_alone():
     script = """
-import os, sys, numpy
-before = dict(os.environ), os.listdir("/proc/self/task")
+import os, sys, numpy, probes
+before = dict(os.environ), probes.count_threads()
 import mklpack
-assert (dict(os.environ), os.listdir("/proc/self/task")) == before
+assert (dict(os.environ), probes.count_threads()) == before
 print("threadpoolctl" in sys.modules)
 """
     assert run(script) == "False"

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch_twins import agree, twins
+from workload import run
 
 from mklpack.torch._swaps.base import Swap
 from mklpack.torch._swaps.packs import PackCache
@@ -94,15 +93,16 @@ def test_a_pack_that_fails_leaves_the_cache_usable():
 
 
 PEAK = """
-import resource, sys, threading
+import sys, threading
 from concurrent.futures import ThreadPoolExecutor
 import torch
 from mklpack.torch import accelerate
+from probes import peak_bytes
 
 torch.set_num_threads(1)
 model = accelerate(torch.nn.GRU(768, 768, 3), frozen=sys.argv[1] == "frozen")
 x, together = torch.randn(16, 4, 768), threading.Barrier(8)
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak_bytes()
 
 @torch.no_grad()
 def call(_):
@@ -111,13 +111,11 @@ def call(_):
 
 with ThreadPoolExecutor(8) as pool:
     list(pool.map(call, range(8)))
-grown = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+grown = peak_bytes() - before
 print(grown / sum(4 * parameter.numel() for parameter in model.parameters()))
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the peak is in other units")
 @pytest.mark.parametrize("setting", ["default", "frozen"])
 def test_eight_callers_add_less_than_two_copies_of_the_weights(setting):
-    result = subprocess.run([sys.executable, "-c", PEAK, setting], capture_output=True, text=True, check=True)
-    assert float(result.stdout) < 2
+    assert float(run(PEAK, setting)) < 2

@@ -1,13 +1,12 @@
 """Accelerated calls run on PyTorch's threads, and a forked child can still make them."""
 
-import pytest
 from workload import run
 
 START = """
 import copy
 import torch
 import mklpack as mp
-from workload import count_threads, in_child
+from workload import also_in_child, count_threads, in_child
 
 torch.set_num_threads(1)
 plain, x = torch.nn.LSTM(256, 256), torch.randn(256, 16, 12).permute(2, 1, 0)
@@ -42,7 +41,7 @@ def child():
     check()
     in_child(check)
 
-in_child(child)
+also_in_child(child)
 check()
 
 torch.set_num_threads(1)
@@ -68,6 +67,9 @@ in_child(child)
 """
 
 
-@pytest.mark.parametrize("script", [SHARING, IMPORTED_IN_THE_CHILD], ids=["sharing", "imported in the child"])
-def test_threads_and_forks(script):
-    run(START + script)
+def test_calls_borrow_pytorchs_threads():
+    run(START + SHARING)
+
+
+def test_imported_in_a_forked_child():
+    run(START + IMPORTED_IN_THE_CHILD)

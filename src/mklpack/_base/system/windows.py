@@ -27,13 +27,12 @@ _THREADING_SEQUENTIAL = 1  # MKL_THREADING_SEQUENTIAL in mkl_service.h
 _THIS_PROCESS, _THIS_THREAD = -1, -2  # as handles
 _RELATION_PROCESSOR_CORE = 0
 _DACL_SECURITY_INFORMATION = 4
+_MEM_RESET, _PAGE_READWRITE = 0x80000, 4
 _LONGEST_PATH = 32768
 # Virus scanners and indexers open a new file for a moment. These are the seconds between tries to replace it.
 _REPLACE_PAUSES = 0.001, 0.01, 0.05, 0.1, 0.3, 0.5
 
-_kernel32, _kernelbase, _advapi32 = (
-    ctypes.WinDLL(name, use_last_error=True) for name in ("kernel32", "kernelbase", "advapi32")
-)
+_kernel32, _advapi32 = (ctypes.WinDLL(name, use_last_error=True) for name in ("kernel32", "advapi32"))
 
 
 def _declare(function: Any, result: Any, *parameters: Any) -> Any:
@@ -42,7 +41,8 @@ def _declare(function: Any, result: Any, *parameters: Any) -> Any:
 
 
 _memory_status = _declare(_kernel32.GlobalMemoryStatusEx, BOOL, c_void_p)
-_discard_memory = _declare(_kernelbase.DiscardVirtualMemory, DWORD, c_void_p, c_size_t)
+_allocate = _declare(_kernel32.VirtualAlloc, c_void_p, c_void_p, c_size_t, DWORD, DWORD)
+_unlock = _declare(_kernel32.VirtualUnlock, BOOL, c_void_p, c_size_t)
 _process_affinity = _declare(_kernel32.GetProcessAffinityMask, BOOL, HANDLE, *[POINTER(c_size_t)] * 2)
 _thread_affinity = _declare(_kernel32.GetThreadGroupAffinity, BOOL, HANDLE, c_void_p)
 _set_thread_affinity = _declare(_kernel32.SetThreadGroupAffinity, BOOL, HANDLE, c_void_p, c_void_p)
@@ -184,18 +184,22 @@ def load_mkl() -> str | None:
         return None
     if asks_for("MKL_THREADING_LAYER", "TBB"):
         return None if _load("tbb12.dll", *places_of("tbb", "tbb12.dll")) else NO_TBB
-    if not asks_for("MKL_THREADING_LAYER", "SEQUENTIAL") and not _load_threading_layer():
-        runtime.MKL_Set_Threading_Layer(_THREADING_SEQUENTIAL)  # which is all that we need
+    if not _can_start_openmp(Path(loaded_libraries("mkl_rt.3")[0]).with_name(_OPENMP)):
+        runtime.MKL_Set_Threading_Layer(_THREADING_SEQUENTIAL)  # does nothing if MKL has started
     return None
 
 
-def _load_threading_layer() -> bool:
-    """A second copy of Intel's OpenMP ends the process, and PyTorch loads its own. So MKL gets that one."""
-    if not _module_named(_OPENMP):
-        torch = util.find_spec("torch")
-        pytorchs = [str(Path(torch.origin).parent / "lib" / _OPENMP)] if torch and torch.origin else []
-        _load(*pytorchs, *places_of("intel-openmp", _OPENMP))
-    return _load(*places_of("mkl", "mkl_intel_thread.3.dll")) is not None
+def _can_start_openmp(own: Path) -> bool:
+    """MKL starts the copy of Intel's OpenMP that lies beside it, and a second copy ends the process.
+
+    PyTorch's wheel has one, and may be imported at any time. The sequential layer would always do for us, but
+    the choice holds for all in the process who use MKL.
+    """
+    copies = [Path(path) for path in loaded_libraries("libiomp5md", "libomp")]
+    with contextlib.suppress(ValueError):  # for a stand-in, in sys.modules
+        if (torch := util.find_spec("torch")) and torch.origin:
+            copies += Path(torch.origin).parent.glob(f"lib/{_OPENMP}")
+    return own.exists() and all(own.samefile(copy) for copy in copies)
 
 
 # ---- Files ----
@@ -235,9 +239,9 @@ def map_scratch_file(path: str) -> mmap.mmap:
 
 
 def discard_pages(pages: mmap.mmap) -> None:
-    _discard_memory(
-        ctypes.addressof(ctypes.c_char.from_buffer(pages)), len(pages) - len(pages) % mmap.PAGESIZE
-    )
+    address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+    _allocate(address, len(pages), _MEM_RESET, _PAGE_READWRITE)
+    _unlock(address, len(pages))  # takes pages that were never locked out of the working set
 
 
 def copy_permissions(old: Path, new: Path) -> None:
