@@ -7,9 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
-from onnx_samples import tagger
+from onnx_samples import FEEDS, tagger
 from workload import run
 
 import mklpack as mp
@@ -84,6 +85,6 @@ def test_bench_prints_its_tables_in_a_narrow_encoding(folder):
 
 
 def test_bench_prints_a_files_report_in_a_narrow_encoding(folder):
-    assert "Zo" in command_line(
-        "ascii", "bench", folder / f"{NAME}.onnx", "--time", "0.0001", "--rounds", "2"
-    )
+    np.savez(folder / "feeds.npz", **FEEDS)
+    flags = "--inputs", folder / "feeds.npz", "--time", "0.0001", "--rounds", "2"
+    assert "int8" in command_line("ascii", "bench", folder / f"{NAME}.onnx", *flags)

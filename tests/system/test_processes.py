@@ -1,8 +1,9 @@
 """The same answers whatever else is in the process, and whatever has happened to it."""
 
+import numpy as np
 import pytest
 import workload
-from onnx_samples import tagger
+from onnx_samples import FEEDS, tagger
 from workload import SANITIZED, run
 
 import mklpack.onnx as mo
@@ -208,17 +209,18 @@ def test_many_threads_on_one_processor(saved):
 def test_a_program_may_unload_the_operators_while_a_session_has_them(tmp_path):
     """It has no other part of mklpack, as a program in another language has none."""
     mo.convert(tagger(), tmp_path / "fast.onnx")
+    np.savez(tmp_path / "feeds.npz", **FEEDS)
     script = """
-import ctypes, gc, sys
+import ctypes, sys
 import numpy as np, onnxruntime, probes
 
 options = onnxruntime.SessionOptions()
 options.register_custom_ops_library(sys.argv[1])
 session = onnxruntime.InferenceSession(sys.argv[2], options)
-feeds = {"X": np.ones((4, 1, session.get_inputs()[0].shape[-1]), np.float32)}
+feeds = dict(np.load(sys.argv[3]))
 want = session.run(None, feeds)
 library = ctypes.CDLL(sys.argv[1])
 probes.unload(library), probes.unload(library)  # the second is the options' own hold on it
 np.testing.assert_equal(session.run(None, feeds), want)
 """
-    run(script, mo.library_path(), tmp_path / "fast.onnx")
+    run(script, mo.library_path(), tmp_path / "fast.onnx", tmp_path / "feeds.npz")
