@@ -28,8 +28,9 @@ def environment() -> dict[str, str]:
         "WINEPREFIX": str(WINE),
         "WINEDEBUG": "-all",
         # Microsoft's own C and C++ libraries, as on Windows; and no .NET, browser, menus or debugger.
+        # Without the manager of drives, opening a file takes a third of the time.
         "WINEDLLOVERRIDES": "ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n,b;"
-        "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=",
+        "mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys=",
         "WINEPATH": ";".join(
             windows_path(PYTHON / folder) for folder in ("", "Scripts", "Lib/site-packages/ziglang")
         ),
