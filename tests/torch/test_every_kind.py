@@ -179,3 +179,21 @@ def test_restore_gives_pytorchs_bits_and_frees_the_swaps(case):
     assert all(map(torch.equal, leaves(ours(x)), leaves(theirs(x))))
     assert [vars(part).keys() for part in ours.modules()] == [vars(part).keys() for part in theirs.modules()]
     assert not any(swap() for swap in swaps)
+
+
+@pytest.mark.parametrize("kind", ["cell", "Linear", "Conv1d", "ConvTranspose1d"])
+@torch.no_grad()
+def test_one_graph_calls_the_engine_at_any_length(kind):
+    make, shape = KINDS[kind]
+    ours, theirs = twins(make(), precision="int16", raw_features=False)
+    torch.compiler.reset()
+    graphs = []
+    call = torch.compile(
+        lambda x: ours(x), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    axis = 2 if len(shape) == 3 else 0
+    for length in 300, 9, 2000:
+        x = torch.randn(*shape[:axis], length, *shape[axis + 1 :])
+        torch._dynamo.mark_dynamic(x, axis)
+        agree(call(x), theirs(x), 1e-3)
+    assert len(graphs) == 1 and engine_ran(ours)

@@ -248,8 +248,8 @@ def uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-# It sets the thread's compiler and returns the one before. A compiled model has one even in the frames that it
-# leaves as they are. There is a getter too, but that of PyTorch 2.7 frees what it returns.
+# It sets the thread's compiler and returns the one before. A compiled model has one even in the frames that
+# it leaves as they are. There is a getter too, but that of PyTorch 2.7 frees what it returns.
 exchange_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
 

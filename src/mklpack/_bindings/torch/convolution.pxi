@@ -100,8 +100,8 @@ cdef class ConvolutionOptions:
         weights.description = c.ConvolutionDescription(
             first if self.transposed else second, second if self.transposed else first, shape[2], self.stride,
             self.dilation, self.groups, self.transposed)
-        weights.backend, weights.itemsize = default_backend(), 4 if dtype is float32 else 8
-        weights.values = dense_address(weight, dtype, weights.itemsize, None, copies)
+        weights.backend, weights.itemsize = default_backend(), itemsize_of(dtype)
+        weights.values = dense_address(weight, dtype, None, copies)
         if weight.stride(2) != 1 and shape[2] > 1:
             raise Unfit("its weights are not contiguous, and PyTorch lays its result out to match")
         return dtype
@@ -156,17 +156,11 @@ cdef Signal signal_of(tensor, dtype, Size itemsize, list copies) except *:
                   placement.strides[last] * itemsize)
 
 
-cdef need_gain(const c.ConvolutionDescription* layer, const ConvolutionCall* call, int precision, bint saves_more):
-    cdef c.WorthQuestion question
-    memset(&question, 0, sizeof(question))
-    question.host, question.kind, question.precision = c.MP_PYTORCH, c.MP_CONVOLUTION, precision
-    question.saves_more, question.rows = saves_more, call.length
-    question.inputs, question.outputs, question.taps = layer.channels, layer.units, layer.taps
+cdef c.WorthQuestion convolution_question(const c.ConvolutionDescription* layer, Size length) noexcept:
+    cdef c.WorthQuestion question = question_about(c.MP_CONVOLUTION, length, layer.units)
+    question.inputs, question.taps, question.transposed = layer.channels, layer.taps, layer.transposed
     question.stride, question.dilation, question.groups = layer.stride, layer.dilation, layer.groups
-    question.transposed = layer.transposed
-    cdef const char* reason = c.mp_reason_to_leave(&question)
-    if reason:
-        raise AsFast(reason.decode())
+    return question
 
 
 def convolve(x, weight, gains, bias, ConvolutionOptions options not None, before=None, after=None,
@@ -185,8 +179,7 @@ def convolve(x, weight, gains, bias, ConvolutionOptions options not None, before
         weights, dtype = &(<PackedConvolution>weight).weights, (<PackedConvolution>weight).dtype
     else:
         dtype = options.describe(weight, &live, copies)
-        if gains is not None:
-            live.gains = dense_address(gains, dtype, live.itemsize, (weight.shape[0], 1, 1), copies)
+        live.gains = optional_address(gains, dtype, (weight.shape[0], 1, 1), copies)
     cdef c.ConvolutionDescription* layer = &weights.description
     cdef Size itemsize = weights.itemsize
     cdef tuple shape = shape_of(x)
@@ -198,11 +191,13 @@ def convolve(x, weight, gains, bias, ConvolutionOptions options not None, before
     call.count, call.length = shape[0] if len(shape) == 3 else 1, shape[-1]
     options.size_call(layer, &call)
     call.x = signal_of(x, dtype, itemsize, copies)
-    if bias is not None:
-        call.bias = dense_address(bias, dtype, itemsize, (layer.units,), copies)
+    call.bias = optional_address(bias, dtype, (layer.units,), copies)
     call.input_activation, call.activation = activation_of(before), activation_of(after)
     saves_more |= gains is not None or before is not None or after is not None
-    need_gain(layer, &call, precision, saves_more or call.padding != MP_PAD_ZEROS or call.x.frame != itemsize)
+    cdef c.WorthQuestion question = convolution_question(layer, call.length)
+    question.precision = precision
+    question.saves_more = saves_more or call.padding != MP_PAD_ZEROS or call.x.frame != itemsize
+    need_gain(question)
     y = new_output(x, shape[:-2] + (layer.units, call.outputs))
     call.y = Signal(address(y), layer.units * call.outputs * itemsize, call.outputs * itemsize, itemsize)
 

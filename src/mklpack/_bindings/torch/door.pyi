@@ -5,18 +5,10 @@ import torch
 from torch import Tensor
 
 from ..numpy.engine import RecurrentStack
-
-# The stubs of each operator lie beside its .pxi file.
-from .convolution import *  # noqa: F403
-from .layouts import *  # noqa: F403
-from .linear import *  # noqa: F403
-from .norm import *  # noqa: F403
-from .pointwise import *  # noqa: F403
-from .pooling import *  # noqa: F403
 from .refusals import *  # noqa: F403
-from .scan import *  # noqa: F403
 from .strides import has_channels_last as has_channels_last
 
+_Activation = tuple[int, float, float] | None
 Call = tuple[Any, ...]
 Results = tuple[Tensor | None, Tensor, Tensor | None]
 
@@ -35,13 +27,14 @@ def packed_for_swap(
     swap: Any, sources: list[Tensor], rows: int, key: Any = None, folded: bool = False
 ) -> Any: ...
 def parts_of(state: Any, has_c: bool) -> tuple[Any, Any]: ...
-def count_of(tensor: Any) -> int: ...
 def rows_of(tensor: Any) -> int: ...
 def use_dlpack(wanted: bool) -> bool: ...
 
 class Derived:
     def __init__(self, function: Callable[..., Any], names: tuple[str, ...]) -> None: ...
     def of(self, module: Any) -> Any: ...
+
+# ---- packs.pxi
 
 class Fingerprint:
     values: tuple[Any, ...]
@@ -61,6 +54,8 @@ class PackCheck:
     def get(
         self, sources: list[Tensor], key: Any, rows: int, make: Callable[[list[Tensor], Any], Any]
     ) -> Any: ...
+
+# ---- stacks.pxi
 
 class StackTape:
     @property
@@ -88,3 +83,115 @@ class StackRunner:
         upstream: Sequence[Tensor | None],
         needed: Sequence[bool],
     ) -> list[Tensor | None]: ...
+
+# ---- layouts.pxi
+
+def laid_out(x: Tensor, channels_last: bool) -> Tensor: ...
+def layout_of(x: Any) -> bytes | None: ...
+def is_smaller(x: Any, values: int, unless_contiguous: int = 0) -> bool: ...
+
+# ---- linear.pxi
+
+def reason_to_leave_linear(
+    x: Any, weight: Any, frozen: bool, precision: str | None, raw: bool | None, saves_more: bool
+) -> str | None: ...
+def linear_backward(
+    dy: Tensor, x: Tensor | None, weight: Tensor | None, inputs: int, wants_bias: bool
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]: ...
+
+class LiveLinear:
+    def forward(self, x: Tensor, weights: list[Tensor], activation: _Activation = None) -> Tensor: ...
+
+class PackedLinear:
+    def __init__(self, weights: list[Tensor], precision: str) -> None: ...
+    def forward(self, x: Tensor, activation: _Activation = None) -> Tensor: ...
+
+# ---- norm.pxi
+
+class BatchNormCall:
+    def __init__(self, x: Tensor, of_batch: bool, eps: float) -> None: ...
+    @property
+    def of_batch(self) -> bool: ...
+    @property
+    def eps(self) -> float: ...
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        mean: Tensor | None,
+        var: Tensor | None,
+        momentum: float,
+        activation: _Activation = None,
+        in_place: bool = False,
+    ) -> Tensor: ...
+    def backward(
+        self, dy: Tensor, x: Tensor, weight: Tensor | None, needed: Sequence[bool]
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]: ...
+
+def instance_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, activation: _Activation, in_place: bool
+) -> Tensor: ...
+
+# ---- pointwise.pxi
+
+def activate(x: Tensor, activation: tuple[int, float, float], in_place: bool) -> Tensor: ...
+def gate(x: Tensor, axis: int) -> Tensor: ...
+def pad_rows(x: Tensor, left: int, right: int, reflect: bool) -> Tensor: ...
+def cross_entropy_forward(
+    scores: Tensor, targets: Tensor, ignored: int, training: bool
+) -> tuple[Tensor, Tensor | None]: ...
+def cross_entropy_backward(dlosses: Tensor, log_softmax: Tensor, targets: Tensor, ignored: int) -> Tensor: ...
+
+# ---- convolution.pxi
+
+class ConvolutionOptions:
+    layer: tuple[bool, int, int, int]
+    def __init__(
+        self,
+        stride: Any,
+        padding: Any,
+        dilation: Any,
+        groups: Any,
+        output_padding: Any = None,
+        edges: tuple[Any, ...] | None = None,
+    ) -> None: ...
+    def rows_of(self, x: Any) -> int: ...
+
+class PackedConvolution:
+    def __init__(self, weight: Tensor, options: ConvolutionOptions, precision: str) -> None: ...
+
+def convolve(
+    x: Any,
+    weight: Tensor | PackedConvolution,
+    gains: Tensor | None,
+    bias: Tensor | None,
+    options: ConvolutionOptions,
+    before: _Activation = None,
+    after: _Activation = None,
+    saves_more: bool = False,
+) -> Tensor: ...
+
+# ---- pooling.pxi
+
+def pool(x: Tensor, kind: str, windows: list[tuple[Any, ...]], round_up: bool) -> Tensor: ...
+
+# ---- scan.pxi and scan_steps.pxi
+
+def scan_needs(tensors: tuple[Any, ...]) -> str | None: ...
+def usual_scan_step(*arguments: Any) -> Tensor | None: ...
+def usual_convolution_step(*arguments: Any) -> Tensor | None: ...
+
+class ScanReader:
+    def __init__(self, *arguments: Any) -> None: ...
+    def forward(self) -> list[Tensor]: ...
+    def backward(self, *upstream: Tensor) -> list[Tensor | None]: ...
+
+class StateSpaceScan(ScanReader):
+    def advance(self) -> Tensor: ...
+
+class CausalConvolution(ScanReader):
+    def advance(self) -> Tensor: ...
+
+class LinearScan(ScanReader): ...
+class GatedNorm(ScanReader): ...

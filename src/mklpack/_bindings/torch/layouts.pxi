@@ -17,10 +17,6 @@ cdef new_output(like, tuple shape):
     return with_few_faults(new_like(like, shape))
 
 
-cdef inline Size itemsize_of(dtype) noexcept:
-    return 4 if dtype is float32 else 8
-
-
 cdef Size product_of(tuple sizes) except -1:
     cdef Size total = 1
     for size in sizes:
@@ -68,7 +64,7 @@ cdef c.Rows as_rows(tensor, dtype, Size length, list copies) except *:
         stride = leading_stride(tensor, &run)
         if stride and run == length:
             return c.dense(address_as_is(tensor, dtype), stride * itemsize)
-    return c.dense(dense_address(tensor, dtype, itemsize, None, copies), length * itemsize)
+    return c.dense(dense_address(tensor, dtype, None, copies), length * itemsize)
 
 
 cdef new_laid_out(like, tuple shape, bint channels_last):
@@ -93,15 +89,6 @@ def laid_out(x, bint channels_last):
         mp_transpose(&backend, count, channels if channels_last else places, places if channels_last else channels,
                      source, target, &threads)
     return y
-
-
-cdef need_long_rows(int kind, Size length):
-    """Raises AsFast if the engine's rule leaves rows so short to PyTorch, however many they are."""
-    cdef c.WorthQuestion question
-    memset(&question, 0, sizeof(question))
-    question.host, question.kind, question.rows, question.outputs = c.MP_PYTORCH, kind, 1 << 30, length
-    if c.mp_reason_to_leave(&question):
-        raise AsFast
 
 
 def layout_of(x):

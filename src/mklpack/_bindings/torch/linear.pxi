@@ -12,10 +12,8 @@ def reason_to_leave_linear(x, weight, bint frozen, precision, raw, bint saves_mo
         return None
     if not frozen and default_backend() == c.MP_MKL:
         return "PyTorch makes the same call to MKL"
-    cdef c.WorthQuestion question
-    memset(&question, 0, sizeof(question))
-    question.host, question.kind, question.live, question.saves_more = c.MP_PYTORCH, c.MP_DENSE, not frozen, saves_more
-    question.rows, question.outputs, question.inputs = count_rows(&rows), matrix.shape[0], matrix.shape[1]
+    cdef c.WorthQuestion question = question_about(c.MP_DENSE, count_rows(&rows), matrix.shape[0])
+    question.inputs, question.live, question.saves_more = matrix.shape[1], not frozen, saves_more
     question.training = is_grad_enabled() and (weight.requires_grad or x.requires_grad)
     cdef c.PrecisionQuestion asked
     if precision is not None:
@@ -29,7 +27,7 @@ def reason_to_leave_linear(x, weight, bint frozen, precision, raw, bint saves_mo
 cdef c.WeightMatrix live_matrix(weight, dtype, int precision, list copies) except *:
     cdef Placement placement
     cdef Size itemsize = itemsize_of(dtype)
-    cdef char* values = dense_address(weight, dtype, itemsize, None, copies)
+    cdef char* values = dense_address(weight, dtype, None, copies)
     if not locate(weight, &placement) or placement.axes != 2:
         raise Unfit
     cdef Size outputs = placement.shape[0], inputs = placement.shape[1]
@@ -74,7 +72,7 @@ cdef class LiveLinear:
         cdef c.WeightMatrix matrix = live_matrix(weights[0], dtype, c.MP_FULL, copies)
         cdef char* bias = NULL
         if len(weights) > 1:
-            bias = dense_address(weights[1], dtype, itemsize_of(dtype), (matrix.matrix.units,), copies)
+            bias = dense_address(weights[1], dtype, (matrix.matrix.units,), copies)
         matrix.descending = self.descending = not self.descending
         return linear_forward(&matrix, bias, dtype, x, activation)
 
@@ -95,8 +93,7 @@ cdef class PackedLinear:
         cdef Size outputs = self.matrix.matrix.units, itemsize = itemsize_of(self.dtype)
         if len(weights) > 1:
             self.bias = Memory(outputs * itemsize)
-            memcpy(self.bias.data, dense_address(weights[1], self.dtype, itemsize, (outputs,), copies),
-                   outputs * itemsize)
+            memcpy(self.bias.data, dense_address(weights[1], self.dtype, (outputs,), copies), outputs * itemsize)
         cdef c.Threads threads = threads_for_call(False)
         cdef int status
         with nogil:

@@ -1,9 +1,5 @@
 # Batch norm and instance norm. A weight or bias may be None. With `in_place`, x may be used for the result.
 
-cdef char* optional_address(tensor, dtype, tuple shape, list copies) except? NULL:
-    return NULL if tensor is None else dense_address(tensor, dtype, itemsize_of(dtype), shape, copies)
-
-
 cdef c.NormDescription describe_norm(dtype, tuple shape, weight, bias, double eps, list copies) except *:
     """For a contiguous input of that shape, with no activation."""
     cdef c.NormDescription norm

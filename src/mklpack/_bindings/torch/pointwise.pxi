@@ -129,7 +129,7 @@ def cross_entropy_backward(dlosses, log_softmax, targets, int64_t ignored):
     dtype = dtype_of(log_softmax)
     cdef CrossEntropyDescription loss = describe_loss(log_softmax, targets, ignored, copies)
     cdef c.Rows kept = as_rows(log_softmax, dtype, loss.classes, copies)
-    cdef char* upstream = dense_address(dlosses, dtype, itemsize_of(dtype), (loss.rows,), copies)
+    cdef char* upstream = dense_address(dlosses, dtype, (loss.rows,), copies)
     dscores = new_output(log_softmax, (loss.rows, loss.classes))
     cdef c.Rows target = c.dense(address(dscores), loss.classes * itemsize_of(dtype))
     cdef c.Backend backend = own_kernels(dtype)

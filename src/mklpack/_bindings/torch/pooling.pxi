@@ -55,14 +55,11 @@ def pool(x, str kind, list windows, bint round_up):
         pooling.height = pooling_axis(shape[-2], windows[0], round_up)
         outputs = (pooling.height.outputs,) + outputs
 
-    cdef c.WorthQuestion question
-    memset(&question, 0, sizeof(question))
-    question.host, question.kind, question.rows = c.MP_PYTORCH, c.MP_POOLING, product_of(shape)
-    question.outputs, question.stride, question.transposed = pooling.width.outputs, pooling.width.stride, channels_last
+    cdef c.WorthQuestion question = question_about(c.MP_POOLING, product_of(shape), pooling.width.outputs)
+    question.stride, question.transposed = pooling.width.stride, channels_last
     # PyTorch is quick at the greatest along one axis, and at a mean with channels last.
     question.saves_more = len(windows) == 2 if pooling.kind == POOL_MAX else not channels_last
-    if c.mp_reason_to_leave(&question):
-        raise AsFast
+    need_gain(question)
 
     y = new_laid_out(x, shape[:leading] + outputs, channels_last)
     cdef char* target = address(y)

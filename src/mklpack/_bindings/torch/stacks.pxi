@@ -230,7 +230,7 @@ cdef class StackRunner:
         cdef Memory memory = Memory(count * sizeof(void*))
         cdef const void** pointers = <const void**>memory.data
         for i in range(count):
-            pointers[i] = dense_address(tensors[i], self.dtype, self.sizes.itemsize, self.shapes[i], weights.copies)
+            pointers[i] = dense_address(tensors[i], self.dtype, self.shapes[i], weights.copies)
         cdef c.Threads threads = c.Threads(1, NULL, NULL)
         if pack:
             threads = threads_for_call(False)

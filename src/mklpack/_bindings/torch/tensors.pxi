@@ -9,6 +9,10 @@ cdef inline bint is_plain(tensor) noexcept:
     return type(tensor) is Tensor or type(tensor) is Parameter
 
 
+cdef inline Size itemsize_of(dtype) noexcept:
+    return 4 if dtype is float32 else 8
+
+
 cdef unfit(tensor):
     return Unfit(obstacle([tensor]) or "")
 
@@ -63,13 +67,6 @@ cdef tuple shape_of(tensor):
         except RuntimeError:  # a nested tensor has none
             pass
     raise unfit(tensor)
-
-
-def count_of(tensor):
-    """How many values it has."""
-    if not is_plain(tensor):
-        raise unfit(tensor)
-    return tensor.numel()
 
 
 def rows_of(tensor):
@@ -137,9 +134,10 @@ cdef int place(tensor, dtype, tuple shape, Placement* placement) except -1:
     return 0
 
 
-cdef char* dense_address(tensor, dtype, Size itemsize, tuple shape, list copies) except NULL:
+cdef char* dense_address(tensor, dtype, tuple shape, list copies) except NULL:
     """Of a tensor's values, or of a contiguous copy. `shape` may be None."""
     cdef Placement placement
+    cdef Size itemsize = itemsize_of(dtype)
     place(tensor, dtype, shape, &placement)
     # To look at a passing tensor's storage would take as long as a small product.
     if type(tensor) is Parameter or may_be_freed(tensor, placement.data):
@@ -149,6 +147,10 @@ cdef char* dense_address(tensor, dtype, Size itemsize, tuple shape, list copies)
         return placement.data
     copies.append(contiguous(tensor))
     return address(copies[-1])
+
+
+cdef char* optional_address(tensor, dtype, tuple shape, list copies) except? NULL:
+    return NULL if tensor is None else dense_address(tensor, dtype, shape, copies)
 
 
 @cython.final

@@ -49,7 +49,7 @@ def _follow(flow: Flow, node: fx.Node) -> None:
         elif _between_graphs.of(_internals.given_for(node)) is Features.EVEN:
             flow.set(result, Features.EVEN)
     elif node.target is torch.ops.mklpack.frozen.default:
-        _, (x, *others), given, _, _, reference, *_ = arguments
+        _, (x, *others), given, reference, *_ = arguments
         channels = x.shape[-2] if reference == "convolution" else None
         has_bias = given[-1] and len(others) > 1
         product = Product(has_bias, channels if channels is None or isinstance(channels, int) else 2)

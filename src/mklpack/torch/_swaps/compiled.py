@@ -21,13 +21,14 @@ from .. import _internals
 from .._dataflow import first_call
 from .._dataflow.compiled_graph import features_of
 from .._gradients import gradients_of
+from .._tensors import tensors_in
 from .reasons import UNUSUAL
 
 _RAW = int(Features.RAW)
 _numbers = itertools.count()
 _swaps: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-# By name, each kind's call in PyTorch's operators: `function(options, *inputs)`. The backward pass is theirs.
+# By name, each kind's call in PyTorch's operators, for shapes and gradients: `function(options, *inputs)`.
 REFERENCES: dict[str, Callable[..., Any]] = {}
 
 
@@ -52,22 +53,15 @@ def keeps_precision(swap: Any, x: Any) -> bool:
     )
 
 
-def call(
-    swap: Any,
-    reference: str,
-    inputs: Sequence[Any],
-    shape: Sequence[int],
-    parts: int = 1,
-    options: str = "null",
-) -> list[Tensor]:
-    """What `swap.in_graph(*inputs)` gives: `parts` tensors of one `shape`, which are made contiguous.
+def call(swap: Any, reference: str, inputs: Sequence[Any], options: str = "null") -> list[Tensor]:
+    """The tensors that `swap.in_graph(*inputs)` gives, made contiguous.
 
     `inputs` are tensors or None, with the weights among them. `reference` is a name in REFERENCES, and
     `options` its first argument, as JSON.
     """
     given = [each is not None for each in inputs]
     tensors = [each for each in inputs if each is not None]
-    results: list[Tensor] = _frozen(swap.handle, tensors, given, list(shape), parts, reference, options, _RAW)
+    results: list[Tensor] = _frozen(swap.handle, tensors, given, reference, options, _RAW)
     _internals.amend_node(results[0], _fill_in_features)
     return results
 
@@ -91,14 +85,7 @@ def _by_reference(reference: str, options: str, given: Sequence[bool], *tensors:
 
 @torch.library.custom_op("mklpack::frozen", mutates_args=(), device_types="cpu")
 def _frozen(
-    handle: Tensor,
-    tensors: list[Tensor],
-    given: list[bool],
-    shape: list[int],
-    parts: int,
-    reference: str,
-    options: str,
-    features: int,
+    handle: Tensor, tensors: list[Tensor], given: list[bool], reference: str, options: str, features: int
 ) -> list[Tensor]:
     swap = _swaps[handle.item()]  # type: ignore[index]
     is_unwatched = swap.raw_input is None or first_call.WIRE in vars(swap.module())
@@ -110,25 +97,26 @@ def _frozen(
         except Unfit as unfit:
             swap.ran_in, swap.reason = None, str(unfit) or UNUSUAL
             result = _by_reference(reference, options, given, *tensors)
-    return [part.contiguous() for part in (result if parts > 1 else [result])]
+    return [part.contiguous() for part in tensors_in(result)]
 
 
 @_frozen.register_fake
-def _shapes(
-    handle: Tensor, tensors: list[Tensor], given: Any, shape: Any, parts: int, *_: Any
-) -> list[Tensor]:
-    return [tensors[0].new_empty(shape) for _ in range(parts)]
+def _shapes(handle: Tensor, tensors: Any, given: Any, reference: str, options: str, _: int) -> list[Tensor]:
+    # On the CPU, PyTorch would choose its kernel by the length, and so compile again for a longer input.
+    shapes_alone = [each.new_empty(each.shape, device="meta") for each in tensors]
+    result = _by_reference(reference, options, given, *shapes_alone)
+    return [tensors[0].new_empty(part.shape) for part in tensors_in(result)]
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    _, tensors, given, _, _, reference, options, _ = inputs
+    _, tensors, given, reference, options, _ = inputs
     ctx.reference = partial(_by_reference, reference, options, given)
     ctx.save_for_backward(*tensors)
 
 
 def _differentiate(ctx: Any, upstream: Sequence[Tensor | None]) -> tuple[Any, ...]:
     found = gradients_of(ctx.reference, ctx.saved_tensors, upstream, ctx.needs_input_grad[1])
-    return None, found, *[None] * 6
+    return None, found, None, None, None, None
 
 
 _frozen.register_autograd(_differentiate, setup_context=_keep)

@@ -15,7 +15,6 @@ from ..._bindings.torch.door import (
     PackedConvolution,
     Unfit,
     convolve,
-    count_of,
     dtype_of,
     need_gradient,
 )
@@ -162,9 +161,9 @@ class ConvolutionSwap(_Convolving):
 
     def _is_brief(self, module: Any, x: Any, weight: Tensor) -> bool:
         """Whether a call loses nothing in PyTorch, whose node in the graph costs less than ours."""
-        if self.precision or module.groups != 1:
+        if self.precision or module.groups != 1 or type(x) is not Tensor:
             return False
-        return count_of(x) * weight.numel() < _BRIEF_MULTIPLY_ADDS * module.in_channels  # type: ignore[no-any-return]
+        return x.numel() * weight.numel() < _BRIEF_MULTIPLY_ADDS * module.in_channels  # type: ignore[no-any-return]
 
     def fused(
         self,

@@ -34,23 +34,8 @@ compiled.REFERENCES["convolution"] = lambda options, *inputs: by_pytorch(*option
 
 def as_operator(swap: Any, settings: Settings, x: Tensor, weight: Weight, bias: Any) -> Tensor:
     """A call of `swap.in_graph`."""
-    inputs, shape = [x, weight.values, weight.gains, bias], _result_shape(settings, x, weight.values)
-    return compiled.call(swap, "convolution", inputs, shape, options=_as_json((settings, weight.axis)))[0]
-
-
-def _result_shape(settings: Settings, x: Tensor, weight: Tensor) -> list[int]:
-    stride, padding, dilation, groups, extra = [
-        each[0] if isinstance(each, (tuple, list)) else each for each in settings[:5]
-    ]
-    edges, more = settings[5], (weight.shape[2] - 1) * dilation
-    if extra is not None:
-        length = (x.shape[-1] - 1) * stride + more + 1 - 2 * padding + extra
-        return [*x.shape[:-2], weight.shape[1] * groups, length]
-    if edges is not None:
-        added = edges[0] + edges[1]
-    else:
-        added = more if padding == "same" else 0 if padding == "valid" else 2 * padding
-    return [*x.shape[:-2], weight.shape[0], (x.shape[-1] + added - more - 1) // stride + 1]
+    inputs = x, weight.values, weight.gains, bias
+    return compiled.call(swap, "convolution", inputs, _as_json((settings, weight.axis)))[0]
 
 
 def _as_json(value: Any) -> str:

@@ -125,7 +125,7 @@ class LinearSwap(Swap):
         if not compiled.keeps_precision(self, x) or self.is_always_left:
             return self.plain(x)
         weights = [each for each in (module.weight, module.bias) if each is not None]
-        return compiled.call(self, "linear", [x, *weights], [*x.shape[:-1], weights[0].shape[0]])[0]
+        return compiled.call(self, "linear", [x, *weights])[0]
 
 
 def _kept(x: Tensor) -> Tensor:

@@ -157,7 +157,7 @@ class CellSwap(_StackSwap):
         super().__init__(module)
         self._has_c = isinstance(module, nn.LSTMCell)
         own = ("nonlinearity",) if isinstance(module, nn.RNNCell) else ()
-        kind = "RNN" if own else "LSTM" if self._has_c else "GRU"
+        self._kind = kind = "RNN" if own else "LSTM" if self._has_c else "GRU"
         self._designs = Derived(functools.partial(_cell_designs, kind), ("input_size", "hidden_size", *own))
 
     def forward(self, input: Any, hx: Any = None) -> Any:
@@ -177,23 +177,16 @@ class CellSwap(_StackSwap):
         if not compiled.keeps_precision(self, x):
             return self.plain(x, hx)
         module = self.module()
-        mode = _mode_of(module)
-        h, c = hx if mode == "LSTM" and hx is not None else (hx, None)
+        mode = f"RNN_{module.nonlinearity}" if self._kind == "RNN" else self._kind
+        h, c = hx if self._has_c and hx is not None else (hx, None)
         weights = [weight for name in self.names if (weight := getattr(module, name)) is not None]
-        shape, parts = [*x.shape[:-1], module.hidden_size], 2 if mode == "LSTM" else 1
-        state = compiled.call(self, "cell", [x, h, c, *weights], shape, parts, f'"{mode}"')
-        return tuple(state) if mode == "LSTM" else state[0]
-
-
-def _mode_of(cell: Any) -> str:
-    if isinstance(cell, nn.RNNCell):
-        return f"RNN_{cell.nonlinearity}"
-    return "LSTM" if isinstance(cell, nn.LSTMCell) else "GRU"
+        state = compiled.call(self, "cell", [x, h, c, *weights], f'"{mode}"')
+        return tuple(state) if self._has_c else state[0]
 
 
 def _pytorchs_cell(mode: str, x: Tensor, h: Any, c: Any, *weights: Tensor) -> Any:
     rows = x.reshape(-1, x.shape[-1])
-    zeros = rows.new_zeros(len(rows), weights[1].shape[1])
+    zeros = rows.new_zeros(rows.shape[0], weights[1].shape[1])
     h, c = (zeros if part is None else part.reshape(zeros.shape) for part in (h, c))
     shape = *x.shape[:-1], zeros.shape[1]
     if mode == "LSTM":
