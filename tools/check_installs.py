@@ -218,7 +218,7 @@ class Modes:
 
     def no_mkl(self, folder: Path) -> None:
         env = Environment(folder)
-        env.install(*BUILD_TOOLS)
+        env.install(*BUILD_TOOLS, "patchelf", "rich", "threadpoolctl")
         env.install("--no-build-isolation", "--no-deps", env.clone())
         require(not list(folder.rglob("libmkl*")), "MKL was installed")
         check_backends(env, NOT_BUILT)
