@@ -148,3 +148,19 @@ def test_the_compiler_follows_code_that_asks_for_weights(precision):
     agree(compiled(x), theirs(x), 1e-3)
     stream(ours.layer, x)
     assert is_sampling([ours.layer])
+
+
+class Streamer(nn.Sequential):
+    def listen(self, x):
+        stream(self, x, 400)
+
+
+@torch.no_grad()
+def test_a_long_first_call_does_not_count_as_asking_for_weights():
+    ours, theirs = twins(Streamer(nn.GRUCell(256, 256)), precision="int16")
+    x = torch.ones(1, 256)
+    ours.listen(x)
+    stream(ours, x)
+    for model in ours, theirs:
+        model[0].weight_ih.data[700, 37] = 9
+    agree(ours(x), theirs(x), 1e-3)

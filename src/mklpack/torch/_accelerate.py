@@ -86,7 +86,7 @@ def accelerate(
     three times the size of its weights. Whatever PyTorch counts as a change is seen at the next call. So is
     a write that it does not count, as through `.data` or NumPy, even to one value: the module compares all
     its weights after it has been asked for one, and in every call for as long as you keep a view of one. That
-    about doubles the time of a short call, so let such views go. Other calls compare a sample, which shows
+    can triple the time of a short call, so let such views go. Other calls compare a sample, which shows
     any change to a whole tensor. It may take up to about 4,000 short calls to meet an uncounted write to a
     few values that comes by no such way: through a Parameter that you took earlier, a view that is older than
     `accelerate`, or another process; or amid code that asks for a weight in every call.

@@ -173,6 +173,13 @@ def _in_line(module: nn.Module) -> Iterator[nn.Module]:
             yield from _in_line(layer)
 
 
+def _parts_of(module: nn.Module) -> Iterator[nn.Module]:
+    """As `module.modules()`, which a frozen layer would take for a user who is after its weights."""
+    yield module
+    for child in module.children():
+        yield from _parts_of(child)
+
+
 def _inner_projections(module: nn.Module) -> list[nn.Module]:
     """Those of a Mamba mixer that read what its convolution and its scan give, which no mode sees."""
     is_mixer = "A_log" in module._parameters and "in_proj" in module._modules
@@ -286,7 +293,7 @@ class Watch(_internals.Onlooker):
 
     def after(self, layers: Iterable[nn.Module], features: Features, x: Any, result: Any) -> None:
         for layer in layers:
-            self._visited.update(layer.modules())
+            self._visited.update(_parts_of(layer))
             features = follow(role_of(layer), [features])
         with _internals.unseen():
             self.flow.give(result, features, x)
@@ -306,12 +313,12 @@ class Watch(_internals.Onlooker):
         """For attention and Mamba's mixers, in which only a layer named `in_proj` meets the input."""
         with _internals.unseen():
             features = self.flow.of(x)
-            for name, part in module.named_modules():
+            for part in _parts_of(module):
                 self._visited.add(part)
-                self._meet(part, features if name == "in_proj" else Features.EVEN, x)
+                self._meet(part, features if part is module._modules.get("in_proj") else Features.EVEN, x)
         with self.paused():
             result = call()
-        ends_in_a_sum = any(getattr(part, "norm_first", False) for part in module.modules())
+        ends_in_a_sum = any(vars(part).get("norm_first") for part in _parts_of(module))
         is_open = ends_in_a_sum and getattr(module, "norm", None) is None
         with _internals.unseen():
             self.flow.set(result, follow(Role.ADD, [features, Features.EVEN]) if is_open else Features.EVEN)
