@@ -75,6 +75,8 @@ LONG = {
     "in parts": Layer(197, 16, 5, 80),
     "grouped": Layer(25, 13, 3, 550, groups=2, edges=(1, 1, "circular")),
     "transposed": Layer(97, 19, 10, 77, stride=5, output_padding=3, edges=(7, 7, "zeros")),
+    "too large to keep all transformed": Layer(41, 133, 7, 130, stride=2, groups=2),
+    "as large, and transposed": Layer(131, 91, 6, 60, stride=3, output_padding=1),
     "transposed and dilated": Layer(33, 17, 3, 90, dilation=2, output_padding=1),
 }
 OTHERS = {

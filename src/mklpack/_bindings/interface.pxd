@@ -48,7 +48,6 @@ cdef extern from "_engine/system/system.h" nogil:
 
 cdef extern from "_engine/system/team.h" nogil:
     ctypedef int (*Poll)() noexcept nogil
-    ctypedef void (*Task)(void* context, Size index, int thread) noexcept nogil
 
     ctypedef struct Lender:
         void (*run)(void* context, int count, void (*work)(void*, size_t) noexcept nogil, void* argument) noexcept nogil
@@ -59,14 +58,6 @@ cdef extern from "_engine/system/team.h" nogil:
         const Lender* lender
         Poll poll
 
-    ctypedef struct Team:
-        int size
-        bint stopped
-
-    int mp_threads_for(double work)
-    void mp_team_begin(Team*, const Threads*, int wanted, bint flush)
-    void mp_team_run(Team*, Task, void* context, Size count)
-    void mp_team_end(Team*)
     void mp_team_allow_processor(int)
 
 

@@ -14,6 +14,8 @@ constexpr Size line_bytes = 64;
 
 constexpr Size divide_up(Size n, Size by) { return (n + by - 1) / by; }
 constexpr Size round_up(Size n, Size to) { return divide_up(n, to) * to; }
+// The size of the fewest equal parts of n > 0 that are at most `most`. The last may be smaller.
+constexpr Size even_share(Size n, Size most) { return divide_up(n, divide_up(n, most)); }
 
 // Part `part` of n things that are cut into `parts` nearly equal runs.
 struct Range {
@@ -63,21 +65,44 @@ inline int threads_for_product(const Threads* threads, double work) {
     return mp_threads_for(threads->lender && threads->lender->eager ? 8 * work : work);
 }
 
+// The same threads, for work that must not be left half done.
+inline Threads never_stopped(const Threads* threads) { return {threads->count, threads->lender, nullptr}; }
+
+inline int status_of(const Team& team) { return team.stopped ? MP_STOPPED : MP_OK; }
+
 // Takes a call's threads for as long as it lives.
 struct ScopedTeam : Team {
     ScopedTeam(const Threads* threads, int wanted, bool flush) { mp_team_begin(this, threads, wanted, flush); }
     // For a call that may be short: `work` is in multiply-adds.
     ScopedTeam(const Threads* threads, int wanted, bool flush, double work)
         : ScopedTeam(threads, wanted > 1 && threads->lender && mp_lenders_rest(work) ? 1 : wanted, flush) {}
+    // With as many threads as that work is worth.
+    ScopedTeam(const Threads* threads, double work) : ScopedTeam(threads, mp_threads_for(work), false, work) {}
     ScopedTeam(const ScopedTeam&) = delete;
     ~ScopedTeam() { mp_team_end(this); }
-    int status() const { return stopped ? MP_STOPPED : MP_OK; }
 };
 
-// body(index, thread) for each index below count.
+// body(index, thread) for each index below count, however many.
 template <class Body>
 void run_tasks(Team& team, Size count, Body body) {
-    mp_team_run(
-        &team, [](void* context, Size index, int thread) { (*static_cast<Body*>(context))(index, thread); }, &body,
-        count);
+    struct Batch {
+        Body body;
+        Size first;
+    } batch{body, 0};
+    const Task task = [](void* context, Size index, int thread) {
+        Batch& batch = *static_cast<Batch*>(context);
+        batch.body(batch.first + index, thread);
+    };
+    for (; batch.first < count; batch.first += TEAM_MOST_TASKS)
+        mp_team_run(&team, task, &batch, std::min<Size>(TEAM_MOST_TASKS, count - batch.first));
+}
+
+// The same for a body that returns false if memory ran out. Returns the call's status.
+template <class Body>
+int try_tasks(Team& team, Size count, Body body) {
+    bool failed = false;
+    run_tasks(team, count, [&](Size index, int thread) {
+        if (!body(index, thread)) __atomic_store_n(&failed, true, __ATOMIC_RELAXED);
+    });
+    return failed ? MP_NO_MEMORY : status_of(team);
 }

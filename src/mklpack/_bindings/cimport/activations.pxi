@@ -18,7 +18,7 @@ cdef int activate(int kind, double alpha, double beta, const void* x, const void
         return STATUS_BAD_ARGUMENT
     cdef Activation f = Activation(kind, alpha, beta)  # the kernels number the kinds in the same way
     cdef core.Backend found
-    cdef int status = check_elementwise(x, dy, out, count, itemsize) or find(&found, backend, itemsize)
+    cdef int status = check_elementwise(x, dy, out, count, itemsize) or find_backend(&found, backend, itemsize)
     if status:
         return status
     cdef core.Threads threads = engine.own_threads(False)
@@ -51,7 +51,7 @@ cdef int softmax(const void* x, const void* dy, void* out, Size outer, Size leng
                  int backend, Size itemsize) noexcept nogil:
     cdef core.Backend found
     cdef int status = (check_elementwise(x, dy, out, volume(outer, length, inner), itemsize)
-                       or find(&found, backend, itemsize))
+                       or find_backend(&found, backend, itemsize))
     if status:
         return status
     cdef core.Threads threads = engine.own_threads(False)

@@ -28,7 +28,7 @@ cdef int backend_resolve(int backend) noexcept nogil:
     return max(mkl, <int>UNAVAILABLE)  # still NOT_ASKED if the loading was interrupted
 
 
-cdef int find(core.Backend* found, int backend, Size itemsize) noexcept nogil:
+cdef int find_backend(core.Backend* found, int backend, Size itemsize) noexcept nogil:
     if not BACKEND_DEFAULT <= backend <= BACKEND_NATIVE:
         return STATUS_BAD_ARGUMENT
     backend = backend_resolve(backend)

@@ -29,7 +29,7 @@ cdef int normalize(Norm norm, const void* x, void* y, int backend, Size itemsize
     cdef core.NormStatistics* s = &norm.statistics
     cdef Size count = volume(n.outer, n.channels, n.inner)
     cdef int status = (check_norm(n, s, vector(x, count, itemsize)) or check(vector(y, count, itemsize))
-                       or find(&n.backend, backend, itemsize))
+                       or find_backend(&n.backend, backend, itemsize))
     if status:
         return status
     cdef Extent[6] arrays = [
@@ -73,7 +73,7 @@ cdef int norm_gradients(Norm norm, const void* x, const void* dy, void* dx, void
     cdef core.NormStatistics* s = &norm.statistics
     cdef Size count = volume(n.outer, n.channels, n.inner)
     cdef int status = (check_norm(n, s, vector(x, count, itemsize)) or check(vector(dy, count, itemsize))
-                       or find(&n.backend, backend, itemsize))
+                       or find_backend(&n.backend, backend, itemsize))
     if status:
         return status
     cdef Extent[8] arrays = [

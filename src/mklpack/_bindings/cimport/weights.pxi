@@ -8,7 +8,7 @@ cdef Weight* pack(const void* b, Size k, Size m, Size ldb, bint transpose, int b
     cdef Extent source = matrix(b, m if transpose else k, k if transpose else m, ldb, itemsize)
     cdef core.Backend found
     cdef core.Threads threads = engine.own_threads(False)
-    if check(source) or find(&found, backend, itemsize):
+    if check(source) or find_backend(&found, backend, itemsize):
         return NULL
     cdef Weight* w = <Weight*>calloc(1, sizeof(Weight))
     if not w:

@@ -1,6 +1,7 @@
 # The `with` block of a layer's edit(). Ctrl-C can strike between any two lines of Python, and so could leave a layer
 # marked as being edited for good. Here it strikes only inside the calls into Python, which are all guarded.
 
+@cython.auto_pickle(False)
 cdef class Edit:
     """`open_edits` maps a process to a weak reference to its open edit, which so ends if `__exit__` is never called.
 

@@ -1,16 +1,16 @@
-# The kernels of one instruction set are compiled in a few units, since reading the intrinsics' header takes as long as
+# The kernels of one instruction set are compiled in two units, since reading the intrinsics' header takes as long as
 # a small source. A unit of long chains of vector maths asks GCC to interleave them; in a tile that would cause spills.
 compiler = meson.get_compiler('cpp')
 interleave = compiler.get_supported_arguments('-fschedule-insns', '-fsched-pressure')
 in_order = compiler.get_supported_arguments('-fno-schedule-insns')  # for Arm, the default is to interleave
 
-tiles = files(
-  'gemm/floats.cpp', 'gemm/plain.cpp', 'gemm/integers.cpp', 'gemm/bfloat16.cpp', 'pointwise/norm.cpp', 'table.cpp',
+in_order_kernels += files(
+  'gemm/floats.cpp', 'gemm/plain.cpp', 'gemm/integers.cpp', 'gemm/bfloat16.cpp', 'table.cpp', 'transpose.cpp',
 )
-chains = files('pointwise/activations.cpp', 'pointwise/softmax.cpp', 'recurrent/cells.cpp')
+interleaved_kernels += files('pointwise/activations.cpp', 'pointwise/softmax.cpp', 'recurrent/cells.cpp')
 
 # name: [vector bytes, sources of its first unit, compiler flags]. dispatch.cpp lists the same builds.
-builds = {'generic': [16, tiles, []]}
+builds = {'generic': [16, in_order_kernels, []]}
 dispatch_flags = []
 if x86
   avx2 = ['-mavx2', '-mfma']
@@ -18,17 +18,15 @@ if x86
   # GCC 12 warns about its own AVX-512 headers (GCC bug 105593).
   avx512 += compiler.get_supported_arguments('-Wno-maybe-uninitialized', '-Wno-uninitialized')
   builds += {
-    'avx2': [32, tiles, avx2],
-    'avx512': [64, tiles, avx512],
-    'avx2_vnni': [32, files('gemm/integers.cpp'), avx2 + ['-DMKLPACK_DOT']],
-    'avx512_vnni': [64, files('gemm/integers.cpp', 'gemm/winograd.cpp'), avx512 + ['-mavx512vnni', '-DMKLPACK_DOT']],
+    'avx2': [32, in_order_kernels + files('gemm/vnni.cpp'), avx2],
+    'avx512': [64, in_order_kernels + files('gemm/vnni.cpp', 'gemm/winograd.cpp'), avx512],
     'avx512_bf16': [64, files('gemm/bfloat16.cpp'), avx512 + ['-mavx512bf16', '-DMKLPACK_DOT']],
   }
   if get_option('emulate_avx512')
     emulated = avx2 + ['-Wno-psabi', '-O1']
     dispatch_flags += '-DMKLPACK_EMULATE_AVX512'
     builds += {
-      'emulated': [64, tiles, emulated],
+      'emulated': [64, in_order_kernels, emulated],
       'emulated_bf16': [64, files('gemm/bfloat16.cpp'), emulated + ['-DMKLPACK_DOT']],
     }
   endif
@@ -44,13 +42,9 @@ kernel_libraries = [
 ]
 foreach name, build : builds
   flags = ['-DMKLPACK_ISA=' + name, '-DMKLPACK_VECTOR_BYTES=@0@'.format(build[0])] + build[2]
-  units = {'tiles': [build[1], in_order]}
+  units = {'in_order': [build[1], in_order]}
   if name in ['generic', 'avx2', 'avx512', 'emulated']
-    units += {
-      'chains': [chains, interleave],
-      'in_order': [in_order_kernels, in_order],
-      'interleaved': [interleaved_kernels, interleave],
-    }
+    units += {'interleaved': [interleaved_kernels, interleave]}
   endif
   foreach unit, parts : units
     kernel_libraries += static_library(

@@ -1,6 +1,5 @@
 // Gathers this build's kernels into tables.
 #include "_engine/kernels/exports.h"
-#include "_engine/kernels/simd/transpose.h"
 
 namespace MKLPACK_ISA {
 namespace {

@@ -22,7 +22,7 @@ public:
             const Range these(items_, task, tasks);
             body(these.first, these.end, thread);
         });
-        return team_.status();
+        return status_of(team_);
     }
 
 private:

@@ -1,7 +1,5 @@
 #include "_engine/weights/matrix.h"
 
-#include <atomic>
-
 namespace {
 
 constexpr Size finish_bytes = 64 * 1024;  // of c, between its product and its finish
@@ -89,13 +87,12 @@ Matrix plain_matrix(Backend backend, Rows b, int transposed, Size k, Size units,
 int pack_matrices(Matrix* const* matrices, Size count, Team& team) {
     for (Size i = 0; i < count; ++i)
         if (!allocate(*matrices[i])) return MP_NO_MEMORY;
-    std::atomic<bool> failed{false};
     // A thread packs the blocks that it would multiply.
-    run_tasks(team, team.size, [&](Size part, int) {
+    return try_tasks(team, team.size, [&](Size part, int) {
         for (Size i = 0; i < count; ++i)
-            if (!pack_blocks(*matrices[i], Range(matrices[i]->blocks, part, team.size))) failed = true;
+            if (!pack_blocks(*matrices[i], Range(matrices[i]->blocks, part, team.size))) return false;
+        return true;
     });
-    return failed ? MP_NO_MEMORY : team.stopped ? MP_STOPPED : MP_OK;
 }
 
 int pack_matrix(Matrix* matrix, const Threads* threads) {

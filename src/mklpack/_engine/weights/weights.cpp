@@ -41,7 +41,7 @@ bool matrix_for_backward(const WeightMatrix& weights, const Threads* threads, Ma
 
     WeightMatrix& shared = const_cast<WeightMatrix&>(weights);
     const Matrix* packed = made_once(shared.for_backward, shared.packing_process, [&]() -> Matrix* {
-        const Threads to_the_end{threads->count, threads->lender, nullptr};
+        const Threads to_the_end = never_stopped(threads);
         std::unique_ptr<Matrix> made(new (std::nothrow) Matrix(found));
         return made && pack_matrix(made.get(), &to_the_end) == MP_OK ? made.release() : nullptr;
     });

@@ -20,7 +20,7 @@ MKLPACK_INLINE void finish_singly(const DirectSum& s, const T* sums, Size unit, 
 }
 
 template <class T, int units, int vectors, bool share_frames>
-__attribute__((noinline)) void direct_tile(const DirectSum& s, Size unit, Size output) {
+MKLPACK_OUT_OF_LINE void direct_tile(const DirectSum& s, Size unit, Size output) {
     constexpr Size width = vectors * lanes<T>;
     const char *strips[units], *weights[units];
     MKLPACK_UNROLL
@@ -51,7 +51,7 @@ __attribute__((noinline)) void direct_tile(const DirectSum& s, Size unit, Size o
         MKLPACK_UNROLL
         for (int i = 0; i < units * vectors; ++i)
             store(spare[i / vectors] + i % vectors * lanes<T>, sums[i / vectors][i % vectors]);
-        _Pragma("GCC unroll 1")
+        MKLPACK_KEEP_ROLLED
         for (int u = 0; u < units; ++u) finish_singly(s, spare[u], unit + u, output, lesser(width, s.outputs - output));
         return;
     }

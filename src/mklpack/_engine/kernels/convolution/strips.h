@@ -2,8 +2,9 @@
 #pragma once
 
 #include "_engine/kernels/convolution/table.h"
+#include "_engine/kernels/exports.h"
 #include "_engine/kernels/simd/array_loops.h"
-#include "_engine/kernels/simd/transpose.h"
+#include "_engine/kernels/simd/reductions.h"
 
 namespace MKLPACK_ISA {
 namespace {
@@ -18,11 +19,7 @@ MKLPACK_INLINE T value_or(const char* values, Size index, T absent) {
 
 template <class T, size_t... i>
 MKLPACK_INLINE Vec<T> even_lanes(Vec<T> low, Vec<T> high, std::index_sequence<i...>) {
-#ifdef __clang__
-    return __builtin_shufflevector(low, high, (2 * i)...);
-#else
-    return __builtin_shuffle(low, high, Bits<Vec<T>>{(2 * i)...});
-#endif
+    return shuffle<(2 * i)...>(low, high);
 }
 
 // With a few frames, the long loop is the one over the channels.
@@ -206,22 +203,8 @@ void overlap_add(Rows products, Size frames, Size units, Size taps, Size stride,
 template <class T>
 void weight_norm(Rows weights, Size rows, Size length, const char* gains, char* scales) {
     for (Size r = 0; r < rows; ++r) {
-        const T* row = row_of<const T>(weights, r);
-        Vec<T> squares[4] = {};
-        Size i = 0;
-        for (; i + 4 * lanes<T> <= length; i += 4 * lanes<T>) {
-            MKLPACK_UNROLL
-            for (Size v = 0; v < 4; ++v) {
-                const Vec<T> values = load(row + i + v * lanes<T>);
-                squares[v] = fma(values, values, squares[v]);
-            }
-        }
-        for_vectors<T>(length - i, [&](Size j, auto count) MKLPACK_LAMBDA {
-            squares[0] = fma(load(row + i + j, count), load(row + i + j, count), squares[0]);
-        });
-        const Vec<T> total = across_lanes((squares[0] + squares[1]) + (squares[2] + squares[3]),
-                                          [](auto a, auto b) MKLPACK_LAMBDA { return a + b; });
-        reinterpret_cast<T*>(scales)[r] = values_at<T>(gains)[r] / sqrt(total)[0];
+        const T squares = sum_of_squares(row_of<const T>(weights, r), length);
+        reinterpret_cast<T*>(scales)[r] = values_at<T>(gains)[r] / sqrt(splat(squares))[0];
     }
 }
 

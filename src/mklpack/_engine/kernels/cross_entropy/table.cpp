@@ -1,4 +1,4 @@
-#include "_engine/kernels/cross_entropy/cross_entropy.h"
+#include "_engine/kernels/cross_entropy/table.h"
 #include "_engine/kernels/exports.h"
 #include "_engine/kernels/simd/array_loops.h"
 #include "_engine/kernels/simd/reductions.h"

@@ -2,6 +2,7 @@
 
 #include "_engine/kernels/exports.h"
 #include "_engine/kernels/simd/array_loops.h"
+#include "_engine/kernels/simd/vmath.h"
 
 namespace MKLPACK_ISA {
 namespace {
@@ -45,11 +46,7 @@ MKLPACK_INLINE V sine_of(V x) {
 
     // Taylor's series, whose next term is under 7e-10.
     const V square = r * r;
-    V series = fma(square, constant<V>(1 / 6227020800.), constant<V>(-1 / 39916800.));
-    series = fma(square, series, constant<V>(1 / 362880.));
-    series = fma(square, series, constant<V>(-1 / 5040.));
-    series = fma(square, series, constant<V>(1 / 120.));
-    series = fma(square, series, constant<V>(-1 / 6.));
+    const V series = polynomial(square, -1 / 6., 1 / 120., -1 / 5040., 1 / 362880., -1 / 39916800., 1 / 6227020800.);
     return fma(r * square, series, r);
 }
 
@@ -61,7 +58,7 @@ void sine(const float* x, float* y, Size n) {
             store(y + i, value, count);
             largest = at_least(largest, abs(load(x + i, count)));
         });
-    if (across_lanes(largest, [](V a, V b) { return at_least(a, b); })[0] <= largest_angle) return;
+    if (maximum_in_each_lane(largest)[0] <= largest_angle) return;
     for (Size i = 0; i < n; ++i)
         if (__builtin_fabsf(x[i]) > largest_angle) y[i] = __builtin_sinf(x[i]);
 }
@@ -76,7 +73,7 @@ float sum(const float* x, Size n) {
     }
     V total = (totals[0] + totals[1]) + (totals[2] + totals[3]);
     for_vectors<float>(n - i, [&](Size j, auto count) { total += load(x + i + j, count); });
-    return across_lanes(total, [](V a, V b) { return a + b; })[0];
+    return sum_of_lanes(total);
 }
 
 constexpr FormulaKernels of_floats{{arithmetic<'+'>, arithmetic<'-'>, arithmetic<'*'>, arithmetic<'/'>}, sine, sum};

@@ -67,7 +67,7 @@ MKLPACK_INLINE void transpose_strip(const char* from, Size from_stride, Size row
 }
 
 template <class T>
-__attribute__((noinline)) void pack_transposed(const Plain& w, void* packed) {
+MKLPACK_OUT_OF_LINE void pack_transposed(const Plain& w, void* packed) {
     const Size padded = round_up(w.gates * round_up(w.units, lanes<T>), panel_columns<T>);
     for (Size column = 0, unit = 0; column < padded; unit += lanes<T>) {
         for (Size gate = 0; gate < w.gates && column < padded; ++gate, column += lanes<T>) {
@@ -114,12 +114,12 @@ void outer_product(const Outer* outer, void* scratch) {
     if (o.rows <= 2) return outer_product_of_few<T>(o);
     constexpr Size item = sizeof(T), depth = 256, width = 16 * panel_columns<T>, height = 48;
     constexpr Size piece_bytes = 16 * panel_bytes<Scheme>(depth), tile_bytes = depth * Scheme::left_bytes + line_bytes;
-    constexpr Size group_columns = panels_for<Scheme>(Scheme::rows) * panel_columns<T>;
+    constexpr Size group = panels_for<Scheme>(Scheme::rows), group_columns = group * panel_columns<T>;
     static_assert(piece_bytes + height / Scheme::rows * tile_bytes <= OUTER_SCRATCH_BYTES);
     char* strip = static_cast<char*>(scratch) + piece_bytes;
 
-    const Size even_depth = divide_up(o.rows, divide_up(o.rows, depth));
-    const Size even_width = round_up(divide_up(o.n, divide_up(o.n, width)), panel_columns<T>);
+    const Size even_depth = even_share(o.rows, depth);
+    const Size even_width = round_up(even_share(o.n, width), panel_columns<T>);
     for (Size row = 0; row < o.rows; row += even_depth) {
         const Size k = lesser(even_depth, o.rows - row);
         const Span span{0, k, item, panel_bytes<Scheme>(k), o.c.stride, o.c.stride, 0, 0};
@@ -140,8 +140,9 @@ void outer_product(const Outer* outer, void* scratch) {
                             for (Size byte = height * item; byte < 2 * height * item; byte += line_bytes)
                                 __builtin_prefetch(a + fetched * o.a.stride + byte, 0, 2);
                         char* c = o.c.data + (i + r) * o.c.stride + (j + column) * item;
-                        tile_row_of<Scheme>(lesser(Scheme::rows, m - r), span, strip + r / Scheme::rows * tile_bytes,
-                                            b, c, row || o.accumulate ? c : nullptr, lesser(group_columns, n - column));
+                        const char* left = strip + r / Scheme::rows * tile_bytes;
+                        tile_row<Scheme, group>(lesser(Scheme::rows, m - r), span, left, b, c,
+                                                row || o.accumulate ? c : nullptr, lesser(group_columns, n - column));
                     }
                 }
             }

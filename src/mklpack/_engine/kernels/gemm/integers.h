@@ -1,6 +1,6 @@
 // The Schemes of int16 and int8. Sums are exact in 32 bits: rounding.h says why none can overflow or saturate.
 //
-// MKLPACK_DOT selects the processor's dot products: VNNI on x86, at either width, and sdot on Arm.
+// On Arm, MKLPACK_DOT selects the processor's dot products. Those of x86 are in vnni.h.
 #pragma once
 
 #include "_engine/kernels/gemm/narrow.h"
@@ -26,27 +26,6 @@ MKLPACK_INLINE Words add_bytes(Words sum, Words a, Words b) {
     const int8x16_t x = int8x16_t(vdupq_laneq_s32(a, 0)), y = int8x16_t(b);
     return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), vmull_high_s8(x, y)));
 #endif
-}
-
-#elif defined(MKLPACK_DOT)
-
-constexpr int32_t lowest_byte = 0;
-
-// As assembly: around the intrinsics, GCC 12 copies each sum to another register and back.
-#ifdef __AVX512F__
-#define MKLPACK_VNNI(name) name " %2, %1, %0"
-#else
-#define MKLPACK_VNNI(name) "%{vex%} " name " %2, %1, %0"
-#endif
-
-MKLPACK_INLINE Words add_halves(Words sum, Words a, Words b) {
-    asm(MKLPACK_VNNI("vpdpwssd") : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-}
-
-MKLPACK_INLINE Words add_bytes(Words sum, Words a, Words b) {
-    asm(MKLPACK_VNNI("vpdpbusd") : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
 }
 
 #else

@@ -75,8 +75,9 @@ void narrow_rows(Rows a, Size rows, Size k, Rows narrowed) {
         Scheme::round_row(row_of<const float>(a, r), k, row_of<char>(narrowed, r) + Scheme::left_header);
 }
 
-template <class Scheme>
+// `Multiplier` is another Scheme with the same layout.
+template <class Scheme, class Multiplier = Scheme>
 constexpr Format narrow_format{block_columns<float>, packed_bytes<Scheme>, pack_narrow<Scheme>, narrow_stride<Scheme>,
-                               narrow_rows<Scheme>, multiply<Scheme>, 0, 1};
+                               narrow_rows<Scheme>, multiply<Multiplier>, 0, 1};
 
 }  // namespace MKLPACK_ISA

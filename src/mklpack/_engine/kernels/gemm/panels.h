@@ -47,7 +47,7 @@ struct Span {
 
 // Stores the first columns of a tile that overhangs c.
 template <class T>
-__attribute__((noinline)) void finish_edge(const Span& span, const T* results, Size width, Size rows, Size columns,
+MKLPACK_OUT_OF_LINE void finish_edge(const Span& span, const T* results, Size width, Size rows, Size columns,
                                            char* c, const char* add) {
     for (Size r = 0; r < rows; ++r) {
         for_vectors<T>(columns, [&](Size i, auto count) MKLPACK_LAMBDA {
@@ -63,7 +63,7 @@ template <class Scheme, int rows, int panels> constexpr bool has_own_loop = fals
 
 // c = a times `panels` panels, plus add if there is one; only the first `columns` are stored.
 template <class Scheme, int rows, int panels>
-__attribute__((noinline)) void tile(const Span& span, const char* a, const char* b, char* c, const char* add,
+MKLPACK_OUT_OF_LINE void tile(const Span& span, const char* a, const char* b, char* c, const char* add,
                                     Size columns) {
     using T = typename Scheme::Out;
     constexpr int width = panels * line_vectors;
@@ -127,7 +127,7 @@ __attribute__((noinline)) void tile(const Span& span, const char* a, const char*
         Scheme::sum_span(sums, span, a, b);
     } else if constexpr (rows * width > 16 && std::is_integral_v<Element<typename Scheme::Sum>>) {
         // Copies of so large a tile of dot products only make it slower.
-        _Pragma("GCC unroll 1")
+        MKLPACK_KEEP_ROLLED
         for (Size left = span.lines; left > 0; --left) add_line();
     } else {
         _Pragma("GCC unroll 4")
@@ -171,23 +171,37 @@ constexpr int panels_for(Size rows) {
     return panels;
 }
 
-// Covers `columns` with tiles of one height, narrower ones at the end.
-template <class Scheme, int rows, int panels = panels_for<Scheme>(rows)>
-MKLPACK_INLINE void tile_row(const Span& span, const char* a, const char* b, char* c, const char* add, Size columns) {
-    constexpr Size each = panel_columns<typename Scheme::Out>;
-    for (; columns > (panels - 1) * each; columns -= panels * each) {
-        tile<Scheme, rows, panels>(span, a, b, c, add, columns);
-        b += panels * span.panel_stride;
-        c += panels * line_bytes;
-        if (add) add += panels * line_bytes;
-    }
-    if constexpr (panels > 1) tile_row<Scheme, rows, panels / 2>(span, a, b, c, add, columns);
-}
+// A Scheme's tiles, by rows - 1 and by the logarithm of their panels, up to `widest`.
+template <class Scheme, int widest>
+struct Tiles {
+    decltype(&tile<Scheme, 1, 1>) of[Scheme::rows][4] = {};
+    int widest_of[Scheme::rows] = {};
 
-template <class Scheme, int most = Scheme::rows, class... Arguments>
-MKLPACK_INLINE void tile_row_of(Size rows, const Arguments&... arguments) {
-    if (rows == most) tile_row<Scheme, most>(arguments...);
-    else if constexpr (most > 1) tile_row_of<Scheme, most - 1>(rows, arguments...);
+    constexpr Tiles() { add<Scheme::rows, 0>(); }
+
+    template <int rows, int logarithm>
+    constexpr void add() {
+        of[rows - 1][logarithm] = tile<Scheme, rows, 1 << logarithm>;
+        widest_of[rows - 1] = logarithm;
+        if constexpr (2 << logarithm <= lesser(widest, panels_for<Scheme>(rows))) add<rows, logarithm + 1>();
+        else if constexpr (rows > 1) add<rows - 1, 0>();
+    }
+};
+
+// Covers `columns` with tiles of one height, narrower ones at the end.
+template <class Scheme, int widest = panels_for<Scheme>(1)>
+MKLPACK_INLINE void tile_row(Size rows, const Span& span, const char* a, const char* b, char* c, const char* add,
+                             Size columns) {
+    static constexpr Tiles<Scheme, widest> tiles;
+    constexpr Size each = panel_columns<typename Scheme::Out>;
+    for (int logarithm = tiles.widest_of[rows - 1]; columns > 0; --logarithm) {
+        for (const Size panels = 1 << logarithm; columns > (panels - 1) * each; columns -= panels * each) {
+            tiles.of[rows - 1][logarithm](span, a, b, c, add, columns);
+            b += panels * span.panel_stride;
+            c += panels * line_bytes;
+            if (add) add += panels * line_bytes;
+        }
+    }
 }
 
 template <class Scheme>
@@ -224,8 +238,8 @@ void multiply(const Product* product) {
             for (Size t = 0, row = 0; t < tiles; ++t, span.ahead += span.lines * span.ahead_step) {
                 const Size rows = height + (t < taller);
                 char* c = p.c.data + row * span.c_stride + panel * line_bytes;
-                tile_row_of<Scheme>(rows, span, p.a.data + row * span.a_stride + Scheme::left_header, b, c,
-                                    onto_c ? c : bias, columns);
+                tile_row<Scheme>(rows, span, p.a.data + row * span.a_stride + Scheme::left_header, b, c,
+                                 onto_c ? c : bias, columns);
                 row += rows;
             }
         }

@@ -29,11 +29,11 @@ MKLPACK_INLINE V fold(const V* vectors) {
 
 // One vector of outputs in each of `rows` rows: the dot products with `units` rows of weights, a few at a time.
 template <class T, int rows>
-__attribute__((noinline)) void dot_tile(const Product& p, Size row, Size column, Rows weights, Size units, Size k,
+MKLPACK_OUT_OF_LINE void dot_tile(const Product& p, Size row, Size column, Rows weights, Size units, Size k,
                                         Size stored) {
     constexpr Size few = lesser(4, lanes<T>), groups = lanes<T> / few;
     Vec<T> folded[rows][groups];
-    _Pragma("GCC unroll 1")
+    MKLPACK_KEEP_ROLLED
     for (Size group = 0; group < groups; ++group) {
         const T* w[few];
         MKLPACK_UNROLL
@@ -53,13 +53,13 @@ __attribute__((noinline)) void dot_tile(const Product& p, Size row, Size column,
         MKLPACK_UNROLL
         for (int r = 0; r < rows; ++r) folded[r][group] = fold<1, few>(sums[r]);
     }
-    _Pragma("GCC unroll 1")
+    MKLPACK_KEEP_ROLLED
     for (int r = 0; r < rows; ++r) finish<T>(p, row + r, column, fold<few, groups>(folded[r]), stored);
 }
 
 // `width` vectors of outputs in each of `rows` rows, from weights that have a row for each k.
 template <class T, int rows, int width, class Count>
-__attribute__((noinline)) void sum_tile(const Product& p, Size row, Size column, Rows weights, Size k, Count count) {
+MKLPACK_OUT_OF_LINE void sum_tile(const Product& p, Size row, Size column, Rows weights, Size k, Count count) {
     Vec<T> sums[rows][width] = {};
     for (Size i = 0; i < k; ++i) {
         Vec<T> held[width];
@@ -74,7 +74,7 @@ __attribute__((noinline)) void sum_tile(const Product& p, Size row, Size column,
     }
     Vec<T> results[rows * width];
     memcpy(results, sums, sizeof sums);
-    _Pragma("GCC unroll 1")
+    MKLPACK_KEEP_ROLLED
     for (int i = 0; i < rows * width; ++i)
         finish<T>(p, row + i / width, column + i % width * lanes<T>, results[i], lanes_in<T>(count));
 }

@@ -97,7 +97,7 @@ MKLPACK_INLINE Extent extent_of(const float* x, Size n, float shift) {
         MKLPACK_UNROLL
         for (Size half = chains / 2; half > 0; half /= 2)
             for (Size c = 0; c < half; ++c) squares[c] += squares[c + half];
-        longest = greater(longest, across_lanes(squares[0], [](auto a, auto b) MKLPACK_LAMBDA { return a + b; }));
+        longest = greater(longest, sum_in_each_lane(squares[0]));
     }
     return {across_lanes(peak, greater)[0], longest[0]};
 }

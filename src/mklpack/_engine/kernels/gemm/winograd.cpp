@@ -7,7 +7,7 @@
 // bits are the same in any tile. Half of a tile's sums are taken this way, which keeps all four pipes busy.
 //
 // x + v must fit 16 bits, so a peak gets half the range. A stack's states do not miss that bit, but raw features do.
-#include "_engine/kernels/gemm/integers.h"
+#include "_engine/kernels/gemm/vnni.h"
 
 namespace MKLPACK_ISA {
 namespace {
@@ -30,14 +30,14 @@ void write_own_terms(const char* values, Size k, char* end, Size slot_bytes) {
         Words sums{};
         for_vectors<int32_t>(lesser(span, lines - first) & -2, [&](Size i, auto count) MKLPACK_LAMBDA {
             const Words both = load(words + i, count);
-            sums = add_halves(sums, both, Words(Vec<uint64_t>(both) >> 32));
+            sums = VnniInt16::step(sums, both, Words(Vec<uint64_t>(both) >> 32));
         });
-        const uint32_t total = -across_lanes(Wrapping(sums), [](auto a, auto b) MKLPACK_LAMBDA { return a + b; })[0];
+        const uint32_t total = -sum_of_lanes(Wrapping(sums));
         memcpy(end - slot_of(first) * slot_bytes, &total, 4);
     }
 }
 
-struct Winograd : Int16 {
+struct Winograd : VnniInt16 {
     static constexpr float most = int16_most / 2 - 1;
 
     static void round_unit(const float* weights, Size k, char* values, char* lane);

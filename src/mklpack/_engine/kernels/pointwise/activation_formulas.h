@@ -16,11 +16,6 @@ struct Formula {
     V finish(V, V e) const { return e; }
 };
 
-template <class V> using Identity = Formula<V>;
-template <class V> struct IdentitySlope : Formula<V> {
-    V finish(V, V) const { return constant<V>(1); }
-};
-
 template <class V> struct Relu : Formula<V> {
     V finish(V x, V) const { return at_least(x, V{}); }
 };

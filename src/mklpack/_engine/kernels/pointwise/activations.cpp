@@ -44,16 +44,21 @@ __attribute__((flatten)) void evaluate_array(const Activation& f, VectorMath mat
     }
 }
 
+// The identity, and its gradient.
+template <class T>
+void copy_values(const void* from, void* to, Size n) {
+    if (to != from && n) memcpy(to, from, size_t(n) * sizeof(T));
+}
+
 template <class F>
 struct Tag {
     using type = F;
 };
 
-// Calls use(value, slope) with tags for the two formulas of an activation.
+// Calls use(value, slope) with tags for the two formulas of an activation other than the identity.
 template <class V, class Use>
 void with_formulas(int kind, Use use) {
     switch (kind) {
-        case ACT_IDENTITY: return use(Tag<Identity<V>>{}, Tag<IdentitySlope<V>>{});
         case ACT_RELU: return use(Tag<Relu<V>>{}, Tag<LeakyReluSlope<V>>{});
         case ACT_TANH: return use(Tag<Tanh<V>>{}, Tag<TanhSlope<V>>{});
         case ACT_SQRT: return use(Tag<Sqrt<V>>{}, Tag<SqrtSlope<V>>{});
@@ -73,6 +78,7 @@ void with_formulas(int kind, Use use) {
 
 template <class T>
 void activate(const Activation* f, VectorMath math, const void* x, void* y, Size n) {
+    if (f->kind == ACT_IDENTITY) return copy_values<T>(x, y, n);
     T* out = static_cast<T*>(y);
     with_formulas<Vec<T>>(f->kind, [&](auto value, auto) {
         evaluate_array<typename decltype(value)::type>(
@@ -84,21 +90,21 @@ template <class T>
 void activate_backward(const Activation* f, VectorMath math, const void* x, const void* y, const void* dy,
                        void* dx, Size n) {
     using V = Vec<T>;
-    const auto chain = [in = static_cast<const T*>(dy), out = static_cast<T*>(dx)](Size i, auto count, V slope) {
-        store(out + i, load(in + i, count) * slope, count);
+    if (f->kind == ACT_IDENTITY) return copy_values<T>(dy, dx, n);
+    const T* in = static_cast<const T*>(dy);
+    T* out = static_cast<T*>(dx);
+    // For the gradients that take only a little arithmetic on x or y.
+    const auto pass_back = [=](const void* array, auto gradient) {
+        const auto value = [=, values = static_cast<const T*>(array)](Size i, auto count) MKLPACK_LAMBDA {
+            return gradient(load(values + i, count), load(in + i, count));
+        };
+        for_chains<T, 4>(0, n, [](Size) {}, value, [=](Size i, auto count, V v) { store(out + i, v, count); });
     };
-    const auto from_value = [&](auto slope) {
-        for_vectors<T>(n, [&](Size i, auto count) {
-            chain(i, count, slope.from_value(load(static_cast<const T*>(y) + i, count)));
-        });
-    };
-    if (y && f->kind == ACT_TANH) return from_value(TanhSlope<V>{});
-    if (y && f->kind == ACT_SIGMOID) return from_value(SigmoidSlope<V>{});
-    if (f->kind == ACT_RELU) {
-        return evaluate_array<Identity<V>>(*f, math, static_cast<const T*>(x), n, [=](Size i, auto count, V v) {
-            store(static_cast<T*>(dx) + i, relu_gradient(v, load(static_cast<const T*>(dy) + i, count)), count);
-        });
-    }
+    if (f->kind == ACT_RELU) return pass_back(x, [](V v, V d) { return relu_gradient(v, d); });
+    if (y && f->kind == ACT_TANH) return pass_back(y, [](V v, V d) { return d * TanhSlope<V>::from_value(v); });
+    if (y && f->kind == ACT_SIGMOID) return pass_back(y, [](V v, V d) { return d * SigmoidSlope<V>::from_value(v); });
+
+    const auto chain = [=](Size i, auto count, V slope) { store(out + i, load(in + i, count) * slope, count); };
     with_formulas<V>(f->kind, [&](auto, auto slope) {
         evaluate_array<typename decltype(slope)::type>(*f, math, static_cast<const T*>(x), n, chain);
     });

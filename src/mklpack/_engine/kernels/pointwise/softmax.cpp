@@ -16,22 +16,35 @@ struct Totals {
     V exponentials, gradients;
 };
 
-// Adds up leaf(first, end) over [first, end) pairwise, so that the error grows with the logarithm of the length.
+// Adds up leaf(first, end) over [0, n) pairwise, so that the error grows with the logarithm of the length. It keeps
+// a stack of its own, because a recursion would have GCC compile the leaf many times over.
 template <class T, class Leaf>
-Totals<Vec<T>> pairwise(Size first, Size end, const Leaf& leaf) {
-    if (end - first <= 64 * lanes<T>) return leaf(first, end);
-    const Size middle = first + round_up((end - first) / 2, lanes<T>);
-    const auto low = pairwise<T>(first, middle, leaf), high = pairwise<T>(middle, end, leaf);
-    return {low.exponentials + high.exponentials, low.gradients + high.gradients};
+MKLPACK_INLINE Totals<Vec<T>> pairwise(Size n, Leaf leaf) {
+    struct Split {
+        Totals<Vec<T>> low;  // the sums of its first half, once they are known
+        Size end;
+    } splits[48];
+    Size depth = 0;
+    for (Size first = 0, end = n;; first = end, end = splits[depth - 1].end) {
+        while (end - first > 64 * lanes<T>) {
+            splits[depth++].end = end;
+            end = first + round_up((end - first) / 2, lanes<T>);
+        }
+        Totals<Vec<T>> sums = leaf(first, end);
+        for (; depth > 0 && splits[depth - 1].end == end; --depth) {
+            const Totals<Vec<T>>& low = splits[depth - 1].low;
+            sums = {low.exponentials + sums.exponentials, low.gradients + sums.gradients};
+        }
+        if (depth == 0) return sums;
+        splits[depth - 1].low = sums;
+    }
 }
 
 // Lanes past the end read as -inf, which adds nothing to a maximum or to a sum of exponentials.
 template <class T> MKLPACK_INLINE Vec<T> load_logits(const T* p, Whole) { return load(p); }
 template <class T>
 MKLPACK_INLINE Vec<T> load_logits(const T* p, Size n) {
-    Vec<T> lane{};
-    for (Size i = 0; i < lanes<T>; ++i) lane[i] = T(i);
-    return lane < T(n) ? load(p, n) : constant<Vec<T>>(-__builtin_inf());
+    return lane_numbers<T>() < T(n) ? load(p, n) : constant<Vec<T>>(-__builtin_inf());
 }
 
 template <class T>
@@ -51,51 +64,49 @@ MKLPACK_INLINE Vec<T> lane_maxima(const T* x, Size n) {
 template <class T>
 Size to_next_line(Size n) { return lesser(n * Size(sizeof(T)), 4 * ahead_bytes); }
 
+// e = exp(x - top) by VML, which is slow on arguments that underflow. Masks are full of them, so they are raised.
+template <class T> constexpr T lowest_exponent = sizeof(T) == 4 ? -87.3 : -708.3;
+template <class T>
+MKLPACK_OUT_OF_LINE void exponentials_by(VectorMath math, const T* x, Vec<T> top, T* e, Size n) {
+    for_vectors<T>(n, [=](Size i, auto count) MKLPACK_LAMBDA {
+        store(e + i, at_least(load_logits(x + i, count) - top, splat(lowest_exponent<T>)));
+    });
+    math(MATH_EXP, e, e, round_up(n, lanes<T>));
+}
+
 // n elements that are one line, or else a line in each lane. e has room for them, rounded up to whole vectors.
 template <class T, bool logarithm, bool backward>
 __attribute__((flatten)) void normalize(const T* x, const T* dy, T* out, T* e, Size n, bool one_line, VectorMath math) {
     using V = Vec<T>;
-    const auto over_line = [one_line](V v, auto operation) { return one_line ? across_lanes(v, operation) : v; };
-    const auto add = [](V a, V b) { return a + b; };
-    const V top = over_line(lane_maxima(x, n), [](V a, V b) { return at_least(a, b); });
-    const auto shifted = [=](Size i, auto count) { return load_logits(x + i, count) - top; };
+    const auto line_sum = [one_line](V v) { return one_line ? sum_in_each_lane(v) : v; };
+    const V maxima = lane_maxima(x, n), top = one_line ? maximum_in_each_lane(maxima) : maxima;
+    if (math) exponentials_by(math, x, top, e, n);
 
-    const auto totals_of = [=](auto exponential) {
-        return pairwise<T>(0, n, [=](Size first, Size end) __attribute__((flatten)) {
-            Totals<V> sums{};
-            const auto value_at = [x = x, e = e, top = top, exponential](Size i, auto count) {
-                return exponential(load_logits(x + i, count) - top, e + i);
-            };
-            const auto keep = [&sums, dy = dy, e = e](Size i, auto count, V value) {
-                (void)dy, (void)e;  // each goes unused in some instance
-                if constexpr (backward || !logarithm) store(e + i, value);
-                sums.exponentials += value;
-                if constexpr (backward) sums.gradients += logarithm ? load(dy + i, count) : load(dy + i, count) * value;
-            };
-            // Only this pass has the arithmetic to hide a wait for memory, so it fetches for the next line's passes.
-            const auto fetch_next = [x = x, dy = dy, out = out, ahead = to_next_line<T>(n)](Size i) {
-                fetch(ahead, x + i, out + i);
-                if (backward) fetch(ahead, dy + i);
-            };
-            for_chains<T, is_float<V> ? 6 : 4>(first, end, fetch_next, value_at, keep);
-            return sums;
-        });
-    };
-    Totals<V> totals;
-    if (math) {
-        // VML is slow on arguments that underflow, and masks are full of them.
-        constexpr T lowest = is_float<V> ? -87.3 : -708.3;
-        for_vectors<T>(n, [=](Size i, auto count) { store(e + i, at_least(shifted(i, count), splat(lowest))); });
-        math(MATH_EXP, e, e, round_up(n, lanes<T>));
-        totals = totals_of([](V d, const T* ready) { return d < lowest ? V{} : load(ready); });
-    } else {
-        totals = totals_of([](V d, const T*) { return exp_of_negative(d); });
-    }
+    const Totals<V> totals = pairwise<T>(n, [=](Size first, Size end) {
+        Totals<V> sums{};
+        const auto own = [=](Size i, auto count) { return exp_of_negative(load_logits(x + i, count) - top); };
+        const auto from_vml = [=](Size i, auto count) {
+            return load_logits(x + i, count) - top < lowest_exponent<T> ? V{} : load(e + i);
+        };
+        const auto keep = [&](Size i, auto count, V value) {
+            if (backward || !logarithm) store(e + i, value);
+            sums.exponentials += value;
+            if (backward) sums.gradients += logarithm ? load(dy + i, count) : load(dy + i, count) * value;
+        };
+        // Only this pass has the arithmetic to hide a wait for memory, so it fetches for the next line's passes.
+        const auto fetch_next = [=, ahead = to_next_line<T>(n)](Size i) {
+            fetch(ahead, x + i, out + i);
+            if (backward) fetch(ahead, dy + i);
+        };
+        if (math) for_chains<T, line<T> / lanes<T>>(first, end, fetch_next, from_vml, keep);
+        else for_chains<T, is_float<V> ? 6 : 4>(first, end, fetch_next, own, keep);
+        return sums;
+    });
 
-    const V sum = over_line(totals.exponentials, add);
+    const V sum = line_sum(totals.exponentials);
     const auto write = [=](auto value) { map_vectors(out, n, value, 0); };
     if constexpr (backward) {
-        const V share = 1 / sum, mean = over_line(totals.gradients, add) / sum;
+        const V share = 1 / sum, mean = line_sum(totals.gradients) / sum;
         write([=](Size i, auto count) {
             const V gradient = load(dy + i, count);
             return logarithm ? fma(-load(e + i), mean, gradient) : load(e + i) * share * (gradient - mean);
@@ -111,7 +122,7 @@ __attribute__((flatten)) void normalize(const T* x, const T* dy, T* out, T* e, S
 template <class T>
 __attribute__((flatten)) void from_output(const T* y, const T* dy, T* out, T*, Size n, bool one_line, VectorMath) {
     using V = Vec<T>;
-    const V sums = pairwise<T>(0, n, [=](Size first, Size end) __attribute__((flatten)) {
+    const V sums = pairwise<T>(n, [=](Size first, Size end) {
         const auto product = [=](Size i, auto count) { return load(y + i, count) * load(dy + i, count); };
         const auto pair = [=](Size i) { return product(i, Whole{}) + product(i + lanes<T>, Whole{}); };
         V sum{};
@@ -119,14 +130,14 @@ __attribute__((flatten)) void from_output(const T* y, const T* dy, T* out, T*, S
         for_vectors<T>(end - first, [&](Size i, auto count) { sum += product(first + i, count); });
         return Totals<V>{V{}, sum};
     }).gradients;
-    const V mean = one_line ? across_lanes(sums, [](V a, V b) { return a + b; }) : sums;
+    const V mean = one_line ? sum_in_each_lane(sums) : sums;
     const auto gradient = [=](Size i, auto count) { return load(y + i, count) * (load(dy + i, count) - mean); };
     map_vectors(out, n, gradient, to_next_line<T>(n), y, dy);
 }
 
 // The same for neighbouring strided lines where they lie: so little arithmetic does not pay for gathering them.
 template <class T>
-void from_output_strided(const T* y, const T* dy, T* out, Size length, Size inner, Size lines) {
+MKLPACK_OUT_OF_LINE void from_output_strided(const T* y, const T* dy, T* out, Size length, Size inner, Size lines) {
     for_vectors<T>(lines, [=](Size l, auto count) {
         Vec<T> mean{};
         for (Size i = l; i < length * inner; i += inner) mean += load(y + i, count) * load(dy + i, count);

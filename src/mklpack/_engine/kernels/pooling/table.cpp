@@ -1,6 +1,6 @@
 // Pooling in two passes, each along whole vectors: down the rows of the windows, then across their columns.
 #include "_engine/kernels/exports.h"
-#include "_engine/kernels/pooling/pooling.h"
+#include "_engine/kernels/pooling/table.h"
 
 namespace MKLPACK_ISA {
 namespace {
@@ -43,6 +43,12 @@ MKLPACK_INLINE void combine_taps(const T* x, Size taps, Size step, Size n, T* ou
     // Masked stores are slow on AMD, so the last vector overlaps the one before it where there is one.
     if (n < lanes<T>) one_vector(0, n);
     else for (; i < n; i += lanes<T>) one_vector(lesser(i, n - lanes<T>), Whole{});
+}
+
+// The same for `runs` runs of n outputs, whose inputs begin `apart` from each other.
+template <class Combine, class T>
+MKLPACK_OUT_OF_LINE void combine_runs(const T* x, Size taps, Size step, Size n, T* out, Size runs = 1, Size apart = 0) {
+    for (; runs > 0; --runs, x += apart, out += n) combine_taps<Combine>(x, taps, step, n, out);
 }
 
 // The taps of one output that fall on inputs.
@@ -93,22 +99,20 @@ void combine_windows(const PoolingDescription& p, const PoolingPiece& piece, T* 
     if (rows.taps != 1 || end - first < span) {
         const Size before = lesser(first - left, span) * depth, inside = end > first ? (end - first) * depth : 0;
         for (Size i = 0; i < before; ++i) scratch[i] = T(Combine::identity);
-        if (inside) combine_taps<Combine>(line, rows.taps, p.height.dilation * row_values, inside, scratch + before);
+        if (inside) combine_runs<Combine>(line, rows.taps, p.height.dilation * row_values, inside, scratch + before);
         for (Size i = before + inside; i < span * depth; ++i) scratch[i] = T(Combine::identity);
         line = scratch;
     }
 
     T* y = reinterpret_cast<T*>(piece.y);
     if (width.stride == 1) {
-        combine_taps<Combine>(line, width.taps, width.dilation * depth, outputs * depth, y);
+        combine_runs<Combine>(line, width.taps, width.dilation * depth, outputs * depth, y);
     } else if (depth > 1) {
-        for (Size i = 0; i < outputs; ++i)
-            combine_taps<Combine>(line + i * width.stride * depth, width.taps, width.dilation * depth, depth,
-                                  y + i * depth);
+        combine_runs<Combine>(line, width.taps, width.dilation * depth, depth, y, outputs, width.stride * depth);
     } else {
         // At the usual strides, a window at every column costs less than bringing the wanted ones into vectors.
         T* every = scratch + span;
-        combine_taps<Combine>(line, width.taps, width.dilation, starts, every);
+        combine_runs<Combine>(line, width.taps, width.dilation, starts, every);
         if (width.stride == 2) {
             for (Size i = 0; i < outputs; ++i) y[i] = every[2 * i];
         } else {

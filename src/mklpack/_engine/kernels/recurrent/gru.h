@@ -21,15 +21,13 @@ MKLPACK_INLINE void reset_and_update(const Piece& p, int product_gates) {
     p.apply(GATE, ZR, R, 2);
 }
 
-template <class Piece>
-MKLPACK_INLINE void blend(const Piece& p) {
+MKLPACK_SHARED_EQUATIONS(blend) {
     p.apply(CANDIDATE, ZN, N);
     p.pass([](auto at) MKLPACK_LAMBDA { write_state(at, fma(at[U], at.get(STEP_H) - at[N], at[N])); });
 }
 
 // Leaves the gradient of the candidate's pre-activation in DN.
-template <class Piece>
-MKLPACK_INLINE void blend_backward(const Piece& p) {
+MKLPACK_SHARED_EQUATIONS(blend_backward) {
     p.pass([](auto at) MKLPACK_LAMBDA {
         at[ZU] = at.recall(TAPE_Z, gate_u, gates), at[ZN] = at.recall(TAPE_Z, gate_n, gates);
     });
@@ -111,7 +109,7 @@ MKLPACK_EQUATIONS(ResetBackward, 1) {
 }
 
 template <class T>
-void describe(Describer<T>& d) {
+MKLPACK_SET_UP void describe(Describer<T>& d) {
     const Size hidden = d.options.hidden, candidate = gate_n * hidden;
     const bool usual = d.options.gate.kind == ACT_SIGMOID && d.options.candidate.kind == ACT_TANH;
     d.begin(gates);

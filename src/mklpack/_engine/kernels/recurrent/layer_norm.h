@@ -26,12 +26,12 @@ template <int gates, class V>
 MKLPACK_INLINE V mean_of(const V (&sums)[gates], Size units) {
     V total = sums[0];
     for (int gate = 1; gate < gates; ++gate) total += sums[gate];
-    return across_lanes(total, [](V a, V b) { return a + b; }) / Element<V>(gates * units);
+    return sum_in_each_lane(total) / Element<V>(gates * units);
 }
 
 // out = x, normalised, times a gain, plus a bias unless that is PARAMETER_COUNT. A tape keeps the normalised x.
 template <class T, int gates>
-__attribute__((noinline)) void normalise(const Step& s, const Tile& tile, Rows x, Parameter gain_name,
+MKLPACK_OUT_OF_LINE void normalise(const Step& s, const Tile& tile, Rows x, Parameter gain_name,
                                          Parameter bias_name, int normal, Rows out) {
     using V = Vec<T>;
     const Size units = tile.units;
@@ -64,7 +64,7 @@ __attribute__((noinline)) void normalise(const Step& s, const Tile& tile, Rows x
 
 // dx, and `copy` unless it is absent, = the gradient of normalise's x. None of the rows is interleaved. dx may be dout.
 template <class T, int gates>
-__attribute__((noinline)) void normalise_backward(const Step& s, const Tile& tile, Rows dout, Parameter gain_name,
+MKLPACK_OUT_OF_LINE void normalise_backward(const Step& s, const Tile& tile, Rows dout, Parameter gain_name,
                                                   Rows normal, Rows dx, Rows copy) {
     using V = Vec<T>;
     const Size units = tile.units;
@@ -91,7 +91,7 @@ __attribute__((noinline)) void normalise_backward(const Step& s, const Tile& til
 
 // If the options ask for it, normalises both products of a described cell whose first stage multiplies all of W_hh.
 template <int gates, class T>
-void normalise_products(Describer<T>& d) {
+MKLPACK_SET_UP void normalise_products(Describer<T>& d) {
     if (!d.options.layer_norm) return;
     Cell& cell = d.cell;
     const Size rows = gates * d.options.hidden;

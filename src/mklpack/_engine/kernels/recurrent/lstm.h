@@ -16,8 +16,7 @@ template <class At, class V>
 MKLPACK_INLINE V new_cell(At at, V c) { return fma(at[F], c, at[I] * at[G]); }
 
 // Leaves c' in C, and the output gate's pre-activation in ZO.
-template <class Piece>
-MKLPACK_INLINE void update(const Piece& p) {
+MKLPACK_SHARED_EQUATIONS(update) {
     const auto sum = [](auto at, int gate) MKLPACK_LAMBDA {
         return at.get(STEP_INPUT, gate, gates) + at.get(STEP_PRODUCT, gate, gates);
     };
@@ -45,8 +44,7 @@ MKLPACK_INLINE void update(const Piece& p) {
 }
 
 // From C and ZO.
-template <class Piece>
-MKLPACK_INLINE void output(const Piece& p) {
+MKLPACK_SHARED_EQUATIONS(output) {
     p.apply(GATE, ZO, O);
     p.apply(OUTPUT, C, SQUASHED);
     p.pass([](auto at) MKLPACK_LAMBDA {
@@ -65,8 +63,7 @@ MKLPACK_INLINE V hand_back(At at, int gate, int peep, int z, int d, V dc) {
     return at.peeps() ? fma(at.parameter(WEIGHT_PEEPHOLE, peep, peeps), dz, dc) : dc;
 }
 
-template <class Piece>
-MKLPACK_INLINE void recall_gates(const Piece& p) {
+MKLPACK_SHARED_EQUATIONS(recall_gates) {
     p.pass([](auto at) MKLPACK_LAMBDA {
         at[ZI] = at.recall(TAPE_Z, gate_i, gates), at[ZF] = at.recall(TAPE_Z, gate_f, gates);
         at[ZG] = at.recall(TAPE_Z, gate_g, gates);
@@ -76,8 +73,7 @@ MKLPACK_INLINE void recall_gates(const Piece& p) {
 }
 
 // From C. Leaves the gradient of C in DC, and all else that reaches c' in DCARRIED.
-template <class Piece>
-MKLPACK_INLINE void output_backward(const Piece& p) {
+MKLPACK_SHARED_EQUATIONS(output_backward) {
     p.pass([](auto at) MKLPACK_LAMBDA { at[ZO] = at.recall(TAPE_Z, gate_o, gates); });
     p.apply(GATE, ZO, O);
     p.apply(OUTPUT, C, SQUASHED);
@@ -170,7 +166,7 @@ MKLPACK_EQUATIONS(UpdateBackward, 1) {
 }
 
 template <class T>
-void describe(Describer<T>& d) {
+MKLPACK_SET_UP void describe(Describer<T>& d) {
     const RecurrentDescription& options = d.options;
     const Size hidden = options.hidden, projection = options.projection;
     const bool usual =

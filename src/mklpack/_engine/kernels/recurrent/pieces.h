@@ -177,6 +177,17 @@ void run_fused(const void* __restrict context, const Tile* tile) {
     }
 }
 
+// Declares equations that several stages share. Fused stages take them in, and buffered ones call a single copy.
+#define MKLPACK_SHARED_EQUATIONS(name)                                                  \
+    template <class Piece>                                                              \
+    MKLPACK_INLINE void name##_passes(const Piece& p);                                  \
+    template <int vectors, bool rectifies>                                              \
+    MKLPACK_INLINE void name(const Fused<vectors, rectifies>& p) { name##_passes(p); }  \
+    template <class T>                                                                  \
+    MKLPACK_OUT_OF_LINE void name(const Buffered<T>& p) { name##_passes(p); }           \
+    template <class Piece>                                                              \
+    MKLPACK_INLINE void name##_passes(const Piece& p)
+
 // Declares the equations of a stage, which are written as passes over the piece p.
 #define MKLPACK_EQUATIONS(Name, vectors)                  \
     struct Name {                                         \

@@ -31,7 +31,7 @@ Pointwise compile(const Describer<T>& d) {
 }
 
 template <class T>
-void describe(Describer<T>& d) {
+MKLPACK_SET_UP void describe(Describer<T>& d) {
     d.begin(1);
     const int hh = d.added_matrix(1);
     d.forward(hh, STEP_OPERAND, compile<RecurrentCall>(d));

@@ -135,7 +135,7 @@ private:
             if (segments[step + t] < 0) sheet.from_row(t).clear(1);
     }
 
-    __attribute__((noinline)) void convolve(Size step, Size count, bool activate) const {
+    MKLPACK_OUT_OF_LINE void convolve(Size step, Size count, bool activate) const {
         const Sheet<T> x = this->x, y = this->y, weight = this->weight;
         const Size taps = d.taps;
         const bool whole = unbroken(step, count);
@@ -169,7 +169,7 @@ private:
     }
 
     // Adds what the block's dy gives to dx, and to the gradients of the parameters.
-    __attribute__((noinline)) void spread(Size step, Size count) const {
+    MKLPACK_OUT_OF_LINE void spread(Size step, Size count) const {
         const Sheet<T> x = this->x, dx = this->dx, dy = this->dy;
         const bool whole = unbroken(step, count);
         dx.from_row(reach).clear(count);

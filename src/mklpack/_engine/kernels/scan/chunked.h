@@ -141,19 +141,14 @@ private:
     }
 
     // The numbers of the steps in a vector of them.
-    static MKLPACK_INLINE V steps_from(Size first) {
-        V numbers;
-        MKLPACK_UNROLL
-        for (Size i = 0; i < lanes<T>; ++i) numbers[i] = T(i);
-        return numbers + T(first);
-    }
+    static MKLPACK_INLINE V steps_from(Size first) { return lane_numbers<T>() + T(first); }
 
-    __attribute__((noinline)) void scale_rows(Sheet<T> to, Sheet<T> from, const T* factors) const {
+    MKLPACK_OUT_OF_LINE void scale_rows(Sheet<T> to, Sheet<T> from, const T* factors) const {
         fill(to, rows, [=](Size t, Size v) MKLPACK_LAMBDA { return load(from[t] + v) * factors[t]; });
     }
 
     // Fills all that the heads share, and each head's dt and decays. Steps beyond `count` get a dt of zero.
-    __attribute__((noinline)) void read_block(Size step, Size count, bool outputs, bool backward) {
+    MKLPACK_OUT_OF_LINE void read_block(Size step, Size count, bool outputs, bool backward) {
         rows = round_up(count, band);
         gather(b, group_of(call->b, part->sequence, step, group).transposed(), d.states, count);
         if (outputs) {
@@ -181,7 +176,7 @@ private:
     }
 
     // Fills `between`, and `weights`, with which each step's input reaches the last state; for outputs also `mix`.
-    __attribute__((noinline)) void find_mix(Size head, bool outputs) {
+    MKLPACK_OUT_OF_LINE void find_mix(Size head, bool outputs) {
         const Sheet<T> between = this->between, mix = this->mix, scores = this->scores;
         const T *decay = decays[head], *sizes = dt[head];
         V row[step_vectors] = {}, now{};
@@ -203,7 +198,7 @@ private:
     }
 
     // Fills y, before the gate.
-    __attribute__((noinline)) void find_outputs(Size head, Ends ends) {
+    MKLPACK_OUT_OF_LINE void find_outputs(Size head, Ends ends) {
         if (ends.from_zeros) y.clear(rows);
         else multiply(y, turned(c), of_head(state, head), rows, d.states);
         multiply_lower(y, mix, x, rows, since[head]);
@@ -214,7 +209,7 @@ private:
     }
 
     // Fills dx, and adds to the gradient of the skip weights.
-    __attribute__((noinline)) void find_input_gradient(Size head, Ends ends) {
+    MKLPACK_OUT_OF_LINE void find_input_gradient(Size head, Ends ends) {
         if (ends.to_nothing) dx.clear(rows);
         else multiply(dx, turned(b), of_head(dstate, head), rows, d.states);
         fill(dx, rows, [dx = dx, dy = dy, factors = +weights, weight = skip[head]](Size t, Size v) MKLPACK_LAMBDA {
@@ -223,7 +218,7 @@ private:
         // A step reaches only later ones, so each run of rows starts at the diagonal.
         constexpr Size run = 3 * band;
         for (Size s = 0; s < rows; s += run) {
-            const Scalars<T> later{mix[s] + s, 1, mix.stride};
+            const LeftOperand<T> later{mix[s] + s, 1, mix.stride};
             multiply(dx.from_row(s), later, dy.from_row(s), lesser(run, rows - s), rows - s, &one);
         }
         add_rows(dskip[head], rows, width, [x = x, dy = dy](Size t, Size v) MKLPACK_LAMBDA {
@@ -233,7 +228,7 @@ private:
 
     // For one side of the state, B's or C's. With P = `of_state` times `signal` (states by steps): adds P times each
     // step's factor to the side's gradient, and leaves in `totals` the sum over states of P times the side itself.
-    __attribute__((noinline)) void pass_through_state(Sheet<T> of_state, Sheet<T> signal, Sheet<T> side, Sheet<T> dside,
+    MKLPACK_OUT_OF_LINE void pass_through_state(Sheet<T> of_state, Sheet<T> signal, Sheet<T> side, Sheet<T> dside,
                                                       const T* factors, T* totals) const {
         const Sheet<T> product = through_state;
         multiply(product, as_it_is(of_state), signal, states, d.head_size);
@@ -265,7 +260,7 @@ private:
     }
 
     // Adds to db, dc and dscores, and to the gradients of the rate and the bias. Leaves the step sizes' in `slopes`.
-    __attribute__((noinline)) void find_other_gradients(Size head, Size count, Ends ends) {
+    MKLPACK_OUT_OF_LINE void find_other_gradients(Size head, Size count, Ends ends) {
         gather(x_turned, d.head_size, x.patch().transposed(), d.head_size, rows);
         gather(dy_turned, d.head_size, dy.patch().transposed(), d.head_size, rows);
         T dsince[block_steps] = {}, dweights[block_steps] = {};

@@ -33,7 +33,7 @@ MKLPACK_INLINE V rate_from(const ScanDescription& d, V given) { return d.log_rat
 
 // Turns step sizes, with their bias added, into dt. `slopes`, unless it has no data, receives the derivatives.
 template <class T>
-__attribute__((noinline)) void find_time_steps(const ScanDescription& d, Sheet<T> dt, Sheet<T> slopes, Size rows) {
+MKLPACK_OUT_OF_LINE void find_time_steps(const ScanDescription& d, Sheet<T> dt, Sheet<T> slopes, Size rows) {
     using V = Vec<T>;
     if (slopes.data && d.softplus)
         fill(slopes, rows, [=](Size r, Size c) MKLPACK_LAMBDA { return sigmoid(load(dt[r] + c)); });
@@ -53,13 +53,13 @@ __attribute__((noinline)) void find_time_steps(const ScanDescription& d, Sheet<T
 
 // y *= silu(gate).
 template <class T>
-__attribute__((noinline)) void apply_gate(Sheet<T> y, Sheet<T> gate, Size rows) {
+MKLPACK_OUT_OF_LINE void apply_gate(Sheet<T> y, Sheet<T> gate, Size rows) {
     fill(y, rows, [=](Size r, Size c) MKLPACK_LAMBDA { return load(y[r] + c) * silu(load(gate[r] + c)); });
 }
 
 // dy becomes the gradient before the gate. The gate becomes what its own gradient is, once multiplied by that y.
 template <class T>
-__attribute__((noinline)) void pass_back_through_gate(Sheet<T> dy, Sheet<T> gate, Size rows) {
+MKLPACK_OUT_OF_LINE void pass_back_through_gate(Sheet<T> dy, Sheet<T> gate, Size rows) {
     for_bands<T>(
         rows, dy.width, [=](Size r, Size c) MKLPACK_LAMBDA { return Silu<Vec<T>>(load(gate[r] + c)); },
         [=](Size r, Size c, Silu<Vec<T>> f) MKLPACK_LAMBDA {

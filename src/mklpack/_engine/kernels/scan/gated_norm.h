@@ -3,6 +3,7 @@
 
 #include "_engine/kernels/scan/formulas.h"
 #include "_engine/kernels/simd/array_loops.h"
+#include "_engine/kernels/simd/reductions.h"
 
 namespace MKLPACK_ISA::scans {
 
@@ -21,7 +22,7 @@ struct GatedNorm {
                 if (gate) apply_gate(y, x, gate, n);
                 const T* gated = gate ? y : x;
                 const T* measured = d.norm_before_gate ? x : gated;
-                const T scale = scale_for(d, dot(measured, measured, n));
+                const T scale = scale_for(d, sum_of_squares(measured, n));
                 for_vectors<T>(n, [=](Size i, auto used) MKLPACK_LAMBDA {
                     store(y + i, load(gated + i, used) * scale * load(weight + i, used), used);
                 });
@@ -57,28 +58,14 @@ private:
         return T(1 / __builtin_sqrt(double(squares) / double(d.group_size) + d.epsilon));
     }
 
-    static MKLPACK_INLINE T dot(const T* a, const T* b, Size n) {
-        V sums[band] = {};
-        Size i = 0;
-        for (; i + band * lanes<T> <= n; i += band * lanes<T>) {
-            MKLPACK_UNROLL
-            for (Size j = 0; j < band; ++j)
-                sums[j] = fma(load(a + i + j * lanes<T>), load(b + i + j * lanes<T>), sums[j]);
-        }
-        for_vectors<T>(n - i, [&](Size j, auto used) MKLPACK_LAMBDA {
-            sums[0] = fma(load(a + i + j, used), load(b + i + j, used), sums[0]);
-        });
-        return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
-    }
-
-    static __attribute__((noinline)) void apply_gate(T* y, const T* x, const T* gate, Size n) {
+    static MKLPACK_OUT_OF_LINE void apply_gate(T* y, const T* x, const T* gate, Size n) {
         for_chains<T, band>(
             0, n, [=](Size i) MKLPACK_LAMBDA { fetch(ahead_bytes, x + i, gate + i, y + i); },
             [=](Size i, auto used) MKLPACK_LAMBDA { return load(x + i, used) * silu(load(gate + i, used)); },
             [=](Size i, auto used, V v) MKLPACK_LAMBDA { store(y + i, v, used); });
     }
 
-    static __attribute__((noinline)) void find_sigmoids(T* to, const T* gate, Size n) {
+    static MKLPACK_OUT_OF_LINE void find_sigmoids(T* to, const T* gate, Size n) {
         for_chains<T, band>(
             0, n, [=](Size i) MKLPACK_LAMBDA { fetch(ahead_bytes, gate + i, to + i); },
             [=](Size i, auto used) MKLPACK_LAMBDA { return sigmoid(load(gate + i, used)); },

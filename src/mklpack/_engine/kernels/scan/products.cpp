@@ -35,7 +35,8 @@ struct Sums {
 };
 
 template <class T, Size height>
-MKLPACK_INLINE void multiply_tile(T* c, Size c_stride, Scalars<T> a, const T* b, Size b_stride, Size k, const T* keep) {
+MKLPACK_INLINE void multiply_tile(T* c, Size c_stride, LeftOperand<T> a, const T* b, Size b_stride, Size k,
+                                  const T* keep) {
     Sums<T, height> sums;
     _Pragma("GCC unroll 2") for (; k > 0; --k, a.data += a.column, b += b_stride) sums.add(a.data, a.row, b);
     if (keep) sums.write(c, c_stride, keep, 0);
@@ -45,12 +46,14 @@ MKLPACK_INLINE void multiply_tile(T* c, Size c_stride, Scalars<T> a, const T* b,
 }  // namespace
 
 template <class T>
-void multiply(Sheet<T> c, Scalars<T> a, Sheet<T> b, Size rows, Size k, const T* keep) {
+void multiply(Sheet<T> c, LeftOperand<T> a, Sheet<T> b, Size rows, Size k, const T* keep) {
     // As many tall tiles as leave a whole number of short ones.
     Size tall_rows = rows / tall_tile * tall_tile;
     if (tall_rows % band) tall_rows -= tall_tile;
     for (Size column = 0; column < c.width; column += tile_width<T>) {
-        const auto left = [=](Size row) MKLPACK_LAMBDA { return Scalars<T>{a.data + row * a.row, a.row, a.column}; };
+        const auto left = [=](Size row) MKLPACK_LAMBDA {
+            return LeftOperand<T>{a.data + row * a.row, a.row, a.column};
+        };
         for (Size row = 0; row < tall_rows; row += tall_tile)
             multiply_tile<T, tall_tile>(c[row] + column, c.stride, left(row), b.data + column, b.stride, k, keep);
         for (Size row = tall_rows; row < rows; row += band)
@@ -71,8 +74,8 @@ void multiply_lower(Sheet<T> c, Sheet<T> a, Sheet<T> b, Size rows, const T* keep
     }
 }
 
-template void multiply(Sheet<float>, Scalars<float>, Sheet<float>, Size, Size, const float*);
-template void multiply(Sheet<double>, Scalars<double>, Sheet<double>, Size, Size, const double*);
+template void multiply(Sheet<float>, LeftOperand<float>, Sheet<float>, Size, Size, const float*);
+template void multiply(Sheet<double>, LeftOperand<double>, Sheet<double>, Size, Size, const double*);
 template void multiply_lower(Sheet<float>, Sheet<float>, Sheet<float>, Size, const float*);
 template void multiply_lower(Sheet<double>, Sheet<double>, Sheet<double>, Size, const double*);
 

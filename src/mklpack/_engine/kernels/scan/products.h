@@ -10,17 +10,17 @@ template <class T> constexpr Size tile_width = 2 * lanes<T>;
 
 // A left operand, whose values are read one at a time, and so in either order.
 template <class T>
-struct Scalars {
+struct LeftOperand {
     const T* data;
     Size row, column;
 };
 
-template <class T> Scalars<T> as_it_is(Sheet<T> sheet) { return {sheet.data, sheet.stride, 1}; }
-template <class T> Scalars<T> turned(Sheet<T> sheet) { return {sheet.data, 1, sheet.stride}; }
+template <class T> LeftOperand<T> as_it_is(Sheet<T> sheet) { return {sheet.data, sheet.stride, 1}; }
+template <class T> LeftOperand<T> turned(Sheet<T> sheet) { return {sheet.data, 1, sheet.stride}; }
 
 // c = a (rows, k) times b, plus *keep times c unless that is NULL.
 template <class T>
-void multiply(Sheet<T> c, Scalars<T> a, Sheet<T> b, Size rows, Size k, const T* keep = nullptr);
+void multiply(Sheet<T> c, LeftOperand<T> a, Sheet<T> b, Size rows, Size k, const T* keep = nullptr);
 
 // Row t of c = keep[t] times itself, plus the sum over s <= t of a[t][s] times row s of b. Later rows of b are not
 // even multiplied by zero, so a NaN cannot reach back in time.

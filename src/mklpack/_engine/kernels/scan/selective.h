@@ -12,19 +12,19 @@ namespace MKLPACK_ISA::scans {
 // In float32, rates are scaled so that a decay is a power of two.
 template <class T> constexpr double rate_scale = sizeof(T) == 4 ? 1.4426950408889634 : 1;
 // Below this size, such a power is a normal number.
-constexpr float tame_exponent = 124;
+constexpr float largest_plain_exponent = 124;
 
-// The decay for a scaled rate times dt. Where `tame` is true of x, either choice gives the same bits.
-template <bool tame, class V>
+// The decay for a scaled rate times dt. Where `in_range` is true of x, either choice gives the same bits.
+template <bool in_range, class V>
 MKLPACK_INLINE V decay_for(V x) {
     if constexpr (is_float<V>) {
-        if constexpr (!tame) x = clamp(x, -127, 128);
-        const V shift = constant<V>(tame ? 0x1.8p23 : 0x1.8p23 + 127), shifted = x + shift;
+        if constexpr (!in_range) x = clamp(x, -127, 128);
+        const V shift = constant<V>(in_range ? 0x1.8p23 : 0x1.8p23 + 127), shifted = x + shift;
         // 2^r for |r| <= 1/2. It is exactly 1 at 0, so that a tiny step forgets nothing.
         const V power = polynomial(x - (shifted - shift), 1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151265,
                                    0.00132647271);
         const Bits<V> exponent = Bits<V>(shifted) << 23;
-        return tame ? V(Bits<V>(power) + exponent) : power * V(exponent);
+        return in_range ? V(Bits<V>(power) + exponent) : power * V(exponent);
     } else {
         return exp(x);
     }
@@ -46,7 +46,7 @@ public:
         arena.deal(block_steps, width, x, dt, drive, y, gate);
         arena.deal(block_steps, state_rows, b, c);
         arena.deal(1, width, bias, skip, largest_rate);
-        tame = reinterpret_cast<bool*>(arena.values(width));
+        in_range = reinterpret_cast<bool*>(arena.values(width));
         history = reinterpret_cast<History*>(arena.values(sizeof(History) / sizeof(T)));
         if (!backward) return;
         arena.deal(state_rows, width, dstate, drates);
@@ -146,8 +146,8 @@ private:
         return dense_patch<T>(array, (part->sequence * d.heads + part->first) * d.states, d.states).transposed();
     }
 
-    // Fills x, b, dt, drive = dt x and `tame`; for outputs also c, and y with the skip term.
-    __attribute__((noinline)) void read_block(Size step, Size count, bool outputs, bool backward) {
+    // Fills x, b, dt, drive = dt x and `in_range`; for outputs also c, and y with the skip term.
+    MKLPACK_OUT_OF_LINE void read_block(Size step, Size count, bool outputs, bool backward) {
         gather(x, at(call->x, step), count, channels);
         gather(dt, at(call->step_size, step), count, channels);
         gather(b, group_of(call->b, part->sequence, step, group), count, d.states);
@@ -164,18 +164,18 @@ private:
             auto within = V{} == V{};
             for (Size t = 0; t < count; ++t) {
                 const V size = load(dt[t] + v), input = load(x[t] + v);
-                within &= abs(size) * rate < tame_exponent;
+                within &= abs(size) * rate < largest_plain_exponent;
                 store(drive[t] + v, size * input);
                 store(y[t] + v, weight * input);
             }
-            tame[v] = sum_of_lanes(within ? V{} : constant<V>(1)) == 0;
+            in_range[v] = sum_of_lanes(within ? V{} : constant<V>(1)) == 0;
         }
     }
 
     // Fills the history's decays, for the band of states from s and the vector of channels from v. In a loop of their
     // own, the long chains of the exponentials overlap far better than they do beside the recurrence.
-    template <bool is_tame>
-    __attribute__((noinline)) void find_decays(Size s, Size v, Size count) {
+    template <bool known_in_range>
+    MKLPACK_OUT_OF_LINE void find_decays(Size s, Size v, Size count) {
         const T* sizes = dt[0] + v;
         const Size stride = dt.stride;
         History& past = *history;
@@ -186,7 +186,7 @@ private:
             const V size = load(sizes + t * stride);
             V decay[band];
             MKLPACK_UNROLL
-            for (Size i = 0; i < band; ++i) decay[i] = decay_for<is_tame>(size * rate[i]);
+            for (Size i = 0; i < band; ++i) decay[i] = decay_for<known_in_range>(size * rate[i]);
             MKLPACK_UNROLL
             for (Size i = 0; i < band; ++i) past.decay[t][i] = decay[i];
         }
@@ -194,8 +194,8 @@ private:
 
     // Takes those states through the block.
     template <Wanted wanted>
-    __attribute__((noinline)) void advance(Size s, Size v, Size count) {
-        if (sizeof(T) == 4 && tame[v]) find_decays<sizeof(T) == 4>(s, v, count);
+    MKLPACK_OUT_OF_LINE void advance(Size s, Size v, Size count) {
+        if (sizeof(T) == 4 && in_range[v]) find_decays<sizeof(T) == 4>(s, v, count);
         else find_decays<false>(s, v, count);
         const T *drives = drive[0] + v, *bs = b[0] + s, *cs = c[0] + s;
         T* const ys = y[0] + v;
@@ -223,7 +223,7 @@ private:
     }
 
     // Takes their gradients back through the history that `advance` has just left.
-    __attribute__((noinline)) void retreat(Size s, Size v, Size count) {
+    MKLPACK_OUT_OF_LINE void retreat(Size s, Size v, Size count) {
         const T *sizes = dt[0] + v, *drives = drive[0] + v, *dys = dy[0] + v, *bs = b[0] + s, *cs = c[0] + s;
         T *const dsizes = ddt[0] + v, *const ddrives = ddrive[0] + v;
         History& past = *history;
@@ -252,7 +252,7 @@ private:
     }
 
     // Leaves the gradients of x in `ddrive`, of the step sizes in `ddt`, and of the gate in `gate`.
-    __attribute__((noinline)) void finish_block(Size count) {
+    MKLPACK_OUT_OF_LINE void finish_block(Size count) {
         const bool gated = call->gate.data;
         for (Size v = 0; v < width; v += lanes<T>) {
             V bias_sum{}, skip_sum{};
@@ -279,7 +279,7 @@ private:
     Sheet<T> b, c;                                                      // steps by states
     Sheet<T> db{}, dc{};                                                // states by steps
     Sheet<T> bias, skip, largest_rate, dbias{}, dskip{};                // one row of channels
-    bool* tame;  // at each vector's first channel: whether all its exponents in this block are
+    bool* in_range;  // at each vector's first channel: whether all its exponents in this block are
     History* history;
 };
 

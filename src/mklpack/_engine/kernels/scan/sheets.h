@@ -2,8 +2,8 @@
 // whole vectors there, and copy the results out.
 #pragma once
 
+#include "_engine/kernels/exports.h"
 #include "_engine/kernels/scan/table.h"
-#include "_engine/kernels/simd/transpose.h"
 
 namespace MKLPACK_ISA::scans {
 
@@ -66,7 +66,7 @@ public:
     }
 
     // Its rows are an odd number of cache lines apart, so that a column spreads over all the cache's sets.
-    Sheet<T> sheet(Size rows, Size width) {
+    MKLPACK_OUT_OF_LINE Sheet<T> sheet(Size rows, Size width) {
         const Size stride = (divide_up(width * Size(sizeof(T)), 64) | 1) * 64 / Size(sizeof(T));
         return {values(rows * stride), stride, round_up(width, lanes<T>)};
     }
@@ -81,7 +81,7 @@ private:
 };
 
 template <class T>
-__attribute__((noinline)) void copy_patch(Patch to, Patch from, Size rows, Size columns) {
+MKLPACK_OUT_OF_LINE void copy_patch(Patch to, Patch from, Size rows, Size columns) {
     constexpr Size item = sizeof(T);
     if (to.column != item) {
         const Size height = rows;
@@ -106,7 +106,7 @@ __attribute__((noinline)) void copy_patch(Patch to, Patch from, Size rows, Size 
 
 // Copies a patch into a sheet, and fills the rest of its first `height` rows with zeros.
 template <class T>
-__attribute__((noinline)) void gather(Sheet<T> to, Size height, Patch from, Size rows, Size columns) {
+MKLPACK_OUT_OF_LINE void gather(Sheet<T> to, Size height, Patch from, Size rows, Size columns) {
     if (!from.data) rows = 0;
     const Size whole = columns / lanes<T> * lanes<T>;
     for (Size r = whole == to.width ? rows : 0; r < height; ++r)
@@ -157,11 +157,6 @@ MKLPACK_INLINE void add_rows(T* totals, Size rows, Size width, Value value) {
         for (Size row = 0; row < rows; ++row) sum += value(row, column);
         add_to(totals + column, sum);
     }
-}
-
-template <class V>
-MKLPACK_INLINE Element<V> sum_of_lanes(V v) {
-    return across_lanes(v, [](V a, V b) MKLPACK_LAMBDA { return a + b; })[0];
 }
 
 // Lane i of the result is the sum of the lanes of square[i], which is overwritten.

@@ -112,7 +112,7 @@ private:
         V decay[channels], drive[channels], sum[channels] = {};
         each([&](Size i) MKLPACK_LAMBDA { drive[i] = splat(run.drive[first + i]); });
         if constexpr (!rate_per_state) each([&](Size i) MKLPACK_LAMBDA { decay[i] = splat(run.decay[first + i]); });
-        for_vectors<T>(span.count, [&](Size s, auto used) MKLPACK_LAMBDA {
+        const auto update_states = [&](Size s, auto used) MKLPACK_LAMBDA {
             const auto place = [=](Size i) MKLPACK_LAMBDA { return (first + i) * stride + s; };
             // The processor does not foresee reads that take turns between rows, so later rows are asked for in order.
             MKLPACK_UNROLL
@@ -129,7 +129,10 @@ private:
                 if (span.after) store(span.after + place(i), h, used);
                 sum[i] = fma(h, c, sum[i]);
             });
-        });
+        };
+        // The few channels that are left over need no loop of their own for whole vectors.
+        if constexpr (channels == band) for_vectors<T>(span.count, update_states);
+        else for (Size s = 0; s < span.count; s += lanes<T>) update_states(s, lesser(lanes<T>, span.count - s));
         each([&](Size i) MKLPACK_LAMBDA { sums[i] = sum[i]; });
     }
 };

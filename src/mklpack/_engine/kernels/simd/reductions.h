@@ -19,10 +19,8 @@ MKLPACK_INLINE Vec<T> reduce_array(const T* x, Size n, T identity, Term term, Co
     }
     for (; i + lanes<T> <= n; i += lanes<T>) results[0] = combine(results[0], term(load(x + i)));
     if (i < n) {
-        Vec<T> lane{};
-        MKLPACK_UNROLL
-        for (Size l = 0; l < lanes<T>; ++l) lane[l] = T(l);
-        results[1] = combine(results[1], lane < T(n - i) ? term(load(x + i, n - i)) : splat(identity));
+        const Vec<T> last = lane_numbers<T>() < T(n - i) ? term(load(x + i, n - i)) : splat(identity);
+        results[1] = combine(results[1], last);
     }
     return across_lanes(combine(combine(results[0], results[1]), combine(results[2], results[3])), combine);
 }
@@ -35,6 +33,20 @@ MKLPACK_INLINE double sum_array(const T* x, Size n, Term term) {
     double total = 0;
     for (Size i = 0; i < n; i += run) total += reduce_array(x + i, lesser(run, n - i), T(0), term, add)[0];
     return total;
+}
+
+template <class T>
+MKLPACK_INLINE T sum_of_squares(const T* x, Size n) {
+    constexpr Size chains = 4;
+    Vec<T> sums[chains] = {};
+    const auto add = [&](Size chain, Vec<T> v) MKLPACK_LAMBDA { sums[chain] = fma(v, v, sums[chain]); };
+    Size i = 0;
+    for (; i + chains * lanes<T> <= n; i += chains * lanes<T>) {
+        MKLPACK_UNROLL
+        for (Size c = 0; c < chains; ++c) add(c, load(x + i + c * lanes<T>));
+    }
+    for_vectors<T>(n - i, [&](Size j, auto count) MKLPACK_LAMBDA { add(0, load(x + i + j, count)); });
+    return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 }  // namespace MKLPACK_ISA

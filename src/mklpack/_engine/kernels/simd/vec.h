@@ -24,7 +24,10 @@
 
 #define MKLPACK_INLINE inline __attribute__((always_inline))
 #define MKLPACK_LAMBDA __attribute__((always_inline))
+#define MKLPACK_OUT_OF_LINE __attribute__((noinline))
+#define MKLPACK_SET_UP __attribute__((cold))  // runs once for a layer, and so is compiled for size
 #define MKLPACK_UNROLL _Pragma("GCC unroll 32")
+#define MKLPACK_KEEP_ROLLED _Pragma("GCC unroll 1")
 
 // The intrinsic for this width. The test build has 64-byte vectors and no such instructions: see by_halves.
 #if defined(__AVX512F__)
@@ -78,6 +81,15 @@ MKLPACK_INLINE Vec<T> splat(T x) { return x - Vec<T>{}; }  // not a sum, which w
 template <class V>
 MKLPACK_INLINE V constant(double x) { return splat(Element<V>(x)); }
 
+// 0, 1, 2 and so on.
+template <class T>
+MKLPACK_INLINE Vec<T> lane_numbers() {
+    Vec<T> numbers{};
+    MKLPACK_UNROLL
+    for (Size i = 0; i < lanes<T>; ++i) numbers[i] = T(i);
+    return numbers;
+}
+
 // ---- Memory ----
 
 template <class T>
@@ -95,38 +107,57 @@ template <class T> constexpr Size lanes_in(Size count) { return count; }
 template <class T> MKLPACK_INLINE Vec<T> load(const T* p, Whole) { return load(p); }
 template <class T> MKLPACK_INLINE void store(T* p, Vec<T> v, Whole) { store(p, v); }
 
-#if defined(__AVX2__) && MKLPACK_VECTOR_BYTES == 32
-MKLPACK_INLINE __m256i first_words(Size n) {
-    return _mm256_cmpgt_epi32(_mm256_set1_epi32(int(n)), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
-}
-#endif
+// These move the first n lanes. The others read as zero, and their memory is not touched.
+#if defined(__AVX512F__)
 
-// The other lanes read as zero, and their memory is not touched.
+template <class T>
+MKLPACK_INLINE __mmask16 first_lanes(Size n) { return __mmask16((1u << n * Size(sizeof(T) / 4)) - 1); }
+
+template <class T>
+MKLPACK_INLINE Vec<T> load(const T* p, Size n) { return Vec<T>(_mm512_maskz_loadu_ps(first_lanes<T>(n), p)); }
+
+template <class T>
+MKLPACK_INLINE void store(T* p, Vec<T> v, Size n) { _mm512_mask_storeu_ps(p, first_lanes<T>(n), __m512(v)); }
+
+#elif defined(__AVX2__) && MKLPACK_VECTOR_BYTES == 32
+
+template <class T>
+MKLPACK_INLINE __m256i first_lanes(Size n) {
+    const int words = int(n * Size(sizeof(T) / 4));
+    return _mm256_cmpgt_epi32(_mm256_set1_epi32(words), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+
 template <class T>
 MKLPACK_INLINE Vec<T> load(const T* p, Size n) {
-    const Size words = n * Size(sizeof(T) / 4);
-#if defined(__AVX512F__)
-    return Vec<T>(_mm512_maskz_loadu_ps(__mmask16((1u << words) - 1), p));
-#elif defined(__AVX2__) && MKLPACK_VECTOR_BYTES == 32
-    return Vec<T>(_mm256_maskload_ps(reinterpret_cast<const float*>(p), first_words(words)));
-#else
-    Vec<T> v{};
-    memcpy(&v, p, size_t(words) * 4);
-    return v;
-#endif
+    return Vec<T>(_mm256_maskload_ps(reinterpret_cast<const float*>(p), first_lanes<T>(n)));
 }
 
 template <class T>
 MKLPACK_INLINE void store(T* p, Vec<T> v, Size n) {
-    const Size words = n * Size(sizeof(T) / 4);
-#if defined(__AVX512F__)
-    _mm512_mask_storeu_ps(p, __mmask16((1u << words) - 1), __m512(v));
-#elif defined(__AVX2__) && MKLPACK_VECTOR_BYTES == 32
-    _mm256_maskstore_ps(reinterpret_cast<float*>(p), first_words(words), __m256(v));
-#else
-    memcpy(p, &v, size_t(words) * 4);
-#endif
+    _mm256_maskstore_ps(reinterpret_cast<float*>(p), first_lanes<T>(n), __m256(v));
 }
+
+#else
+
+// Without masks these branch on each lane, which is too much code for the tail of every loop. Being static, they let
+// GCC see that they spare their callers' registers.
+template <class T>
+static MKLPACK_OUT_OF_LINE Vec<T> load(const T* p, Size n) {
+    Vec<T> v{};
+    MKLPACK_UNROLL
+    for (Size i = 0; i < lanes<T>; ++i)
+        if (i < n) v[i] = p[i];
+    return v;
+}
+
+template <class T>
+static MKLPACK_OUT_OF_LINE void store(T* p, Vec<T> v, Size n) {
+    MKLPACK_UNROLL
+    for (Size i = 0; i < lanes<T>; ++i)
+        if (i < n) p[i] = v[i];
+}
+
+#endif
 
 // Calls body(offset, count) on each vector of n elements. The tail runs the same arithmetic as the rest.
 template <class T, class Body>
@@ -225,17 +256,24 @@ template <class V> MKLPACK_INLINE Bits<V> sign_of(V x) { return Bits<V>(x) & Bit
 template <class V> MKLPACK_INLINE V abs(V x) { return V(Bits<V>(x) & ~Bits<V>(constant<V>(-0.0))); }
 template <class V> MKLPACK_INLINE V negative_abs(V x) { return V(Bits<V>(x) | Bits<V>(constant<V>(-0.0))); }
 
+// ---- Between lanes ----
+
+// The lanes so numbered, where those of b follow those of a.
+template <size_t... lane, class V>
+MKLPACK_INLINE V shuffle(V a, V b) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, lane...);
+#else
+    return __builtin_shuffle(a, b, Bits<V>{lane...});
+#endif
+}
+
 // Exchanges the off-diagonal blocks of `span` lanes between two rows of a square.
 template <Size span, class V, size_t... i>
 MKLPACK_INLINE void swap_blocks(V& a, V& b, std::index_sequence<i...>) {
     constexpr Size n = sizeof...(i);
-#ifdef __clang__
-    const V low = __builtin_shufflevector(a, b, (i & span ? n + i - span : i)...);
-    b = __builtin_shufflevector(a, b, (i & span ? n + i : i + span)...);
-#else
-    const V low = __builtin_shuffle(a, b, Bits<V>{(i & span ? n + i - span : i)...});
-    b = __builtin_shuffle(a, b, Bits<V>{(i & span ? n + i : i + span)...});
-#endif
+    const V low = shuffle<(i & span ? n + i - span : i)...>(a, b);
+    b = shuffle<(i & span ? n + i : i + span)...>(a, b);
     a = low;
 }
 
@@ -247,6 +285,17 @@ MKLPACK_INLINE V across_lanes(V v, Operation operation) {
     if constexpr (span > 1) return across_lanes<V, Operation, span / 2>(operation(v, other), operation);
     else return operation(v, other);
 }
+
+template <class V>
+MKLPACK_INLINE V sum_in_each_lane(V v) { return across_lanes(v, [](V a, V b) MKLPACK_LAMBDA { return a + b; }); }
+
+template <class V>
+MKLPACK_INLINE V maximum_in_each_lane(V v) {
+    return across_lanes(v, [](V a, V b) MKLPACK_LAMBDA { return at_least(a, b); });
+}
+
+template <class V>
+MKLPACK_INLINE Element<V> sum_of_lanes(V v) { return sum_in_each_lane(v)[0]; }
 
 // Transposes the square held in lanes<T> vectors.
 template <class T, Size span = lanes<T> / 2>

@@ -29,6 +29,7 @@ constexpr Size least_toom_cook_window = 48, least_narrow_toom_cook_inputs = 48;
 // Transformed weights are about twice as many, and live ones must be transformed in every call.
 constexpr Size least_toom_cook_steps = 36, least_live_toom_cook_steps = 56;
 constexpr Size most_unpacked_steps = 12;
+constexpr double most_transformed_share = 2.5;  // of the plain weights: five points for two taps
 
 bool is_whole_numbers(int precision) { return precision == MP_INT16 || precision == MP_INT8; }
 
@@ -82,10 +83,16 @@ int pack(const ConvolutionWeights& weights, int precision, ConvolutionPacks& pac
     if (if_short == Choice::direct) return MP_OK;
 
     ScopedTeam team(threads, mp_threads_for(packing_work * double(count)), false);
-    const Backend backend = mp_backend(backend_of_packs(weights.backend, precision, if_long), g.item, precision);
+    // What is not kept is made from the pack of the windows, which must then be one that we can read.
+    const Size room = weights.most_transformed_bytes;
+    const bool keeps_some = if_long == Choice::toom_cook && precision == MP_FULL && room > 0 &&
+                            double(room) < most_transformed_share * double(count * g.item);
+    const int which = keeps_some ? MP_NATIVE : backend_of_packs(weights.backend, precision, if_long);
+    const Backend backend = mp_backend(which, g.item, precision);
     packs.windows.emplace(g, backend, values, true);
     const int status = packs.windows->pack(team);
     if (status || if_long != Choice::toom_cook) return status;
+    if (keeps_some) return packs.toom_cook.emplace(g, backend, nullptr, *packs.windows).pack(team, room);
     return packs.toom_cook.emplace(g, backend, values, *packs.windows).pack(team);
 }
 

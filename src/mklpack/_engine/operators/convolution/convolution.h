@@ -17,6 +17,10 @@ typedef struct {
     const void* values;
     /* Weight norm, for live weights only: the Euclidean length that each values[i] is scaled to. Or NULL. */
     const void* gains;
+    /* Packs in float32 hold the weights once, and for long sequences again in a form that is about twice as large.
+     * Unless this is 0, only so many bytes of that are kept, and each call makes the rest. On MP_NATIVE that changes
+     * no bit. */
+    ptrdiff_t most_transformed_bytes;
     struct ConvolutionPacks* packs;
 } ConvolutionWeights;
 

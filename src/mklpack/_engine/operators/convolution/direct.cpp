@@ -24,11 +24,11 @@ public:
         const Size fitting = strip_bytes / (group_bytes * std::min(least_bundle, job.groups));
         const Size shared = divide_up(job.call.count * job.groups * job.steps, threads);
         const Size wanted = std::max({std::min({fitting, shared, most_block_steps}), more_frames_, 2 * tile_steps});
-        block_steps_ = std::min(job.steps, round_up(divide_up(job.steps, divide_up(job.steps, wanted)), tile_steps));
+        block_steps_ = std::min(job.steps, round_up(even_share(job.steps, wanted), tile_steps));
         strip_stride_ = job.strip_stride(block_steps_ + more_frames_);
         bundle_ = strip_bytes / (strips_ * job.group_channels * strip_stride_);
         bundle_ = std::min(std::max(std::min(bundle_, divide_up(job.groups, threads)), least_bundle), job.groups);
-        sums_stride_ = job.strip_stride(block_steps_ * job.step_outputs * item);
+        sums_stride_ = job.strip_stride(block_steps_ * job.step_outputs);
         most_units_ = std::min(std::max<Size>(4, strip_bytes / sums_stride_ & -4), bundle_ * job.group_units);
     }
 
@@ -40,12 +40,12 @@ public:
         const Block scratch = new_block(team.size, thread_bytes);
         if (!terms || !scratch) return MP_NO_MEMORY;
         list_terms(terms_ = reinterpret_cast<Term*>(terms.get()));
-        return run_all(team, job_.call.count * bundles * blocks, [&](Size index, int thread) {
+        run_tasks(team, job_.call.count * bundles * blocks, [&](Size index, int thread) {
             char* sums = scratch.get() + thread * thread_bytes;
             run_block(index / blocks / bundles, index / blocks % bundles * bundle_, index % blocks * block_steps_, sums,
                       sums + sums_bytes);
-            return true;
         });
+        return status_of(team);
     }
 
 private:

@@ -59,16 +59,4 @@ private:
     const Size cut_;  // the outputs of the first step that lie in front of y
 };
 
-// body(index, thread) for each index below count, however many. It returns false if memory ran out.
-template <class Body>
-int run_all(Team& team, Size count, Body body) {
-    bool failed = false;
-    for (Size done = 0; done < count; done += TEAM_MOST_TASKS) {
-        run_tasks(team, std::min<Size>(TEAM_MOST_TASKS, count - done), [&](Size index, int thread) {
-            if (!body(done + index, thread)) __atomic_store_n(&failed, true, __ATOMIC_RELAXED);
-        });
-    }
-    return failed ? MP_NO_MEMORY : team.stopped ? MP_STOPPED : MP_OK;
-}
-
 }  // namespace convolution

@@ -8,8 +8,6 @@ constexpr Size most_live_rows = 320;
 constexpr Size most_product_rows = 132;  // that pass over the weights together
 constexpr Size least_shared_rows = 48;   // that a thread takes, where it could take columns instead
 
-Size even_share(Size n, Size most) { return divide_up(n, divide_up(n, most)); }
-
 }  // namespace
 
 Form::Form(const Geometry& geometry, const Backend& backend, const char* values)
@@ -34,12 +32,22 @@ Matrix Form::matrix_of(Size chunk, char* packed, Size index) const {
     return matrix;
 }
 
-int Form::pack(Team& team) {
-    packed_ = new_block(g_.groups * chunks_, chunk_bytes_, backend.format->sparse);
+int Form::pack(Team& team, Size most_bytes) {
+    kept_chunks_ = std::min(g_.groups * chunks_, most_bytes / chunk_bytes_);
+    packed_ = new_block(kept_chunks_, chunk_bytes_, backend.format->sparse);
     if (!packed_) return MP_NO_MEMORY;
-    return run_all(team, g_.groups * chunks_, [&](Size index, int) {
-        return pack_chunk(index / chunks_, index % chunks_, packed_.get() + index * chunk_bytes_);
+    return try_tasks(team, g_.groups * chunks_, [&](Size index, int) {
+        char* packed = kept_chunk(index / chunks_, index % chunks_);
+        return !packed || pack_chunk(index / chunks_, index % chunks_, packed);
     });
+}
+
+// Those that are kept are spread evenly, so that threads which share the chunks have as much to do.
+char* Form::kept_chunk(Size group, Size chunk) const {
+    const Size index = group * chunks_ + chunk, all = g_.groups * chunks_;
+    if (kept_chunks_ == all) return packed_.get() + index * chunk_bytes_;
+    const Range places(kept_chunks_, index, all);
+    return places.size() ? packed_.get() + places.first * chunk_bytes_ : nullptr;
 }
 
 // Returns its size. With NULL memory, that is all.
@@ -69,8 +77,9 @@ bool Form::run_block(const Job& job, Pieces pieces, Range chunks, const Workspac
     const auto piece = [&](Size i) {
         return Piece{pieces.first.sequence + i, group, pieces.first.first, pieces.first.steps, i * piece_rows};
     };
-    const Block own_pack = packs_ && !packed_ ? new_block(chunk_bytes_, 1, backend.format->sparse) : nullptr;
-    if (packs_ && !packed_ && !own_pack) return false;
+    const bool packs_some = packs_ && kept_chunks_ < g_.groups * chunks_;
+    const Block own_pack = packs_some ? new_block(chunk_bytes_, 1, backend.format->sparse) : nullptr;
+    if (packs_some && !own_pack) return false;
 
     for (Size i = 0; i < pieces.count; ++i) gather(job, piece(i), space);
     for (Size i = 0; narrow_ && i < points_ * parts_; ++i) {
@@ -81,8 +90,8 @@ bool Form::run_block(const Job& job, Pieces pieces, Range chunks, const Workspac
 
     const Size results = rows - later_rows_, height = even_share(results, most_product_rows);
     for (Size chunk = chunks.first; chunk < chunks.end; ++chunk) {
-        char* packed = packed_ ? packed_.get() + (group * chunks_ + chunk) * chunk_bytes_ : own_pack.get();
-        if (own_pack && !pack_chunk(group, chunk, packed)) return false;
+        char* packed = kept_chunk(group, chunk);
+        if (packs_ && !packed && !pack_chunk(group, chunk, packed = own_pack.get())) return false;
         for (Size row = 0; row < results; row += height) {
             const Size some = std::min(height, results - row);
             multiply(group, chunk, packed, some, operands.from(row), space.results.from(row));
@@ -133,7 +142,7 @@ int Form::run(const Job& job, Team& team) const {
     const Size thread_bytes = lay_out_workspace(job, most_steps, sequences, nullptr, unplaced);
     const Block scratch = new_block(team.size, thread_bytes);
     if (!scratch) return MP_NO_MEMORY;
-    return run_all(team, g_.groups * blocks * parts, [&](Size index, int thread) {
+    return try_tasks(team, g_.groups * blocks * parts, [&](Size index, int thread) {
         Workspace space;
         lay_out_workspace(job, most_steps, sequences, scratch.get() + thread * thread_bytes, space);
         const Size block = index / parts % blocks;

@@ -32,8 +32,10 @@ struct Workspace {
 
 class Form {
 public:
-    // Packs every chunk. Until then the weights are live, and each is packed when it is needed.
-    int pack(Team& team);
+    // Packs and keeps as many chunks as fit these bytes. Any other is packed whenever a block needs it.
+    int pack(Team& team, Size most_bytes = PTRDIFF_MAX);
+    // NULL unless it is kept.
+    char* kept_chunk(Size group, Size chunk) const;
     int run(const Job& job, Team& team) const;
     // For a form that serves one call: it first packs all the weights, if each will be needed more than once.
     int run_live(const Job& job, Team& team);
@@ -88,6 +90,7 @@ private:
 
     Matrix whole_chunk_{}, last_chunk_{};  // without their packs
     Size matrix_bytes_ = 0, chunk_bytes_ = 0;
+    Size kept_chunks_ = 0;  // of all the groups together
     Block packed_;
 };
 

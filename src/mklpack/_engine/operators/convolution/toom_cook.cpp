@@ -83,8 +83,14 @@ Size ToomCook::strip_bytes_for(Size, Size rows) const {
 
 // ---- Weights ----
 
-// For a slab of channels, writes a line with a slab of units for each channel and tap.
-void ToomCook::read_weights(Size group, Size unit, Size channel, char* lines) const {
+// From a row for each of some units to `length` lines, each with a slab of units.
+void ToomCook::turn_weights(Rows weights, Size units, Size length, char* lines) const {
+    const Plain plain{weights, 1, length, 1, units, 0, units};
+    backend.kernels->pack_plain(&plain, lines);
+}
+
+// For a slab of channels and a slab of units, returns a line for each channel and tap. `lines` is room for them.
+char* ToomCook::read_values(Size group, Size unit, Size channel, char* lines) const {
     const Size units = std::min(slab_channels, g_.group_units - unit), later = g_.group_channels - channel;
     const Size channels = std::min(slab_channels, later), together = g_.transposed ? 1 : channels;
     const Size unit_bytes = (g_.transposed ? 1 : g_.group_channels) * g_.taps * g_.item;
@@ -96,18 +102,39 @@ void ToomCook::read_weights(Size group, Size unit, Size channel, char* lines) co
         constexpr Size ahead = 4;
         for (Size byte = 0; g_.transposed && c + ahead < later && byte < units * unit_bytes; byte += line_bytes)
             __builtin_prefetch(rows.data + ahead * channel_bytes + byte);
-        const Plain plain{rows, 1, together * g_.taps, 1, units, 0, units};
-        backend.kernels->pack_plain(&plain, lines + c * g_.taps * slab_bytes);
+        turn_weights(rows, units, together * g_.taps, lines + c * g_.taps * slab_bytes);
     }
+    return lines;
+}
+
+// The same from the pack of the windows. For an ordinary convolution, those very lines are in one of its panels.
+char* ToomCook::read_packed(Size group, Size unit, Size channel, char* lines) const {
+    const Size taps = g_.taps, panel_lines = g_.group_channels * (g_.transposed ? 1 : taps);
+    const Size panel_bytes = Size(backend.kernels->format->packed_bytes(panel_lines, slab_channels));
+    const Rows panels{windows_.kept_chunk(group, unit / chunk_units_), panel_bytes};
+    const Size slab = unit % chunk_units_ / slab_channels;
+    if (!g_.transposed) return row_at(panels, slab) + channel * taps * slab_bytes;
+
+    // A channel's weights have a line in each of several panels. They are joined in the room after `lines`.
+    const Size units = std::min(slab_channels, g_.group_units - unit);
+    const Rows joined{lines + slab_channels * taps * slab_bytes, taps * g_.item};
+    for (Size c = 0; c < std::min(slab_channels, g_.group_channels - channel); ++c) {
+        for (Size i = 0; i < divide_up(units * taps, slab_channels); ++i) {
+            const char* line = row_at(panels, slab * taps + i) + (channel + c) * slab_bytes;
+            std::memcpy(joined.data + i * slab_bytes, line, slab_bytes);
+        }
+        turn_weights(joined, units, taps, lines + c * taps * slab_bytes);
+    }
+    return lines;
 }
 
 // Writes each filter as the native float32 format packs it: in panels of a slab of columns, with a line for each input.
 // The order of the inputs is: segment if joined, slab of channels, phase, channel. That of the panels is: slab, phase.
-void ToomCook::transform_weights(Size group, Size chunk, char* lines, Rows filters) const {
+void ToomCook::transform_weights(Size group, Size chunk, char* room, Rows filters) const {
     const Size taps = g_.taps, panel_bytes = Size(backend.kernels->format->packed_bytes(inputs_, slab_channels));
     // A transposed convolution meets its taps from last to first.
     const Size first_tap = g_.transposed ? taps - g_.stride : 0, apart = g_.transposed ? -g_.stride : g_.stride;
-    const auto transform = [&](Size phase, Size segment, Size channels, Size offset) {
+    const auto transform = [&](char* lines, Size phase, Size segment, Size channels, Size offset) {
         char* places[toom_cook_most_points];
         for (Size point = 0; point < points_; ++point) {
             const Size index = filter_index(point, segment);
@@ -120,13 +147,15 @@ void ToomCook::transform_weights(Size group, Size chunk, char* lines, Rows filte
 
     for (Size unit = 0; unit < units_in(chunk); unit += slab_channels) {
         for (Size channel = 0; channel < g_.group_channels; channel += slab_channels) {
-            read_weights(group, chunk * chunk_units_ + unit, channel, lines);
+            const Size first_unit = chunk * chunk_units_ + unit;
+            char* lines = values_ ? read_values(group, first_unit, channel, room)
+                                  : read_packed(group, first_unit, channel, room);
             const Size channels = std::min(slab_channels, g_.group_channels - channel);
             for (Size phase = 0; phase < g_.stride; ++phase) {
                 const Size panel = unit / slab_channels * g_.step_outputs + (g_.transposed ? phase : 0);
                 const Size input = channel * g_.step_frames + (g_.transposed ? 0 : phase * channels);
                 for (Size segment = 0; segment < segments_; ++segment)
-                    transform(phase, segment, channels, panel * panel_bytes + input * slab_bytes);
+                    transform(lines, phase, segment, channels, panel * panel_bytes + input * slab_bytes);
             }
         }
     }
@@ -134,7 +163,7 @@ void ToomCook::transform_weights(Size group, Size chunk, char* lines, Rows filte
 
 bool ToomCook::pack_chunk(Size group, Size chunk, char* packed) const {
     const Kernels& kernels = *backend.kernels;
-    const Block lines = new_block(slab_channels * g_.taps + g_.stride, slab_bytes);
+    const Block lines = new_block((slab_channels + 1) * g_.taps, slab_bytes);
     if (!lines) return false;
     if (backend.format == kernels.format) {
         transform_weights(group, chunk, lines.get(), {packed, matrix_of(chunk, packed, 1).packed - packed});

@@ -17,7 +17,8 @@ class ToomCook final : public Form {
 public:
     static bool can_run(const Geometry& geometry);
 
-    // The backend is either one in float32, or the native one in int16.
+    // The backend is either one in float32, or the native one in int16. Without values, it reads the weights from the
+    // pack of `windows`, which must be native and in float32.
     ToomCook(const Geometry& geometry, const Backend& backend, const char* values, const Windows& windows);
 
 private:
@@ -34,8 +35,10 @@ private:
     Size filter_index(Size point, Size segment) const;
     Size first_input(Size segment) const;
     Size frames_for(Size rows) const;
-    void read_weights(Size group, Size unit, Size channel, char* lines) const;
-    void transform_weights(Size group, Size chunk, char* lines, Rows filters) const;
+    void turn_weights(Rows weights, Size units, Size length, char* lines) const;
+    char* read_values(Size group, Size unit, Size channel, char* lines) const;
+    char* read_packed(Size group, Size unit, Size channel, char* lines) const;
+    void transform_weights(Size group, Size chunk, char* room, Rows filters) const;
     void transform_inputs(Rows frames, Size segment, Size rows, Matrices operands, Size input) const;
     void mark_uneven(const Piece& piece, int* peaks, Size frames, bool* marks) const;
 

@@ -1,4 +1,4 @@
-#include "_engine/kernels/cross_entropy/cross_entropy.h"
+#include "_engine/kernels/cross_entropy/table.h"
 
 #include "_engine/operators/array_pass.h"
 

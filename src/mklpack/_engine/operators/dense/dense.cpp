@@ -28,8 +28,8 @@ int parameter_gradients(const Matrix& w, const DenseGradients& call, Rows dz, co
     const Sum sum{dz, w.units, 0, w.units, call.x, call.dweight ? w.k : 0,
                   static_cast<char*>(call.dweight), static_cast<char*>(call.dbias)};
     const double work = work_of(&sum, 1, call.rows);
-    ScopedTeam team(threads, mp_threads_for(work), false, work);
-    return add_up(w.backend, &sum, 1, call.rows, false, team);
+    ScopedTeam team(threads, work);
+    return sum_gradients(w.backend, &sum, 1, call.rows, false, team);
 }
 
 }  // namespace

@@ -58,22 +58,19 @@ int multiply_ready(const Matrix& w, const DenseCall& call, bool descending, Scop
     const Block scratch = narrowed ? new_block(team.size, scratch_bytes) : nullptr;
     if (narrowed && !scratch) return MP_NO_MEMORY;
 
-    for (Size done = 0, most = TEAM_MOST_TASKS / column_parts; done < row_parts; done += most) {
-        const Size parts = std::min(most, row_parts - done);
-        run_tasks(team, parts * column_parts, [&](Size index, int thread) {
-            Size column_part = index / parts;
-            if (descending) column_part += run - 1 - 2 * (column_part % run);
-            const Size part = done + index % parts, row = part * height + std::min(part, taller);
-            const Size rows = height + (part < taller);
-            const Results results(w, call, row);
-            Rows x = submatrix(call.x, row);
-            if (narrowed) x = narrow(w, x, rows, {scratch.get() + thread * scratch_bytes, narrowed});
-            multiply_blocks(w, {rows, x, results.z, call.bias, call.accumulate != 0, descending, false,
-                                results.need_finishing() ? Results::finish : nullptr, &results},
-                            Range(w.blocks, column_part, column_parts));
-        });
-    }
-    return team.status();
+    run_tasks(team, row_parts * column_parts, [&](Size index, int thread) {
+        Size column_part = index / row_parts;
+        if (descending) column_part += run - 1 - 2 * (column_part % run);
+        const Size part = index % row_parts, row = part * height + std::min(part, taller);
+        const Size rows = height + (part < taller);
+        const Results results(w, call, row);
+        Rows x = submatrix(call.x, row);
+        if (narrowed) x = narrow(w, x, rows, {scratch.get() + thread * scratch_bytes, narrowed});
+        multiply_blocks(w, {rows, x, results.z, call.bias, call.accumulate != 0, descending, false,
+                            results.need_finishing() ? Results::finish : nullptr, &results},
+                        Range(w.blocks, column_part, column_parts));
+    });
+    return status_of(team);
 }
 
 // ---- Live weights for many rows: a piece is packed, all the rows pass over it, and the next takes its place ----
@@ -127,7 +124,7 @@ int multiply_live(const Matrix& w, const DenseCall& call, ScopedTeam& team) {
     const Size row_parts = round_up(divide_up(call.rows, 32 * most_rows), by_rows ? team.size : 1);
 
     const bool packs = !w.backend.unpacked;
-    const Size depth = packs ? divide_up(w.k, divide_up(w.k, piece_depth)) : w.k;
+    const Size depth = packs ? even_share(w.k, piece_depth) : w.k;
     const Size width = packs ? piece_units(w, divide_up(call.rows, row_parts), depth) : 2048;
     const Size piece_bytes = packs ? Size(format.packed_bytes(depth, std::min(width, w.units))) : 0;
     const Block pieces = new_block(team.size, piece_bytes);
@@ -143,7 +140,7 @@ int multiply_live(const Matrix& w, const DenseCall& call, ScopedTeam& team) {
                 product.multiply_piece(rows, input, unit, std::min(width, end - unit), packed);
         }
     });
-    return team.status();
+    return status_of(team);
 }
 
 }  // namespace

@@ -31,7 +31,7 @@ void store_totals(const double* totals, Size count, Size itemsize, bool accumula
     else store(reinterpret_cast<double*>(out));
 }
 
-int add_up(const Backend& backend, const Sum* sums, Size count, Size rows, bool accumulate, Team& team) {
+int sum_gradients(const Backend& backend, const Sum* sums, Size count, Size rows, bool accumulate, Team& team) {
     const Size item = backend.kernels->itemsize;
     Size widest = 1, columns = 0;
     for (Size i = 0; i < count; ++i) widest = std::max(widest, sums[i].width), columns += sums[i].count;
@@ -69,5 +69,5 @@ int add_up(const Backend& backend, const Sum* sums, Size count, Size rows, bool 
             if (sum.bias) store_totals(totals, share.count, item, accumulate, sum.bias + share.offset * item);
         });
     });
-    return team.stopped ? MP_STOPPED : MP_OK;
+    return status_of(team);
 }

@@ -19,7 +19,7 @@ struct Sum {
 double work_of(const Sum* sums, Size count, Size rows);
 
 // Works through the rows in blocks, so that sums which share a left side read it from memory once.
-int add_up(const Backend& backend, const Sum* sums, Size count, Size rows, bool accumulate, Team& team);
+int sum_gradients(const Backend& backend, const Sum* sums, Size count, Size rows, bool accumulate, Team& team);
 
 // out = totals, plus itself with `accumulate`.
 void store_totals(const double* totals, Size count, Size itemsize, bool accumulate, char* out);

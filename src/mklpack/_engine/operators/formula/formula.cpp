@@ -203,7 +203,7 @@ int mp_formula_forward(const Backend* backend, const FormulaDescription* descrip
     const double work = plan.work_each * double(rows) * double(length);
     ScopedTeam team(threads, tasks == 1 ? 1 : threads_for_product(threads, work), false, work);
     const Block scratch = new_block(team.size * scratch_values, sizeof(float));
-    if (!scratch || tasks >= TEAM_MOST_TASKS) return MP_NO_MEMORY;
+    if (!scratch) return MP_NO_MEMORY;
 
     run_tasks(team, tasks, [&](Size index, int thread) {
         formula::Runner runner(*backend, plan, reinterpret_cast<float*>(scratch.get()) + thread * scratch_values);
@@ -211,5 +211,5 @@ int mp_formula_forward(const Backend* backend, const FormulaDescription* descrip
         for (Size row = first_row; row < std::min(rows, first_row + rows_each); ++row)
             runner.run(row, first, std::min(length, first + piece), y + row * length);
     });
-    return team.status();
+    return status_of(team);
 }

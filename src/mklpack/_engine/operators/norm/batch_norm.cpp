@@ -51,10 +51,10 @@ public:
         sums_ = shift_ + padded;
 
         const double work = count() * double(norm_.channels) * 3 * step_count_;
-        ScopedTeam team(threads, mp_threads_for(work), false, work);
+        ScopedTeam team(threads, work);
         if (tiles_.bands == 1) run_group_by_group(team);
         else run_step_by_step(team);
-        return team.status();
+        return status_of(team);
     }
 
     // ---- Steps on tiles ----

@@ -2,7 +2,7 @@
 // length alone fixes them, so neither the batch nor the thread count changes a bit.
 #include <cmath>
 
-#include "_engine/kernels/pointwise/norm.h"
+#include "_engine/kernels/norm/table.h"
 #include "_engine/rows.h"
 
 namespace instance_norm {
@@ -95,8 +95,8 @@ int mp_instance_norm_forward(const NormDescription* norm, const void* x, void* y
     const instance_norm::Signals signals{*norm, x, y};
     if (signals.count == 0 || signals.pieces == 0) return MP_OK;
     const double work = instance_norm::work_per_element * double(signals.count) * double(norm->inner);
-    ScopedTeam team(threads, mp_threads_for(work), false, work);
+    ScopedTeam team(threads, work);
     if (team.size == 1 || signals.count >= 4 * team.size) instance_norm::run_whole(signals, team);
     else if (!instance_norm::run_shared(signals, team)) return MP_NO_MEMORY;
-    return team.status();
+    return status_of(team);
 }

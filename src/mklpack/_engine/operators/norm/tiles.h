@@ -2,7 +2,7 @@
 // The shape alone fixes the tiles and the order in which their sums are added, so the thread count changes no bit.
 #pragma once
 
-#include "_engine/kernels/pointwise/norm.h"
+#include "_engine/kernels/norm/table.h"
 #include "_engine/rows.h"
 
 namespace batch_norm {

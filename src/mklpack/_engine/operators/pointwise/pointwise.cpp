@@ -23,12 +23,12 @@ int in_parts(const Backend& backend, Size count, double work_each, const Threads
         return MP_OK;
     }
     const double work = work_each * double(count);
-    ScopedTeam team(threads, mp_threads_for(work), false, work);
+    ScopedTeam team(threads, work);
     run_tasks(team, divide_up(count, task_elements), [&](Size index, int) {
         const Size first = index * task_elements;
         part(first * backend.kernels->itemsize, std::min(task_elements, count - first));
     });
-    return team.status();
+    return status_of(team);
 }
 
 }  // namespace
@@ -77,12 +77,12 @@ int mp_softmax(const Backend* backend, const SoftmaxDescription* description, co
     const Size tasks = divide_up(lines, lines_each), scratch_bytes = Size(kernels.scratch_bytes(&softmax));
     const double work = pointwise::softmax_work * double(lines) * double(length);
 
-    ScopedTeam team(threads, mp_threads_for(work), false, work);
+    ScopedTeam team(threads, work);
     const Block scratch = new_block(std::min<Size>(team.size, tasks), scratch_bytes);
     if (!scratch) return MP_NO_MEMORY;
     run_tasks(team, tasks, [&](Size index, int thread) {
         const Size first = index * lines_each;
         kernels.run(&softmax, first, std::min(first + lines_each, lines), scratch.get() + thread * scratch_bytes);
     });
-    return team.status();
+    return status_of(team);
 }

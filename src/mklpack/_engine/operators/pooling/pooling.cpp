@@ -1,5 +1,5 @@
 // Cuts each row of outputs into pieces whose inputs stay in the L1 cache, and shares the pieces out.
-#include "_engine/kernels/pooling/pooling.h"
+#include "_engine/kernels/pooling/table.h"
 
 #include "_engine/operators/array_pass.h"
 

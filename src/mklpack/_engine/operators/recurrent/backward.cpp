@@ -257,7 +257,7 @@ int add_parameter_gradients(const RecurrentStack& stack, const RecurrentGradient
                                  nullptr};
         }
     }
-    return add_up(stack.backend, sums, count, rows, accumulate, team);
+    return sum_gradients(stack.backend, sums, count, rows, accumulate, team);
 }
 
 // Gives the caller one member's part of a group's dx.

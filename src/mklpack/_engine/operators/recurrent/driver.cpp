@@ -24,7 +24,7 @@ Plan Driver::prepare(const RecurrentWeights& weights, Pass pass, const Workload&
     if (weights.packs) {
         sweeps = weights.packed_for(pass, threads);
     } else {
-        const Threads to_the_end{threads->count, threads->lender, nullptr};
+        const Threads to_the_end = never_stopped(threads);
         if (own_sweeps_.emplace(stack, weights.arrays, pass, &workload, &to_the_end).status == MP_OK)
             sweeps = &*own_sweeps_;
     }

@@ -45,7 +45,7 @@ public:
             if (first && mp_team_stopped(&team, 0)) return MP_STOPPED;
             const Size rows = schedule_.deal(plan, first, row, groups);
             status = body(first, rows);
-            status = status ? status : team.status();
+            status = status ? status : status_of(team);
             row += rows;
         }
         return status;

@@ -163,7 +163,7 @@ Sweeps::Sweeps(const RecurrentStack& stack, const void* const* arrays, Pass pass
         for (int i = 0; i < cell.matrix_count; ++i)
             bind(sweep.matrices[i], stack.backend, cell.matrices[i], once ? std::max(passes, once->steps) : 0);
     }
-    ScopedTeam team(threads, mp_threads_for(work), false, work);
+    ScopedTeam team(threads, work);
     status = !packing ? MP_OK : (once ? borrow_packs : pack_matrices)(to_pack, packing, team);
 }
 
@@ -176,7 +176,7 @@ Sweeps::~Sweeps() {
 
 const Sweeps* RecurrentWeights::packed_for(Pass pass, const Threads* threads) const {
     return made_once(packed[pass], packing_process, [&]() -> Sweeps* {
-        const Threads to_the_end{threads->count, threads->lender, nullptr};
+        const Threads to_the_end = never_stopped(threads);
         std::unique_ptr<Sweeps> made(new (std::nothrow) Sweeps(*stack, arrays, pass, nullptr, &to_the_end));
         return made && made->status == MP_OK ? made.release() : nullptr;
     });

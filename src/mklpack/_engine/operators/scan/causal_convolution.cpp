@@ -8,10 +8,6 @@ double forward_work(const CausalConvolutionDescription& d) {
     return double(d.sequences) * double(d.steps) * double(d.channels) * double(2 * d.taps + 24);
 }
 
-Slices slices_of(const Kernels* kernels, const CausalConvolutionDescription& d, const Team& team) {
-    return Slices(1, d.channels, 256, kernels->lanes).shared_by(team.size, d.sequences, kernels->lanes);
-}
-
 }  // namespace
 }  // namespace scans
 
@@ -19,9 +15,9 @@ int mp_causal_convolution_forward(const Kernels* kernels, const CausalConvolutio
                                   const CausalConvolutionCall* call, const Threads* threads) {
     const CausalConvolutionDescription& d = *description;
     if (d.channels == 0) return MP_OK;
-    const Threads steady = scans::never_stopped(threads);
+    const Threads steady = never_stopped(threads);
     scans::ScanTeam team(call->advance ? &steady : threads, scans::forward_work(d));
-    const scans::Slices slices = scans::slices_of(kernels, d, team);
+    const scans::Slices slices = scans::slices_of_channels(kernels, d.sequences, d.channels, team);
     const auto& convolution = kernels->scan->convolution;
     const auto kernel = call->advance ? kernels->scan->advance_convolution : convolution.forward;
     return run_parts(team, d.sequences, slices, call->advance ? 0 : convolution.scratch_bytes(d, slices.units, false),
@@ -38,7 +34,7 @@ int mp_causal_convolution_backward(const Kernels* kernels, const CausalConvoluti
     if (weight.failed() || bias.failed()) return MP_NO_MEMORY;
 
     scans::ScanTeam team(threads, 2 * scans::forward_work(d));
-    const scans::Slices slices = scans::slices_of(kernels, d, team);
+    const scans::Slices slices = scans::slices_of_channels(kernels, d.sequences, d.channels, team);
     const auto& convolution = kernels->scan->convolution;
     const auto run = [&](const ScanPart& part, Size) {
         CausalConvolutionGradients own = *gradients;
@@ -48,5 +44,5 @@ int mp_causal_convolution_backward(const Kernels* kernels, const CausalConvoluti
     if (const int status = run_parts(team, d.sequences, slices, convolution.scratch_bytes(d, slices.units, true), run))
         return status;
     weight.add_up(team), bias.add_up(team);
-    return team.status();
+    return status_of(team);
 }

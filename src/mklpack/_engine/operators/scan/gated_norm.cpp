@@ -21,7 +21,7 @@ int mp_gated_norm_forward(const Kernels* kernels, const GatedNormDescription* de
         const Range rows(d.rows, run, runs);
         kernels->scan->norm(d, *call, rows.first, rows.end);
     });
-    return team.status();
+    return status_of(team);
 }
 
 int mp_gated_norm_backward(const Kernels* kernels, const GatedNormDescription* description, const GatedNormCall* call,
@@ -38,5 +38,5 @@ int mp_gated_norm_backward(const Kernels* kernels, const GatedNormDescription* d
         kernels->scan->norm_backward(d, *call, own, rows.first, rows.end);
     });
     weight.add_up(team);
-    return team.status();
+    return status_of(team);
 }

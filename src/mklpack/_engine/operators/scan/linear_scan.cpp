@@ -8,7 +8,7 @@ template <class Kernel>
 int run_linear_scan(const Kernels* kernels, const LinearScanDescription& d, const Threads* threads, Kernel kernel) {
     if (d.channels == 0) return MP_OK;
     ScanTeam team(threads, 24 * double(d.sequences) * double(d.steps) * double(d.channels));  // it waits for memory
-    const Slices slices = Slices(1, d.channels, 256, kernels->lanes).shared_by(team.size, d.sequences, kernels->lanes);
+    const Slices slices = slices_of_channels(kernels, d.sequences, d.channels, team);
     return run_parts(team, d.sequences, slices, kernels->scan->linear.scratch_bytes(d, slices.units, true), kernel);
 }
 

@@ -13,7 +13,7 @@ struct Slices {
     // A slice has at most `most` units, and a multiple of `grain` unless it is its group's last.
     Slices(Size groups, Size group_units, Size most, Size grain = 1)
         : groups(groups), group_units(group_units),
-          units(std::min(group_units, round_up(divide_up(group_units, divide_up(group_units, most)), grain))),
+          units(std::min(group_units, round_up(even_share(group_units, most), grain))),
           per_group(divide_up(group_units, units)) {}
 
     Size count() const { return groups * per_group; }
@@ -31,13 +31,16 @@ struct Slices {
     }
 };
 
+// For the scans whose channels are independent, and lie along the lanes.
+inline Slices slices_of_channels(const Kernels* kernels, Size sequences, Size channels, const Team& team) {
+    return Slices(1, channels, 256, kernels->lanes).shared_by(team.size, sequences, kernels->lanes);
+}
+
 // A team for so many multiply-adds, or their equivalent in time. Decaying states would otherwise end up subnormal.
 struct ScanTeam : ScopedTeam {
     ScanTeam(const Threads* threads, double work)
         : ScopedTeam(threads, threads_for_product(threads, work), true, work) {}
 };
-
-inline Threads never_stopped(const Threads* threads) { return {threads->count, threads->lender, nullptr}; }
 
 // Calls body(part, slice) on every part, where `slice` is its place in its group.
 template <class Body>
@@ -45,18 +48,13 @@ int run_parts(ScanTeam& team, Size sequences, const Slices& slices, Size scratch
     const Size parts = sequences * slices.count();
     const Block scratch = scratch_bytes ? new_block(std::min<Size>(team.size, parts), scratch_bytes) : nullptr;
     if (scratch_bytes && !scratch) return MP_NO_MEMORY;
-    for (Size done = 0; done < parts; done += TEAM_MOST_TASKS) {
-        run_tasks(team, std::min<Size>(TEAM_MOST_TASKS, parts - done), [&](Size index, int thread) {
-            index += done;
-            const Size slice = index % slices.per_group, group = index / slices.per_group % slices.groups;
-            const Size first = slice * slices.units;
-            body(ScanPart{index / slices.count(), group * slices.group_units + first,
-                          std::min(slices.units, slices.group_units - first), scratch.get() + thread * scratch_bytes,
-                          &team, thread},
-                 slice);
-        });
-    }
-    return team.status();
+    run_tasks(team, parts, [&](Size index, int thread) {
+        const Size slice = index % slices.per_group, group = index / slices.per_group % slices.groups;
+        const Size first = slice * slices.units, count = std::min(slices.units, slices.group_units - first);
+        char* own = scratch.get() + thread * scratch_bytes;
+        body(ScanPart{index / slices.count(), group * slices.group_units + first, count, own, &team, thread}, slice);
+    });
+    return status_of(team);
 }
 
 // A gradient that is a sum. Each term has an array of its own, and they are added in a fixed order, so that the result

@@ -73,5 +73,5 @@ int mp_scan_backward(const Kernels* kernels, const ScanDescription* description,
     if (const int status = run_parts(team, d.sequences, slices, scan.scratch_bytes(d, slices.units, true), run))
         return status;
     for (const Terms* sum : {&b, &c, &rates, &bias, &skip}) sum->add_up(team);
-    return team.status();
+    return status_of(team);
 }

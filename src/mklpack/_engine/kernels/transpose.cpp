@@ -1,11 +1,9 @@
 // Turns a whole matrix.
-#pragma once
-
-#include "_engine/kernels/simd/vec.h"
+#include "_engine/kernels/exports.h"
 
 namespace MKLPACK_ISA {
 
-// to (columns, rows) = the transpose of from (rows, columns). It is quick where both are at least a vector long.
+// It is quick where both axes are at least a vector long.
 template <class T>
 void transpose_matrix(Rows from, Size rows, Size columns, Rows to) {
     constexpr Size side = lanes<T>;
@@ -32,5 +30,8 @@ void transpose_matrix(Rows from, Size rows, Size columns, Rows to) {
     else if (rows < columns) walk(value, 1, true);
     else walk(value, 1, false);
 }
+
+template void transpose_matrix<float>(Rows, Size, Size, Rows);
+template void transpose_matrix<double>(Rows, Size, Size, Rows);
 
 }  // namespace MKLPACK_ISA

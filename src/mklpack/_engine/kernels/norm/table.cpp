@@ -1,5 +1,5 @@
-// The passes of batch norm and instance norm; norm.h describes them. `sums` are float64 whatever the data.
-#include "_engine/kernels/pointwise/norm.h"
+// The passes of batch norm and instance norm; table.h describes them. `sums` are float64 whatever the data.
+#include "_engine/kernels/norm/table.h"
 
 #include "_engine/kernels/exports.h"
 #include "_engine/kernels/simd/array_loops.h"
@@ -18,12 +18,6 @@ MKLPACK_INLINE const T* start_of(const char* data, const NormTile& t, Size row) 
 template <class Count>
 MKLPACK_INLINE Wide load_wide(const double* p, Count count) { return load(p, count); }
 
-MKLPACK_INLINE Wide load_wide(const float* p, Size count) {
-    Wide v{};
-    for (Size i = 0; i < count; ++i) v[i] = p[i];
-    return v;
-}
-
 MKLPACK_INLINE Wide load_wide(const float* p, Whole) {
 #if defined(__AVX512F__)
     return _mm512_cvtps_pd(_mm256_loadu_ps(p));
@@ -32,6 +26,12 @@ MKLPACK_INLINE Wide load_wide(const float* p, Whole) {
 #else
     return __builtin_convertvector(*reinterpret_cast<const VectorOf<float, vector_bytes / 2>::unaligned*>(p), Wide);
 #endif
+}
+
+MKLPACK_INLINE Wide load_wide(const float* p, Size count) {
+    float values[lanes<float>];
+    store(values, load(p, count));
+    return load_wide(values, Whole{});
 }
 
 // How many rows make up the distance to fetch ahead by, if `count` elements are read from each.
@@ -62,35 +62,38 @@ void sum_columns(const NormTile t, const double* shift, double* plain, double* p
     const Size ahead = round_up(rows_ahead<T>(t.slots), rows_at_once) * t.stride;
     memset(plain, 0, size_t(t.slots) * sizeof(double));
     memset(products, 0, size_t(t.slots) * sizeof(double));
-    const auto add_rows = [&](Size first, auto rows) MKLPACK_LAMBDA {
-        const T *x = start_of<T>(t.x, t, first), *dy = start_of<T>(t.dy, t, first);
-        const Size step = t.stride / Size(sizeof(T)), height = rows;
-        const auto add = [&](Size i, auto count) MKLPACK_LAMBDA {
-            Sums<with_dy> sums{load(plain + i, count), load(products + i, count)};
-            const Wide centre = load(shift + i, count);
-            _Pragma("GCC unroll 4")
-            for (Size r = 0; r < height; ++r) sums.add(x + r * step + i, dy + r * step + i, centre, count);
-            store(plain + i, sums.plain, count);
-            store(products + i, sums.products, count);
-        };
+    const Size step = t.stride / Size(sizeof(T));
+    const T *x = start_of<T>(t.x, t, 0), *dy = start_of<T>(t.dy, t, 0);
+    const auto add = [&](Size i, auto count, auto rows) MKLPACK_LAMBDA {
+        Sums<with_dy> sums{load(plain + i, count), load(products + i, count)};
+        const Wide centre = load(shift + i, count);
+        constexpr Size height = decltype(rows)::value;
+        MKLPACK_UNROLL
+        for (Size r = 0; r < height; ++r) sums.add(x + r * step + i, dy + r * step + i, centre, count);
+        store(plain + i, sums.plain, count);
+        store(products + i, sums.products, count);
+    };
+    Size left = t.rows;
+    for (; left >= rows_at_once; left -= rows_at_once, x += rows_at_once * step, dy += rows_at_once * step) {
+        constexpr std::integral_constant<Size, rows_at_once> rows;
         Size i = 0;
         for (; i + line<T> <= t.slots; i += line<T>) {
-            _Pragma("GCC unroll 4")
-            for (Size r = 0; r < height; ++r) {
+            MKLPACK_UNROLL
+            for (Size r = 0; r < rows_at_once; ++r) {
                 // Rows that touch are fetched in the order of their addresses, which memory serves faster.
-                const Size at = step == t.slots ? i * height + r * line<T> : r * step + i;
+                const Size at = step == t.slots ? i * rows_at_once + r * line<T> : r * step + i;
                 fetch(ahead, x + at);
                 if (with_dy) fetch(ahead, dy + at);
             }
             MKLPACK_UNROLL
-            for (Size j = 0; j < line<T>; j += wide_lanes) add(i + j, Whole{});
+            for (Size j = 0; j < line<T>; j += wide_lanes) add(i + j, Whole{}, rows);
         }
-        for_vectors<double>(t.slots - i, [&](Size j, auto count) MKLPACK_LAMBDA { add(i + j, count); });
-    };
-    Size row = 0;
-    for (; row + rows_at_once <= t.rows; row += rows_at_once)
-        add_rows(row, std::integral_constant<Size, rows_at_once>{});
-    if (row < t.rows) add_rows(row, t.rows - row);
+        for_vectors<double>(t.slots - i, [&](Size j, auto count) MKLPACK_LAMBDA { add(i + j, count, rows); });
+    }
+    for (; left > 0; --left, x += step, dy += step) {
+        constexpr std::integral_constant<Size, 1> one_row;
+        for_vectors<double>(t.slots, [&](Size i, auto count) MKLPACK_LAMBDA { add(i, count, one_row); });
+    }
 }
 
 // Adds one slot of rows [first, end) to its two sums.
@@ -128,9 +131,8 @@ MKLPACK_INLINE void sum_slot(const NormTile& t, Size slot, Size first, Size end,
     }
     MKLPACK_UNROLL
     for (Size c = 1; c < chains; ++c) sums[0].plain += sums[c].plain, sums[0].products += sums[c].products;
-    const auto add = [](Wide a, Wide b) { return a + b; };
-    plain += across_lanes(sums[0].plain, add)[0] + last_plain;
-    products += across_lanes(sums[0].products, add)[0] + last_products;
+    plain += sum_of_lanes(sums[0].plain) + last_plain;
+    products += sum_of_lanes(sums[0].products) + last_products;
 }
 
 // A few rows at a time, while the next few are fetched.
@@ -221,9 +223,8 @@ MKLPACK_INLINE void sum_about(const T* x, Size n, T shift, double& plain, double
         for (Size c = 0; c < chains; ++c) add(c, load(x + i + c * lanes<T>) - shift);
     }
     for (; i + lanes<T> <= n; i += lanes<T>) add(0, load(x + i) - shift);
-    const auto plus = [](Vec<T> a, Vec<T> b) { return a + b; };
-    plain = across_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]), plus)[0];
-    squares = across_lanes((products[0] + products[1]) + (products[2] + products[3]), plus)[0];
+    plain = sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    squares = sum_of_lanes((products[0] + products[1]) + (products[2] + products[3]));
     for (; i < n; ++i) {
         const double centred = x[i] - shift;
         plain += centred;
