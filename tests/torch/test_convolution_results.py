@@ -26,6 +26,7 @@ class Layer(NamedTuple):
     groups: int = 1
     output_padding: int | None = None  # None if it is not transposed
     edges: tuple[int, int, str] = (0, 0, "zeros")
+    room: int = 0  # the most bytes of transformed weights that a pack keeps, unless 0
 
     def make(self, count=1, dtype=torch.float32):
         """x, the weight and the bias."""
@@ -50,7 +51,7 @@ class Layer(NamedTuple):
 
     def ours(self, precision, x, weight, bias, *activations):
         if precision != "live":
-            weight = PackedConvolution(weight, self.options(), precision)
+            weight = PackedConvolution(weight, self.options(), precision, self.room)
         return convolve(x, weight, None, bias, self.options(), *activations, saves_more=True)
 
     def right(self, x, weight, bias):
@@ -75,8 +76,8 @@ LONG = {
     "in parts": Layer(197, 16, 5, 80),
     "grouped": Layer(25, 13, 3, 550, groups=2, edges=(1, 1, "circular")),
     "transposed": Layer(97, 19, 10, 77, stride=5, output_padding=3, edges=(7, 7, "zeros")),
-    "too large to keep all transformed": Layer(41, 133, 7, 130, stride=2, groups=2),
-    "as large, and transposed": Layer(131, 91, 6, 60, stride=3, output_padding=1),
+    "some kept transformed": Layer(41, 133, 7, 130, stride=2, groups=2, room=400_000),
+    "none kept, and transposed": Layer(131, 91, 6, 60, stride=3, output_padding=1, room=1),
     "transposed and dilated": Layer(33, 17, 3, 90, dilation=2, output_padding=1),
 }
 OTHERS = {

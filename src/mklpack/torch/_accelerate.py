@@ -82,8 +82,8 @@ def accelerate(
     `torch.nn.functional` in your own modules, such as `conv1d`, `pad` and `cross_entropy`, run on mklpack
     too, in full precision. Large results get huge pages, so fresh memory costs few page faults.
 
-    **Frozen weights.** All threads share one pack. That of a float32 convolution on long sequences is about
-    three times the size of its weights. Whatever PyTorch counts as a change is seen at the next call. So is
+    **Frozen weights.** All threads share one pack. Together, a model's are at most about twice the size
+    of its weights. Whatever PyTorch counts as a change is seen at the next call. So is
     a write that it does not count, as through `.data` or NumPy, even to one value: the module compares all
     its weights after it has been asked for one, and in every call for as long as you keep a view of one. That
     can triple the time of a short call, so let such views go. Other calls compare a sample, which shows
@@ -119,6 +119,7 @@ def accelerate(
     plans.check_names(plan, (name for names in paths.values() for name in names))
     frozen = frozen or any(each != "float32" for each in plan.values())
 
+    spare_copies = _spare_copies(model)
     served, warned = False, set[str]()
     left: dict[str, list[str]] = {}  # names, by reason
     for module, names in paths.items():
@@ -136,6 +137,7 @@ def accelerate(
                 swap = swap or kind(module)
                 swap.frozen, swap.precision, swap.path, swap.warned = frozen, narrow, names[0], warned
                 swap.minds_raw, swap.raw_input = raw_features, None if raw_features else False
+                swap.spare_copies = spare_copies
                 swap.ran_in = swap.reason = None
                 swap.weights_were_set()
                 swap.install()
@@ -179,6 +181,16 @@ def restore(model: _Model) -> _Model:
         _remove_swap(module)
         _disarm(module)
     return model
+
+
+def _spare_copies(model: nn.Module) -> float:
+    """A model's packs are at most two copies of its weights. Only convolutions gain from the second."""
+
+    def values_in(module: nn.Module) -> int:
+        return sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
+
+    convolutions = [each for each in model.modules() if isinstance(each, (nn.Conv1d, nn.ConvTranspose1d))]
+    return max(1.0, values_in(model) / max(1, sum(map(values_in, convolutions))))
 
 
 def paths_of(model: nn.Module) -> dict[nn.Module, list[str]]:

@@ -7,6 +7,7 @@ cdef extern from "_engine/engine.h" nogil:
         Size itemsize
         const void* values
         const void* gains
+        Size most_transformed_bytes
 
     ctypedef struct Signal:
         char* data
@@ -129,9 +130,10 @@ cdef class PackedConvolution:
     cdef object dtype
     cdef int precision
 
-    def __cinit__(self, weight, ConvolutionOptions options not None, precision):
+    def __cinit__(self, weight, ConvolutionOptions options not None, precision, Size most_transformed_bytes=0):
         cdef list copies = []
         self.dtype = options.describe(weight, &self.weights, copies)
+        self.weights.most_transformed_bytes = most_transformed_bytes
         self.precision = PRECISIONS[precision] if self.dtype is float32 else c.MP_FULL
         cdef int status
         cdef c.Threads threads = threads_for_call(False)

@@ -159,7 +159,9 @@ class ConvolutionOptions:
     def rows_of(self, x: Any) -> int: ...
 
 class PackedConvolution:
-    def __init__(self, weight: Tensor, options: ConvolutionOptions, precision: str) -> None: ...
+    def __init__(
+        self, weight: Tensor, options: ConvolutionOptions, precision: str, most_transformed_bytes: int = 0
+    ) -> None: ...
 
 def convolve(
     x: Any,

@@ -52,7 +52,7 @@ class Swap(Override):
     is_layer: ClassVar[bool] = True  # and not a container, which `print(model)` does not mark
 
     probes = _internals.PROBES
-    settings = "frozen", "precision", "raw_input", "minds_raw", "path", "removed"
+    settings = "frozen", "precision", "raw_input", "minds_raw", "path", "removed", "spare_copies"
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
@@ -61,6 +61,7 @@ class Swap(Override):
         self.raw_input: bool | None = None  # whether its input is raw features; the first call finds out
         self.minds_raw = True  # unless the user has said that it is not
         self.path = ""  # in the model that was accelerated
+        self.spare_copies = 1.0  # of its weights, that a convolution's pack may hold beyond the first
         self.removed = False  # for whoever still holds its `forward`
         self.ran_in: str | None = None
         self.reason: str | None = None

@@ -121,7 +121,8 @@ class _Convolving(Swap):
         window = taps, stride, dilation, transposed
         precision, reason = self.choose_precision("convolution", dtype, channels * taps, units, window=window)
         options = ConvolutionOptions(stride, 0, dilation, groups, 0 if transposed else None)
-        return Pack((PackedConvolution(weight, options, precision), bias), precision, reason)
+        room = max(1, int(self.spare_copies * weight.nbytes))
+        return Pack((PackedConvolution(weight, options, precision, room), bias), precision, reason)
 
     def in_graph(self, x: Tensor, values: Tensor, gains: Any, bias: Any) -> Tensor:
         module = self.module()
