@@ -194,6 +194,10 @@ MKLPACK_INLINE void tile_row(Size rows, const Span& span, const char* a, const c
                              Size columns) {
     static constexpr Tiles<Scheme, widest> tiles;
     constexpr Size each = panel_columns<typename Scheme::Out>;
+    // With a short sum, looking up the commonest tile would cost a few per cent.
+    constexpr int usual = panels_for<Scheme>(Scheme::rows);
+    if (rows == Scheme::rows && columns == usual * each)
+        return tile<Scheme, Scheme::rows, usual>(span, a, b, c, add, columns);
     for (int logarithm = tiles.widest_of[rows - 1]; columns > 0; --logarithm) {
         for (const Size panels = 1 << logarithm; columns > (panels - 1) * each; columns -= panels * each) {
             tiles.of[rows - 1][logarithm](span, a, b, c, add, columns);

@@ -115,8 +115,7 @@ struct BackwardRunner {
         }
     }
 
-    // A chunk's rows of the gradient of this sweep's output: the caller's, or the sum of what the layer above sent
-    // down.
+    // A chunk's rows of the gradient of this sweep's output: the caller's, or the sum of what the layer above sent.
     Rows fetch_dy(Crew& crew, const Span& chunk) const {
         const bool top = layer == stack.options.layers - 1, drops = tape.dropout.between_layers > 0;
         if (top && !call.dy.data) return {};

@@ -43,7 +43,7 @@ void TimeLoop::run(Crew& crew, const Span& span, Rows input, Rows output, Rows c
     buffers[STEP_H] = carried.h.in(carried_base), buffers[STEP_C] = carried.c.in(carried_base);
     buffers[STEP_MASK] = masked ? carried.mask.in(carried_base) : Rows{};
     buffers[STEP_PRODUCT] = transient.product.in(transient_base);
-    buffers[STEP_INNER] = transient.inner.in(transient_base),
+    buffers[STEP_INNER] = transient.inner.in(transient_base);
     buffers[STEP_PARKED] = transient.parked.in(transient_base);
     buffers[STEP_INPUT] = input, buffers[STEP_OUTPUT] = output, buffers[STEP_CELLS] = cells;
     buffers[STEP_OPERAND] = carried.operands[span.start.time & 1].in(carried_base);
