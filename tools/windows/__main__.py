@@ -32,7 +32,9 @@ def main() -> int:
     wine.install(wheel)
     if options.speed:
         return speed.compare()
-    return wine.python("-m", "pytest", "-n", "2", "--dist", "worksteal", "-q", "-rfEs", *for_pytest)
+    return wine.python(
+        "-m", "pytest", "-n", "2", "--dist", "worksteal", "-q", "-rfEs", "--capture=sys", *for_pytest
+    )
 
 
 sys.exit(main())

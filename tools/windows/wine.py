@@ -1,6 +1,8 @@
 """Windows's Python under Wine, with all that the tests need."""
 
+import json
 import os
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,8 +15,6 @@ SITE = PYTHON / "Lib/site-packages"
 DATA = ROOT / "examples/requirements-data.txt"
 # These put their libraries outside site-packages, so they are left to Windows's own pip.
 INTELS = ["mkl", "mkl-service"]
-# A Clang that runs on Windows, for the tests that compile programs against the wheel.
-COMPILER = "ziglang==0.14.1"
 ONNXRUNTIME = WORK / "onnxruntime"  # for its C header, which is the same on any system
 
 
@@ -31,12 +31,10 @@ def environment() -> dict[str, str]:
         # Without the manager of drives, opening a file takes a third of the time.
         "WINEDLLOVERRIDES": "ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n,b;"
         "mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys=",
-        "WINEPATH": ";".join(
-            windows_path(PYTHON / folder) for folder in ("", "Scripts", "Lib/site-packages/ziglang")
-        ),
+        "WINEPATH": ";".join(windows_path(PYTHON / folder) for folder in ("", "Scripts")),
         "KMP_AFFINITY": "disabled",  # Intel's OpenMP cannot read Wine's account of the processors
-        "CC": "zig cc",
-        "CXX": "zig c++",
+        "CC": f"python {shlex.quote(f'Z:{HERE}/compile.py')} clang",
+        "CXX": f"python {shlex.quote(f'Z:{HERE}/compile.py')} clang++",
         "ONNXRUNTIME_PREFIX": windows_path(ONNXRUNTIME),
         "DIST_EXTRA_CONFIG": windows_path(PYTHON / "setuptools.cfg"),
     }
@@ -65,7 +63,12 @@ def pip(*arguments: str | Path) -> None:
 def set_up() -> None:
     conda(PYTHON, "win-64", [f"python={PYTHON_VERSION}", "pip"])
     shutil.rmtree(PYTHON / "lib", ignore_errors=True)  # that pip, where Linux would have it; it hides Lib
-    (PYTHON / "DLLs/_wmi.pyd").unlink(missing_ok=True)  # it crashes Wine, and `platform` does without
+    # These two crash Wine 8, and the standard library does without them.
+    (PYTHON / "DLLs/_wmi.pyd").unlink(missing_ok=True)
+    (SITE / "wine.pth").write_text("import _winapi; vars(_winapi).pop('CopyFile2', None)\n")
+    compilers = {name: toolchain.compiler(name) for name in ("clang", "clang++")}
+    drives = {"C": f"{WINE}/drive_c/", "Z": "/"}
+    (PYTHON / "compilers.json").write_text(json.dumps(compilers | {"drives": drives}))
     (PYTHON / "setuptools.cfg").write_text("[build]\ncompiler = mingw32\n")
     conda(ONNXRUNTIME, "linux-64", ["--no-deps", "onnxruntime-cpp"])
     with unless_done(WINE / ".ready", "win10") as needed:
@@ -76,15 +79,14 @@ def set_up() -> None:
                 options = ["-shared", "-o", library, HERE / "random.c"]
                 subprocess.run([*toolchain.compiler("clang"), *options], check=True)
 
-    with unless_done(
-        PYTHON / ".packages", [(ROOT / "pyproject.toml").read_text(), DATA.read_text()]
-    ) as needed:
+    wanted = [(ROOT / "pyproject.toml").read_text(), DATA.read_text()]
+    with unless_done(PYTHON / ".packages", wanted) as needed:
         if needed:
             (excluded := PYTHON / "excluded.txt").write_text("\n".join(INTELS))
             toolchain.install_for_windows(
                 SITE, "-r", "pyproject.toml", "--extra=test", "--excludes", excluded
             )
-            toolchain.install_for_windows(SITE, "--no-deps", "-r", DATA, COMPILER, "pip")
+            toolchain.install_for_windows(SITE, "--no-deps", "-r", DATA, "pip")
 
 
 def install(wheel: Path) -> None:

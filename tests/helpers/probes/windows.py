@@ -2,6 +2,7 @@ import _ctypes
 import contextlib
 import ctypes
 import mmap
+import msvcrt
 import os
 import signal
 from ctypes import byref, c_size_t, c_void_p
@@ -84,8 +85,11 @@ def make_unreadable(address, size):
 
 
 def is_readable(address):
-    byte = ctypes.create_string_buffer(1)
-    return bool(_kernel32.ReadProcessMemory(_THIS_PROCESS, c_void_p(address), byte, c_size_t(1), None))
+    reader, writer = os.pipe()
+    handle = c_void_p(msvcrt.get_osfhandle(writer))
+    succeeded = _kernel32.WriteFile(handle, c_void_p(address), 1, byref(c_size_t()), None)
+    os.close(reader), os.close(writer)
+    return bool(succeeded)
 
 
 def unload(library):
