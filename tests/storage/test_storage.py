@@ -131,10 +131,12 @@ def test_no_flipped_bit_loads(path):
     with path.open("r+b", buffering=0) as file:
         for position, byte in enumerate(whole):
             for bit in range(8):
-                os.pwrite(file.fileno(), bytes([byte ^ 1 << bit]), position)
+                file.seek(position)
+                file.write(bytes([byte ^ 1 << bit]))
                 with pytest.raises(ValueError, match=" is damaged" if position >= data_start else " is "):
                     mp.load(path)
-            os.pwrite(file.fileno(), bytes([byte]), position)
+            file.seek(position)
+            file.write(bytes([byte]))
     assert mp.load(path)["epoch"] == 3
 
 

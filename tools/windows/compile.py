@@ -28,7 +28,9 @@ def drive(found: re.Match[str]) -> str:
 
 with tempfile.TemporaryDirectory() as folder:
     script, output, status = (Path(folder, name) for name in ("script", "output", "status"))
-    command = shlex.join([*SETTINGS[sys.argv[1]], *map(for_linux, sys.argv[2:])])
+    # It has no OpenMP library, and Cython's loops then run on one thread.
+    arguments = [for_linux(each) for each in sys.argv[2:] if each != "-fopenmp"]
+    command = shlex.join([*SETTINGS[sys.argv[1]], *arguments])
     here, there = (shlex.quote(for_linux(each)) for each in (os.getcwd(), folder))
     lines = (
         f"cd {here}",

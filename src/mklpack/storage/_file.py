@@ -68,6 +68,8 @@ def _header(tensors: dict[str, Array], metadata: dict[str, str]) -> bytes:
 def reading(path: Path) -> Iterator[Any]:
     """Open a file, which safetensors does only if the sizes in its header add up to its length."""
     safetensors = require("safetensors", extra="storage")
+    if path.is_dir():  # which Windows would call a lack of permission
+        raise IsADirectoryError(f"{path} is a folder")
     with path.open("rb"):  # for Python's usual errors about a missing or unreadable file
         pass
     try:

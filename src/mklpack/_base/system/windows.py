@@ -232,6 +232,7 @@ def scratch_file() -> Iterator[str]:
 
 def map_scratch_file(path: str) -> mmap.mmap:
     """A copy, since a mapped file cannot be removed."""
+    Path(path).touch()  # ONNX Runtime removes a file for which it had nothing
     pages = mmap.mmap(-1, os.path.getsize(path) + 1)
     with open(path, "rb") as file:
         file.readinto(pages)

@@ -1,7 +1,15 @@
 # The kernels of one instruction set are compiled in two units, since reading the intrinsics' header takes as long as
-# a small source. A unit of long chains of vector maths asks GCC to interleave them; in a tile that would cause spills.
+# a small source. A unit of long chains of vector maths asks for them interleaved; in a tile that would cause spills.
 compiler = meson.get_compiler('cpp')
 interleave = compiler.get_supported_arguments('-fschedule-insns', '-fsched-pressure')
+# Clang does it only with the scheduler that goes by each instruction's height, and no other after that.
+by_height = []
+foreach option : ['pre-RA-sched=list-ilp', 'max-sched-reorder=0', 'disable-sched-reg-pressure', 'enable-misched=false']
+  by_height += ['-mllvm', '-' + option]
+endforeach
+if x86 and compiler.get_id() == 'clang' and compiler.has_multi_arguments(by_height)
+  interleave = by_height
+endif
 in_order = compiler.get_supported_arguments('-fno-schedule-insns')  # for Arm, the default is to interleave
 
 in_order_kernels += files(
