@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+import torchscript
 from support import assert_close
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -217,7 +218,7 @@ def test_modules_that_pytorch_has_converted():
     module = trained(nn.Sequential(nn.Linear(3, 5)))
     with pytest.raises(TypeError, match="Linear is quantised"):
         from_torch(torch.ao.quantization.quantize_dynamic(module), prefix="0.")
-    scripted, x = torch.jit.script(module), torch.randn(4, 3)
+    scripted, x = torchscript.script(module), torch.randn(4, 3)
     with pytest.raises(TypeError, match=r"TorchScript.*state_dict"):
         from_torch(scripted, prefix="0.")
     assert_close(from_torch(scripted.state_dict(), prefix="0.")(x.numpy()), module(x).numpy(), 1e-5)

@@ -1,10 +1,16 @@
-"""What tests cannot do on some of the versions that `make pythons` runs them on."""
+"""What the oldest versions that `make pythons` runs the tests on lack."""
 
 import sys
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 HAS_TRANSFORMERS = sys.version_info >= (3, 11)
+RECENT_ONNX = Version(version("onnx")) >= Version("1.24")
+RECENT_REFERENCE = pytest.mark.skipif(
+    not RECENT_ONNX, reason="the recurrent operators of an older onnx's evaluator are incomplete"
+)
 
 
 def need_transformers():

@@ -25,6 +25,7 @@ from onnx_models import (
     runtime,
 )
 from support import assert_close
+from versions import RECENT_ONNX, RECENT_REFERENCE
 
 from mklpack.onnx import load_layers
 
@@ -44,7 +45,7 @@ def conformance_cases():
 
 
 def test_conformance_cases(engine):
-    assert len(conformance_cases()) >= 18
+    assert len(conformance_cases()) >= (18 if RECENT_ONNX else 12)
     for case in conformance_cases():
         graph = case.model.graph
         (node,), ((inputs, outputs),) = graph.node, case.data_sets
@@ -101,6 +102,7 @@ def test_agrees_with_onnx_runtime(engine, op, names, attributes):
 
 @pytest.mark.parametrize("op", GATES)
 @pytest.mark.parametrize(("direction", "count"), [("forward", 1), ("bidirectional", 2)])
+@RECENT_REFERENCE
 def test_layout_1_agrees_with_the_reference(engine, op, direction, count):
     weights, feeds = random_weights(op, directions=count), random_feeds(op, count, layout=1)
     model = make_model([recurrent_node(op, weights | feeds, layout=1, direction=direction)], weights, feeds)

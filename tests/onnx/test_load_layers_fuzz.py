@@ -8,6 +8,7 @@ from fuzzing import fuzz, load_or_refusal
 from hypothesis import strategies as st
 from onnx import helper
 from onnx_models import GATES, make_model, random_feeds, random_weights, recurrent_node, run_layer, runtime
+from onnx_sessions import RECENT
 from support import assert_close
 
 from mklpack.onnx import load_layers
@@ -114,6 +115,7 @@ def test_expressions():
     assert_both_happen(attempt)
 
 
+@RECENT
 def test_changed_bytes():
     whole = model_of(
         "RNN", random_weights("RNN", "WR"), activations=["Elu"], activation_alpha=[0.5]

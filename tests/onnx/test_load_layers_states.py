@@ -8,6 +8,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx_models import N, make_model, random_feeds, random_weights, recurrent_node
 from support import assert_close
 from torch import nn
+from versions import RECENT_REFERENCE
 
 from mklpack.onnx import load_layers, load_states
 
@@ -95,6 +96,7 @@ def test_other_states_are_the_callers_(start, tmp_path):
 
 
 @pytest.mark.parametrize("layout", [0, 1])
+@RECENT_REFERENCE
 def test_a_state_for_each_sequence_and_only_c(layout):
     feeds = random_feeds("LSTM", layout=layout)
     stored = random_weights("LSTM") | {"initial_c": feeds["initial_c"]}

@@ -5,6 +5,7 @@ import time
 import numpy as np
 import pytest
 import torch
+import torchscript
 from onnx import helper
 from onnx_sessions import floats, model_of
 from raw_features import Net, dense, exported, on_spectra, spectra
@@ -82,8 +83,7 @@ def test_a_model_that_was_not_accelerated():
 
 
 def test_a_scripted_part():
-    with pytest.warns(DeprecationWarning, match="torch.jit.script"):
-        model = nn.Sequential(torch.jit.script(nn.Sequential(dense(), nn.Tanh())), nn.Tanh(), dense())
+    model = nn.Sequential(torchscript.script(nn.Sequential(dense(), nn.Tanh())), nn.Tanh(), dense())
     rows = by_name(explain(accelerate(model, precision="int16"), torch.ones(16, 256)))
     assert "TorchScript" in rows["0.0"].reason and rows["2"].precision == "int16"
 

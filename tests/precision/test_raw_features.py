@@ -3,6 +3,7 @@
 import onnxruntime
 import pytest
 import torch
+import torchscript
 from raw_features import MODELS, Net, error, exported, raw_in_pytorch, spectra
 from torch import nn
 
@@ -81,8 +82,7 @@ class Branches(nn.Module):
 
 
 def test_loops_and_branches_of_onnx():
-    with pytest.warns(DeprecationWarning, match="torch.jit.script"):
-        scripted = torch.jit.script(Branches())
+    scripted = torchscript.script(Branches())
     file, feed = exported(scripted, (spectra(4), torch.tensor(3)))
     assert "Loop" in {node.op_type for node in file.graph.node}
     assert raw_in_onnx(file, feed) == {"b", "c"}

@@ -179,12 +179,15 @@ def test_weights_that_a_call_writes_to_are_not_changed():
 
 
 @pytest.mark.parametrize("accelerated", [False, True])
-@pytest.mark.parametrize("holder", ["an attribute", "a hook", "a wrapper"])
+@pytest.mark.parametrize("holder", ["an attribute", "a list", "a tuple", "a hook", "a wrapper"])
 def test_layers_that_a_closure_calls_are_the_copys(holder, accelerated):
     model = nn.Sequential(nn.BatchNorm1d(256), nn.Tanh(), dense())
     outer = Net(lambda m, x: m.apply_it(x), model=model, apply_it=torch.clone)
     if holder == "an attribute":
         outer.apply_it = lambda x: model(x)
+    elif holder in ("a list", "a tuple"):
+        outer.steps = (list if holder == "a list" else tuple)([lambda x: model(x)])
+        outer.function = lambda m, x: m.steps[0](x)
     elif holder == "a hook":
         outer.register_forward_hook(lambda _, inputs, y: model(y))
     else:

@@ -122,7 +122,7 @@ def test_saving_copies_at_most_one_array_and_loading_may_fail_cleanly(tmp_path):
     script = """
 path, layer = sys.argv[2], mp.Linear(2048, 2048, rng=0)
 array = np.arange(2**22, dtype=np.float32).reshape(2048, 2048)  # 16 MB, as the layer is
-mp.save(path, {})
+mp.save(path, {"row": array[0]})  # for what it imports
 with room_for(4):
     mp.save(path, {"layer": layer, "array": array})
     for call in lambda: mp.save(path, {"turned": array.T}), lambda: mp.load(path):

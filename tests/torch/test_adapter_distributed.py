@@ -55,6 +55,7 @@ def worker(rank, folder):
     sharded = mklpack.torch.accelerate(model_and_batches()[0])
     for module in (*sharded.children(), sharded):
         fully_shard(module, mesh=distributed.init_device_mesh("cpu", (RANKS,)))
+        module.set_force_sum_reduction_for_comms(True)  # PyTorch 2.8 would forget to divide the sum
     train(sharded, share)
     gathered = {name: shard.full_tensor() for name, shard in sharded.state_dict().items()}
     torch.save([model.state_dict(), gathered], folder / f"{rank}.pt")

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+import torchscript
 from layer_twins import assert_same, ran_on_engine, twins
 from torch import nn
 from torch.nn import functional
@@ -368,7 +369,7 @@ def test_pytorchs_tools_see_the_functional_calls(taken):
     assert torch.equal(torch.compile(ours, backend="eager", fullgraph=True)(x), right)
     torch.compiler.reset()
     assert torch.equal(torch.export.export(outer, (x,)).module()(x), right)
-    assert torch.equal(torch.jit.trace(outer, x, check_trace=False)(x), right)
+    assert torch.equal(torchscript.trace(outer, x, check_trace=False)(x), right)
     assert torch.equal(torch.vmap(ours)(x[None]), torch.vmap(theirs)(x[None]))
     with torch.autocast("cpu"):
         assert torch.equal(ours(x), theirs(x))

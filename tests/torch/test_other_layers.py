@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+import torchscript
 from layer_twins import assert_same, ran_on_engine, twins
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -211,8 +212,8 @@ def test_pytorchs_tools_see_a_plain_module(name):
     ours._forward_hooks.clear()
 
     right = theirs(x)
-    assert torch.equal(torch.jit.trace(ours, x, check_trace=False)(x), right)
-    assert torch.equal(torch.jit.script(ours)(x), right)
+    assert torch.equal(torchscript.trace(ours, x, check_trace=False)(x), right)
+    assert torch.equal(torchscript.script(ours)(x), right)
     assert torch.equal(torch.compile(ours, backend="eager", fullgraph=True)(x), right)
     torch.compiler.reset()
     with torch.autocast("cpu"):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torchscript
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -55,10 +56,10 @@ UNSERVED = {
     "forward that passes for PyTorch's": (lambda: Wrapped(3, 5), "own forward"),
     "bfloat16": (lambda: nn.GRU(3, 5).bfloat16(), "bfloat16"),
     "scripted": (
-        lambda: torch.jit.script(nn.Sequential(Tagger(nn.GRU), nn.Linear(2, 3), Tagger())),
+        lambda: torchscript.script(nn.Sequential(Tagger(nn.GRU), nn.Linear(2, 3), Tagger())),
         "TorchScript",
     ),
-    "traced and inlined": (lambda: torch.jit.freeze(torch.jit.trace(Tagger().eval(), X)), "TorchScript"),
+    "traced and inlined": (lambda: torchscript.freeze(torchscript.trace(Tagger().eval(), X)), "TorchScript"),
     "quantised": (lambda: torch.ao.quantization.quantize_dynamic(Tagger(), {nn.LSTM}), "quantised"),
     "nothing to swap": (nn.Identity, "no layer"),
 }
@@ -216,7 +217,7 @@ def exported(model, x, strict):
 
 
 TOOLS = {
-    "trace": lambda model, x: torch.jit.trace(model, torch.zeros_like(x), check_trace=False)(x),
+    "trace": lambda model, x: torchscript.trace(model, torch.zeros_like(x), check_trace=False)(x),
     "export": functools.partial(exported, strict=False),
     "strict export": functools.partial(exported, strict=True),
     "fullgraph": compiled_whole,
@@ -256,7 +257,7 @@ def test_tools_take_a_module_that_is_itself_swapped(name, make):
 def test_torchscript_gets_plain_modules():
     ours, theirs = twins(Tagger(), precision="int8")
     with pytest.warns(UserWarning, match="TorchScript cannot call mklpack"):
-        agree(torch.jit.script(ours)(X), theirs(X))
+        agree(torchscript.script(ours)(X), theirs(X))
 
 
 @pytest.mark.parametrize("wrap", [lambda m: torch.compile(m, backend="eager"), torch.fx.symbolic_trace])

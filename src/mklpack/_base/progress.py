@@ -15,8 +15,9 @@ def progress() -> Iterator[Show]:
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     console = Console(stderr=True)
+    console.quiet = not console.is_terminal  # older releases of rich print a line even for a disabled bar
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     options = {"auto_refresh": False, "transient": True, "redirect_stdout": False, "redirect_stderr": False}
-    with Progress(*columns, console=console, disable=not console.is_terminal, **options) as bar:  # type: ignore[arg-type]
+    with Progress(*columns, console=console, **options) as bar:  # type: ignore[arg-type]
         task = bar.add_task("", total=1)
         yield lambda doing, done: bar.update(task, description=doing, completed=done, refresh=True)

@@ -253,9 +253,19 @@ def uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
 exchange_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which the compiler of older releases takes to be always true."""
+    return torch.compiler.is_exporting()
+
+
+# It is then called, and not traced. torch.compiler.assume_constant_result would import the compiler.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def amend_node(tensor: torch.Tensor, amend: Callable[[torch.fx.Node], None]) -> None:
     """Call `amend`, as the graph is made, with the node that gives `tensor`."""
     torch._dynamo.comptime.comptime(_amend_node)
+    del tensor, amend  # the compiler forgets a variable that is never mentioned
 
 
 def given_for(placeholder: torch.fx.Node) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.jit._script import script  # PyTorch 2.16 no longer offers it in torch.jit
 from torch.nn import functional
 
 import mklpack as mp
@@ -81,7 +82,7 @@ class Looped(nn.Module):
         if scripted:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # that it is deprecated
-                self.loop = torch.jit.script(self.loop)
+                self.loop = script(self.loop)
 
     def forward(self, x: Tensor, state: Any = None, *, resets: Tensor | None = None) -> tuple[Tensor, Any]:
         h, c = (

@@ -26,14 +26,15 @@ def stand_in(model: nn.Module, *, shares_weights: bool = False) -> nn.Module:
     attributes = [value for module in model.modules() for value in vars(module).values()]
     modules = {id(module) for module in model.modules()}
     closures = _closures_in(attributes, modules | {id(each) for each in model.parameters()})
-    memo |= {id(function): _with_own_cells(function) for function, _ in closures}
+    twins = {id(function): _with_own_cells(function) for function, _ in closures}
 
     held = [[function.__closure__[place].cell_contents for place in places] for function, places in closures]
     other, held = _copied((model, held), attributes, memo, modules)
     for (function, places), contents in zip(closures, held, strict=True):
         for place, content in zip(places, contents, strict=True):
-            memo[id(function)].__closure__[place].cell_contents = content
+            twins[id(function)].__closure__[place].cell_contents = twins.get(id(content), content)
     for module in other.modules():
+        _put_in(twins, vars(module), spare=attributes)
         if is_compiled_wrapper(module):
             vars(module)["forward"] = module._orig_mod.__call__
     return other  # type: ignore[no-any-return]
@@ -73,6 +74,25 @@ def _with_own_cells(function: Any) -> Any:
     other = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
     other.__kwdefaults__ = function.__kwdefaults__
     return functools.update_wrapper(other, function)
+
+
+def _put_in(twins: dict[int, Any], attributes: dict[str, Any], spare: list[Any]) -> None:
+    """Replace functions by their twins, but not in a container that a copy shares with the original.
+
+    Since Python 3.14, `deepcopy` does not look a function up in its memo.
+    """
+    for name, value in list(attributes.items()):
+        members = value.values() if isinstance(value, dict) else value
+        if id(value) in twins:
+            attributes[name] = twins[id(value)]
+        elif not isinstance(value, (dict, list, tuple)) or twins.keys().isdisjoint(map(id, members)):
+            continue
+        elif isinstance(value, tuple):
+            make = getattr(type(value), "_make", type(value))  # a named tuple has the first
+            attributes[name] = make(twins.get(id(each), each) for each in value)
+        elif not any(value is each for each in spare):
+            for key, each in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                value[key] = twins.get(id(each), each)
 
 
 class Example(NamedTuple):

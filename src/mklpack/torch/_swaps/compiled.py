@@ -44,7 +44,7 @@ def keeps_precision(swap: Any, x: Any) -> bool:
     return (
         swap.precision is not None
         and not swap.removed
-        and not torch.compiler.is_exporting()
+        and not _internals.is_exporting()
         and isinstance(x, Tensor)
         and x.is_cpu
         and x.dtype == torch.float32

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..._bindings.torch.door import Unfit, obstacle
+from .. import _internals
 from .._swaps.base import Swap
 from ..ssm import _operators
 from . import mixers
@@ -131,7 +132,7 @@ class MixerSwap(_KnownCode):
     def traced(self, hidden: Tensor, cache: Any, mask: Any, kwargs: dict[str, Any]) -> Any:
         """The compiler would unroll the steps of transformers' scan. An exported program needs no mklpack."""
         module = self.module()
-        if self.removed or torch.compiler.is_exporting() or self._why_not(module, hidden, cache, kwargs):
+        if self.removed or _internals.is_exporting() or self._why_not(module, hidden, cache, kwargs):
             return self.plain(hidden, cache, mask, kwargs)
         return self._mix(module, hidden, cache, mask, kwargs)
 
