@@ -105,7 +105,7 @@ def accelerate(
       their thread alone. An exported program has only PyTorch's operators, on the float weights.
     - Under `torch.compile`, an RNN, LSTM or GRU breaks the graph, as it always does, and runs on mklpack;
       with `allow_rnn` it is compiled as PyTorch's. So is any other layer, unless it has a `precision`: then
-      it runs on mklpack inside the graph, though PyTorch 2.7 compiles it in full precision.
+      it runs on mklpack inside the graph.
     - `torch.jit.script` gives the model its plain modules back.
     - A layer with a `forward` of your own, and one that is already scripted or quantised, is left alone.
     - A clone made by copying a module's `__dict__` is a plain module. `copy.copy`, `copy.deepcopy` and
