@@ -1,13 +1,12 @@
 """Times the same calls under Wine and on the Linux build that this Python has, turn by turn."""
 
-import statistics
 import subprocess
 import sys
 
 import wine
 from places import HERE
 
-ROUNDS = 15
+ROUNDS = 11
 # Intel's OpenMP would spin through the other process's turn.
 BRIEF_SPINS = {"KMP_BLOCKTIME": "1"}
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -25,14 +24,14 @@ def compare() -> int:
         subprocess.Popen(wine.command(calls), env=wine.environment() | BRIEF_SPINS, **PIPES) as windows,
     ):
         names = ask(linux, "names").split(";")
-        print("Windows's time over Linux's, the median of alternating rounds; and Linux's time.\n")
+        print("Windows's time over Linux's, each the least of alternating rounds; and Linux's time.\n")
         print("| Call | 1 thread | 2 threads |\n|---|--:|--:|")
         for name in names:
             cells = []
             for threads in 1, 2:
                 request = f"{threads};{name}"
                 rounds = [(float(ask(windows, request)), float(ask(linux, request))) for _ in range(ROUNDS)]
-                ratio = statistics.median(theirs / ours for theirs, ours in rounds)
-                cells.append(f"{ratio:.2f} ({1e6 * statistics.median(ours for _, ours in rounds):,.1f} us)")
+                on_windows, on_linux = map(min, zip(*rounds, strict=True))
+                cells.append(f"{on_windows / on_linux:.2f} ({1e6 * on_linux:,.1f} us)")
             print("|", " | ".join([name, *cells]), "|", flush=True)
     return 0

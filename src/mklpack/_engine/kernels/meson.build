@@ -2,15 +2,18 @@
 # a small source. A unit of long chains of vector maths asks for them interleaved; in a tile that would cause spills.
 compiler = meson.get_compiler('cpp')
 interleave = compiler.get_supported_arguments('-fschedule-insns', '-fsched-pressure')
-# Clang does it only with the scheduler that goes by each instruction's height, and no other after that.
-by_height = []
-foreach option : ['pre-RA-sched=list-ilp', 'max-sched-reorder=0', 'disable-sched-reg-pressure', 'enable-misched=false']
+in_order = compiler.get_supported_arguments('-fno-schedule-insns')  # for Arm, the default is to interleave
+
+# Clang's last scheduler undoes both orders. Without it the source's order stays, unless an earlier one goes by heights.
+unscheduled = ['-mllvm', '-enable-misched=false']
+by_height = unscheduled
+foreach option : ['pre-RA-sched=list-ilp', 'max-sched-reorder=0', 'disable-sched-reg-pressure', 'disable-sched-critical-path']
   by_height += ['-mllvm', '-' + option]
 endforeach
 if x86 and compiler.get_id() == 'clang' and compiler.has_multi_arguments(by_height)
   interleave = by_height
+  in_order = unscheduled
 endif
-in_order = compiler.get_supported_arguments('-fno-schedule-insns')  # for Arm, the default is to interleave
 
 in_order_kernels += files(
   'gemm/floats.cpp', 'gemm/plain.cpp', 'gemm/integers.cpp', 'gemm/bfloat16.cpp', 'table.cpp', 'transpose.cpp',
