@@ -14,7 +14,7 @@ TEST_BUILD := -Csetup-args=-Demulate_avx512=true -Csetup-args=-Dcpp_args=-Werror
 # A wheel from `make test-wheel`, for `test`, `lint` and `installs` to use instead of compiling.
 WHEEL ?=
 
-.PHONY: demo test lint docs test-wheel wheel installs pythons windows processors clang sanitize clean
+.PHONY: demo test lint docs test-wheel wheel installs pythons windows windows-speed processors clang sanitize clean
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py
@@ -77,9 +77,13 @@ pythons:
 	.venv-build/bin/python -m pip install -q packaging tomli uv
 	.venv-build/bin/python tools/pythons.py $(OPTIONS) --tests='$(TESTS)'
 
-# A win_amd64 wheel in dist/, and the test suite on it under Wine. OPTIONS=--speed compares it with the Linux build.
+# A win_amd64 wheel in dist/, and the test suite on it under Wine.
 windows:
-	$(PYTHON) tools/windows $(OPTIONS) $(TESTS)
+	$(PYTHON) tools/windows $(TESTS)
+
+# That wheel's calls, timed beside the Linux build's.
+windows-speed: .venv-test/ready
+	.venv-test/bin/python tools/windows --speed
 
 # Python itself is not instrumented, so the run-time library is preloaded, with libstdc++ for PyTorch's exceptions.
 # Python frees little at exit, which would pass for leaks; benchmarks/stress.py looks for real ones.

@@ -34,6 +34,7 @@ def environment() -> dict[str, str]:
         "WINEPATH": ";".join(windows_path(PYTHON / folder) for folder in ("", "Scripts")),
         "KMP_AFFINITY": "disabled",  # Intel's OpenMP cannot read Wine's account of the processors
         "HF_HUB_ETAG_TIMEOUT": "300",  # an inherited one may be too long for Windows's sockets
+        "HF_HUB_DISABLE_SYMLINKS": "1",  # Wine 8 only pretends to make them
         "CC": f"python {shlex.quote(f'Z:{HERE}/compile.py')} clang",
         "CXX": f"python {shlex.quote(f'Z:{HERE}/compile.py')} clang++",
         "ONNXRUNTIME_PREFIX": windows_path(ONNXRUNTIME),
