@@ -238,6 +238,24 @@ def test_a_model_too_large_for_one_file(target, monkeypatch):
     assert list(target.parent.iterdir()) == [target]
 
 
+def test_an_earlier_data_file_that_is_in_use_stays_until_the_next_time(target, monkeypatch):
+    """Windows refuses to remove a mapped file. Wine does not, so the refusal is imitated."""
+    earlier, unlink = target.with_name(f"{target.name}.{0:016x}.data"), Path.unlink
+    earlier.touch()
+
+    def unlink_unless_mapped(path, **keywords):
+        if path == earlier:
+            raise PermissionError(path)
+        unlink(path, **keywords)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", unlink_unless_mapped)
+        mo.convert(tagger(), target)
+    assert set(target.parent.iterdir()) == {target, earlier}
+    mo.convert(tagger(), target)
+    assert list(target.parent.iterdir()) == [target]
+
+
 @pytest.mark.parametrize("most_bytes", [1000, 2**30])
 def test_a_failure_leaves_the_earlier_file_whole(target, most_bytes, monkeypatch):
     monkeypatch.setattr(tensors, "MOST_MESSAGE_BYTES", most_bytes)

@@ -159,7 +159,7 @@ def test_gradients_do_not_depend_on_who_has_the_pool(native, on_threads):
         assert_all_equal(gradients, first)
 
 
-@pytest.mark.skipif(SANITIZED or platform.machine() != "x86_64", reason="a thread needs a larger stack there")
+@pytest.mark.skipif(SANITIZED or platform.machine() == "aarch64", reason="threads need larger stacks there")
 def test_a_stream_runs_on_the_smallest_stack():
     script = """
 import threading, numpy as np, mklpack as mp

@@ -118,6 +118,16 @@ def test_resize_keeps_the_first_rows_and_adds_zeros(engine, batch):
     assert stream.state[0].any() == (batch > 0)
 
 
+def test_resize_where_numpy_counts_in_32_bits(monkeypatch):
+    """NumPy 1 does on Windows, and the engine reads indices of 64."""
+    stream, arange = started(), np.arange
+    monkeypatch.setattr(np, "arange", lambda stop, dtype=np.int32: arange(stop, dtype=dtype))
+    stream.resize(7)
+    monkeypatch.undo()
+    want = {name: np.pad(a, [(0, 0), (0, 2), (0, 0)]) for name, a in named(PROBLEM.state).items()}
+    assert_all_close(named(stream.state), want, 0)
+
+
 @pytest.mark.parametrize(("batch", "error"), [(-1, ValueError), (1.5, TypeError), (2**50, MemoryError)])
 def test_a_bad_size_changes_nothing(batch, error):
     stream = started()

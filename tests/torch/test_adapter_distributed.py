@@ -66,7 +66,7 @@ def worker(rank, folder):
 def test_two_processes_train_as_one_does_on_the_whole_batch(tmp_path):
     from support import assert_close
 
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, "-W", "error:mklpack leaves", __file__, tmp_path]
     workers = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(RANKS)]
     try:

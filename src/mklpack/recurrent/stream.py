@@ -109,7 +109,7 @@ class Stream(StreamBase):
             The new N, which may be 0. New sequences start from the layer's initial state.
         """
         with InUse(self):
-            index = np.arange(check_streamable(self._layer, batch))
+            index = np.arange(check_streamable(self._layer, batch), dtype=np.intp)
             added = index[self.batch :]
             h, c = self._new_state(None, len(added))
             self._select(np.where(index < self.batch, index, -1))

@@ -57,7 +57,7 @@ def _recurrent(case: Case, data: Data) -> ModelProto:
     nodes = [helper.make_node(case.layer.upper(), ["x", *constants], results[:1], **options)]
     for layer in range(1, case.depth):
         weights = weights_of(layer)
-        constants |= weights | {"direction_axis": np.array([1])}
+        constants |= weights | {"direction_axis": np.array([1], np.int64)}
         nodes += [
             helper.make_node("Squeeze", [results[layer - 1], "direction_axis"], [f"x{layer}"]),
             helper.make_node(case.layer.upper(), [f"x{layer}", *weights], [results[layer]], **options),

@@ -46,7 +46,8 @@ def write(model: ir.Model, target: Path) -> None:
     earlier = re.compile(re.escape(target.name) + r"\.[0-9a-f]{16}\.data")
     for path in target.parent.glob("*.data"):
         if earlier.fullmatch(path.name) and path != data_path:
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(PermissionError):  # on Windows, while a session has it mapped
+                path.unlink(missing_ok=True)
 
 
 def check_loads(model: ir.Model) -> None:
