@@ -15,7 +15,7 @@ py.extension_module(
   include_directories: source_root,
   link_with: engine,
   # So that a copy from an editable install also finds the engine beside it.
-  link_args: has_run_paths ? ['-Wl,-rpath,$ORIGIN'] : [],
+  build_rpath: has_run_paths ? '$ORIGIN' : '',
   install_rpath: has_run_paths ? '$ORIGIN' : '',
   override_options: ['cpp_eh=default', 'unity=on', 'unity_size=100'],
   install: true,
