@@ -1,8 +1,11 @@
 """Fixtures that run a test on each backend, instruction set and thread count."""
 
 import os
+import random
+import sys
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 from lacking import lacked_by
 
@@ -22,6 +25,43 @@ def pytest_collection_modifyitems(items):
     for test in items:
         if need := lacked_by(test):
             test.add_marker(pytest.mark.skip(reason=f"it needs {need}"), append=False)
+
+
+def seed_pytorch():
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
+# These two are for the data of modules, and of the fixtures that tests share.
+def pytest_collectstart():
+    seed_pytorch()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    seed_pytorch()
+
+
+@pytest.fixture(autouse=True)
+def the_same_numbers_every_time():
+    """Even in layers that are given no `rng`, and whichever tests have run before."""
+    seed_pytorch()
+    seeds, default_rng = random.Random(0), np.random.default_rng
+
+    def seeded(seed=None):
+        return default_rng(seeds.getrandbits(64) if seed is None else seed)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(np.random, "default_rng", seeded)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def forget_what_was_compiled():
+    """torch.compile gives a function only eight graphs, which tests would otherwise take from each other."""
+    yield
+    if "torch._dynamo" in sys.modules:
+        sys.modules["torch"].compiler.reset()
 
 
 class Engine(NamedTuple):

@@ -147,6 +147,12 @@ def test_a_call_that_is_left_says_what_to_do():
     assert not row.accelerated and "torch.no_grad()" in row.reason
 
 
+@pytest.mark.parametrize(("stride", "length", "cause"), [(2, 4, "rows are too short"), (9, 900, "stride")])
+def test_pooling_that_would_not_gain_says_why(stride, length, cause):
+    (row,) = explain(accelerate(nn.AvgPool1d(stride)), torch.ones(2**15 // length, length))
+    assert not row.accelerated and cause in row.reason
+
+
 def test_time_goes_to_the_innermost_module():
     model = Net(lambda m, x: m.gru(m.slow(x)), slow=Net(lambda _, x: time.sleep(0.02) or x), gru=nn.GRU(2, 2))
     assert explain(accelerate(model), torch.ones(1, 2)).rows[0].name == "slow"

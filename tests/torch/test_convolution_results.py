@@ -1,5 +1,6 @@
 """The engine's convolution against PyTorch in float64: each of its forms, precisions and instruction sets."""
 
+import itertools
 import random
 from typing import NamedTuple
 
@@ -142,6 +143,22 @@ def test_float64(engine, precision):
     for name, layer in LAYERS.items():
         arrays = layer.make(dtype=torch.float64)
         assert error(layer.ours(precision, *arrays), layer.right(*arrays)) < 1e-14, name
+
+
+def test_short_transposed_sums_do_not_overlap_in_their_scratch(native):
+    """Each unit has a row there, and the shortest rows have no gap between them."""
+    for stride, length, dtype in itertools.product([1, 2, 5], range(1, 20), [torch.float32, torch.float64]):
+        for units, groups in (9, 1), (1, 9):
+            layer = Layer(2, units, 3, length, stride, groups=groups, output_padding=0)
+            arrays = layer.make(2, dtype)
+            assert error(layer.ours("live", *arrays), layer.right(*arrays)) < TOLERANCES["live"], layer
+
+
+def test_more_tasks_than_a_team_can_count(on_threads):
+    """Each sequence is a task here, and the pool numbers them in 24 bits."""
+    x = torch.arange(2**24 + 5, dtype=torch.float32).view(-1, 1, 1)
+    y = on_threads(2, Layer(1, 1, 1, 1).ours, "live", x, torch.full((1, 1, 1), 2.0), None)
+    assert torch.equal(y, x.mul_(2))
 
 
 def random_layer(choose):

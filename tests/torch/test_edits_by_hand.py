@@ -10,6 +10,7 @@ from torch.nn.utils.parametrizations import weight_norm
 from torch_twins import agree, twins
 
 from mklpack.torch import accelerate, restore
+from mklpack.torch._swaps import packs
 from mklpack.torch._swaps.base import installed_swap
 
 pytestmark = pytest.mark.usefixtures("untuned_host")
@@ -115,7 +116,48 @@ def test_what_people_keep_for_other_reasons_does_not_slow_a_model(case):
     assert kept and is_sampling(ours)
 
 
-def test_nor_does_code_that_looks_at_a_weight_in_every_call(case):
+KEEPERS = {
+    "as it is": lambda model: model.state_dict(),
+    "in a plain dict": lambda model: {name: each.cpu() for name, each in model.state_dict().items()},
+    "in a given dict": lambda model: model.state_dict(destination={}),
+}
+
+
+@pytest.mark.parametrize("keep", KEEPERS.values(), ids=KEEPERS)
+@torch.no_grad()
+def test_nor_does_a_state_dict_with_tied_and_normed_weights(keep):
+    layers = nn.Embedding(256, 256), nn.Linear(256, 256), weight_norm(nn.Conv1d(3, 256, 256))
+    layers[1].weight = layers[0].weight
+    model, x = accelerate(nn.Sequential(*layers), frozen=True), torch.arange(3)
+    stream(model, x)
+    kept = keep(model)
+    stream(model, x)
+    assert is_sampling(model[1:]) and is_sampling(model[2:])
+    kept["an alias"] = layers[1].weight.detach().numpy()
+    stream(model, x)
+    assert not is_sampling(model[1:])
+
+
+@torch.no_grad()
+def test_nor_does_one_that_ends_with_a_tied_weight():
+    layers = nn.ModuleList([nn.Linear(256, 256), nn.Embedding(256, 256)])
+    layers[1].weight = layers[0].weight
+    kept = accelerate(layers, frozen=True).state_dict()
+    stream(layers[0], torch.randn(1, 256))
+    assert kept and is_sampling(layers)
+
+
+def test_an_alias_stays_suspect_for_other_threads_while_one_looks_for_it(case, monkeypatch):
+    ours, _, x, name = case
+    alias, look, meanwhile = getattr(ours[0], name).data, packs.have_new_aliases, []
+    monkeypatch.setattr(
+        packs, "have_new_aliases", lambda weights: meanwhile.append(is_sampling(ours)) or look(weights)
+    )
+    stream(ours, x)
+    assert alias.any() and meanwhile and not any(meanwhile)
+
+
+def test_no_model_is_slowed_by_code_that_looks_at_a_weight_in_every_call(case):
     ours, _, x, name = case
     sampled = []
     for _ in range(1200):

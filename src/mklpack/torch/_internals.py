@@ -29,8 +29,6 @@ CALL_INSTEAD = "_compiled_call_impl"
 USUAL_CALL = nn.Module._wrapped_call_impl
 # The methods through which `to` and `load_state_dict` reach each module of a model.
 WEIGHT_SETTERS = ("_apply", "_load_from_state_dict")
-# The one through which `state_dict` does.
-WEIGHT_LISTER = "_save_to_state_dict"
 # The method with which DataParallel makes its shallow copies.
 REPLICATOR = "_replicate_for_data_parallel"
 # These take another path under any function mode: a slower one, with other results in the padding.

@@ -233,10 +233,12 @@ def _list_modules(override: Override, *args: Any, **kwargs: Any) -> Any:
     return type(module).named_modules(module, *args, **kwargs)
 
 
-def _list_weights(override: Override, destination: Any, *args: Any, **kwargs: Any) -> Any:
+def _list_weights(override: Override, *args: Any, **kwargs: Any) -> Any:
     module = override.module()
-    override.weights_were_asked_for(destination)
-    return getattr(type(module), _internals.WEIGHT_LISTER)(module, destination, *args, **kwargs)
+    state_dict = type(module).state_dict(module, *args, **kwargs)
+    if not is_dynamo_compiling():
+        override.weights_were_asked_for(state_dict)
+    return state_dict
 
 
 def _reduce(override: Override, protocol: int) -> tuple[Any, ...]:
@@ -284,7 +286,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
 }
 _LISTERS: dict[str, Callable[..., Any]] = {
     "named_modules": _list_modules,  # which is how `parameters` reaches each module
-    _internals.WEIGHT_LISTER: _list_weights,
+    "state_dict": _list_weights,
 }
 
 

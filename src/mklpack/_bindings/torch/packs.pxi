@@ -169,7 +169,7 @@ cdef class PackEntry:
 
 @cython.auto_pickle(False)
 cdef class PackCheck:
-    """The base of PackCache, which writes `renew` and `end_suspicion`."""
+    """The base of PackCache, which writes `renew` and `stays_suspect`."""
 
     cdef public PackEntry entry
     cdef public Size suspect_calls  # so many of the next compare everything
@@ -190,10 +190,9 @@ cdef class PackCheck:
         if self.suspect_calls > 0 or now - self.last_call > PAUSE_SECONDS:
             rows = ROWS_FOR_ALL
         self.calls, self.last_call = self.calls + 1, now
-        if self.suspect_calls > 0:
-            self.suspect_calls -= 1
-            if not self.suspect_calls:
-                self.end_suspicion(sources)
+        # It asks before it counts down, since another thread may call meanwhile.
+        if self.suspect_calls > 1 or (self.suspect_calls == 1 and not self.stays_suspect(sources)):
+            self.suspect_calls = max(self.suspect_calls - 1, 0)
         cdef PackEntry entry = self.entry
         return entry if entry is not None and entry.serves(sources, key, rows, self.calls) else None
 

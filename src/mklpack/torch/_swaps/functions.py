@@ -50,7 +50,8 @@ class FunctionSwap(Swap):
     functions: ClassVar[Mapping[type[nn.Module], Function]]  # by the class of the module
     weight_names: ClassVar[tuple[str, ...]] = ()
     least_unless_contiguous = 0  # values in an input
-    left: Any = None  # the layout of the last input that was not worth taking. Finding that out takes time.
+    # The layout of the last input that was not worth taking, and why. Finding that out takes time.
+    left: tuple[Any, str] | None = None
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
@@ -72,14 +73,14 @@ class FunctionSwap(Swap):
 
     def compute(self, module: Any, x: Any, **fusion: Any) -> Any:  # type: ignore[override]
         """`fusion` is for a function that can work in place, or apply the activation that follows it."""
-        if self.left and not fusion and self.left == layout_of(x):
-            return self.decline(AS_FAST, x)
+        if self.left and not fusion and self.left[0] == layout_of(x):
+            return self.decline(self.left[1], x)
         function, weights = self.function, named_weights(module, self.weight_names)
         if not need_gradient(list(weights.values()), x):
             try:
                 return function.ours(x, **self.options(module, x), **weights, **fusion)
-            except AsFast:
-                self.left = layout_of(x)
+            except AsFast as reason:
+                self.left = layout_of(x), str(reason)
                 raise
         if not (self.frozen and function.keeps_input) or getattr(module, "inplace", False):
             return self.decline(NEEDS_GRADIENT, x)

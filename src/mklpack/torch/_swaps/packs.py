@@ -12,6 +12,7 @@ whole tensor, unless there is a reason to suspect a smaller one:
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -81,9 +82,8 @@ class PackCache(PackCheck):
         if unearned <= _CALLS_TO_EARN_ONE * max(_ALLOWED_LINES // (entry.lines + 1), _LEAST_ALLOWED):
             self.suspect_calls, self._earned_at = _SUSPECT_CALLS, self.calls + unearned
 
-    def end_suspicion(self, sources: list[Tensor]) -> None:
-        if have_new_aliases(sources):
-            self.suspect_calls = max(self.suspect_calls, 1)
+    def stays_suspect(self, sources: list[Tensor]) -> bool:
+        return have_new_aliases(sources)
 
 
 def _take_over(new: PackEntry, old: PackEntry | None) -> bool:
@@ -100,12 +100,31 @@ def _take_over(new: PackEntry, old: PackEntry | None) -> bool:
 # dict is seldom kept for writing to. To suspect either would slow a model for good.
 
 _usual_holders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by storage
-_state_dicts: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# The tensors that were made for state dicts, by storage and id. They may outlive their dicts in others.
+_listed: weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[int, Tensor]] = (
+    weakref.WeakKeyDictionary()
+)
+# Those to which other modules may have added since they were noted, as one with a tied weight does.
+_unfinished: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def note_state_dict(state_dict: Any) -> None:
+    """For when a frozen module has just added its weights."""
+    if isinstance(state_dict, dict):
+        _note_latest(reversed(state_dict.values()))
     if isinstance(state_dict, OrderedDict):  # as PyTorch makes it. A plain one has no weak references.
-        _state_dicts[id(state_dict)] = state_dict
+        _unfinished[id(state_dict)] = state_dict
+
+
+def _note_latest(backwards: Iterable[Any]) -> None:
+    """Go back through the values of a state dict, as far as one that has been noted."""
+    for value in backwards:
+        storage = storage_of(value) if type(value) is Tensor else None
+        if storage is not None and storage in _usual_holders:
+            listed = _listed.setdefault(storage, weakref.WeakValueDictionary())
+            if id(value) in listed:
+                return
+            listed[id(value)] = value
 
 
 def have_new_aliases(weights: Iterable[Any]) -> bool:
@@ -116,10 +135,13 @@ def have_new_aliases(weights: Iterable[Any]) -> bool:
         if storage is not None:
             holders = _internals.count_holders(storage)
             usual = _usual_holders[storage] = min(holders, _usual_holders.get(storage, holders))
-            found |= holders > usual and holders > usual + _count_in_state_dicts(storage)
+            found |= holders > usual and holders > usual + _count_listed(storage)
     return found
 
 
-def _count_in_state_dicts(storage: Any) -> int:
-    values = [value for each in list(_state_dicts.values()) for value in list(each.values())]
-    return sum(type(value) is Tensor and storage_of(value) is storage for value in values)
+def _count_listed(storage: Any) -> int:
+    with contextlib.suppress(KeyError):  # another thread took the last
+        while _unfinished:
+            _note_latest(reversed(list(_unfinished.popitem()[1].values())))
+    references = _listed[storage].valuerefs() if storage in _listed else []
+    return sum(storage_of(reference()) is storage for reference in references)
