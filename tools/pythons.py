@@ -86,7 +86,10 @@ def check(version: str, pytest_arguments: list[str]) -> None:
     if has_suite:
         run(*install, "--no-deps", "-r", "examples/requirements-data.txt")
         run(python, "-c", SHOW_VERSIONS, *floors(USERS_NEED))
-        run(python, "-m", "pytest", "-n", "2", "--dist", "worksteal", "-q", *pytest_arguments)
+        # PyPI's ONNX Runtime loads the system's C++ library, which may be too old for conda's PyTorch.
+        preload = [f"LD_PRELOAD={path}" for path in folder.glob("env/lib/libstdc++.so.6")]
+        pytest = [python, "-m", "pytest", "-n", "2", "--dist", "worksteal", "-q"]
+        run("env", *preload, *pytest, *pytest_arguments)
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ from contextlib import closing, suppress
 import numpy as np
 import pytest
 from matplotlib.image import imread
+from versions import HAS_TRANSFORMERS
 from workload import SANITIZED
 
 import mklpack as mp
@@ -98,6 +99,13 @@ def test_a_missing_peer_is_one_line(capsys, monkeypatch):
     ]
 
 
+def test_a_suite_that_needs_transformers_says_so(capsys, monkeypatch):
+    monkeypatch.setattr(arguments, "find_spec", lambda module: None)
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "mamba"])
+    assert capsys.readouterr().err.endswith("pip install transformers\n")
+
+
 def overview_of(capsys, *flags):
     """What a run with no suite prints, which must fit a screen."""
     assert main(["bench", *BRIEFLY, *flags]) == 0
@@ -177,7 +185,8 @@ def shrunk(case):
 
 
 def test_everyone_gives_the_right_answer_on_every_kind_of_case():
-    flags = [list(SUITES), ["--modes", "inference", "streaming", "--precisions", "int16", "bfloat16", "int8"]]
+    suites = [name for name in SUITES if HAS_TRANSFORMERS or "mamba" not in name]
+    flags = [suites, ["--modes", "inference", "streaming", "--precisions", "int16", "bfloat16", "int8"]]
     flags += [["--lengths", "spread"], ["--layers", "linear", "--modes", "training"]]
     flags += [["--layers", "linear", "--precisions", "int16", "bfloat16", "int8"]]
     # OpenVINO loads a library with RTLD_DEEPBIND, which AddressSanitizer refuses.
@@ -189,7 +198,8 @@ def test_everyone_gives_the_right_answer_on_every_kind_of_case():
     models = {layer for layer, family in LAYERS.items() if FAMILIES[family].models}
     offered = {(layer, mode) for layer in LAYERS.keys() - models for mode in FAMILIES[LAYERS[layer]].modes}
     assert offered <= {(case.layer, case.mode) for case in kinds}
-    assert models <= {case.layer for case in kinds}
+    absent = {layer for layer in models if LAYERS[layer] == "state-space model" and not HAS_TRANSFORMERS}
+    assert models - absent <= {case.layer for case in kinds}
     # A published model has millions of weights at any shape.
     for case in [case for case in kinds if case.family == "published model"]:
         ours = Entrant("native", "accelerate" if case.mode == "training" else "frozen")

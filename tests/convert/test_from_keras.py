@@ -215,6 +215,8 @@ def test_a_step_of_training_is_that_of_keras(engine, make):
     ],
 )
 def test_what_would_train_as_another_model_refuses_to(make, reason, tmp_path):
+    if reason == "renormalisation" and not hasattr(layers.BatchNormalization(), "renorm"):
+        pytest.skip("this Keras has no renormalisation")
     layer = from_keras(trained(make()))
     mp.save(tmp_path / "file", layer)
     for each in layer, pickle.loads(pickle.dumps(layer)), mp.load(tmp_path / "file"):

@@ -7,6 +7,7 @@ import pytest
 from packaging.version import Version
 
 HAS_TRANSFORMERS = sys.version_info >= (3, 11)
+RECENT_TORCH = Version(version("torch")) >= Version("2.13")
 RECENT_ONNX = Version(version("onnx")) >= Version("1.24")
 RECENT_REFERENCE = pytest.mark.skipif(
     not RECENT_ONNX, reason="the recurrent operators of an older onnx's evaluator are incomplete"

@@ -163,7 +163,12 @@ class Counter(TorchFunctionMode):
     calls = ()
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
-        if function.__name__ not in ("__get__", "is_contiguous"):
+        if function.__name__ not in (
+            "__get__",
+            "is_contiguous",
+            "data_ptr",
+            "stride",
+        ):  # these compute nothing
             self.calls += (function,)
         return function(*arguments, **keywords or {})
 

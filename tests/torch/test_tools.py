@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from torch_twins import Decoder, Tagger, agree, gradients, twins
+from versions import RECENT_TORCH
 
 import mklpack.torch
 from mklpack.torch import accelerate
@@ -250,6 +251,8 @@ def test_tools_get_pytorchs_own_operators(name, make, options):
 )
 @LEFT_TO_THE_TOOL
 def test_tools_take_a_module_that_is_itself_swapped(name, make):
+    if name == "strict export" and not RECENT_TORCH:
+        pytest.skip("an older PyTorch takes the outermost `forward` for a method of its module")
     ours, theirs = twins(make(), frozen=True)
     agree(TOOLS[name](ours, X[0]), TOOLS[name](theirs, X[0]))
 

@@ -9,6 +9,7 @@ import math
 import os
 import textwrap
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -158,6 +159,9 @@ def to_plan(options: argparse.Namespace) -> Plan:
     accelerated = any(comparison.variant in ACCELERATED for comparison in comparisons)
     if (accelerated or options_used) and missing_packages("torch"):
         require("torch", extra="torch")
+    families = {case.family for comparison in comparisons for case in comparison.cases}
+    if "state-space model" in families and find_spec("transformers") is None:
+        raise ValueError("the state-space models need the transformers package: pip install transformers")
 
     wanted = Plan(
         comparisons,

@@ -122,6 +122,9 @@ class Reader:
             proto = (
                 tensor.raw if isinstance(tensor, ir.TensorProtoTensor) else ir.serde.serialize_tensor(tensor)
             )
+            # For types of under a byte, onnx 1.18 allocates whatever the shape asks for.
+            if not isinstance(tensor, ir.ExternalTensor) and math.prod(proto.dims) > 8 * proto.ByteSize():
+                raise ValueError(f"it holds too few values for its shape {list(proto.dims)}")
             array = numpy_helper.to_array(proto, str(self._folder))
         except _UNREADABLE as error:
             raise ValueError(f"tensor {tensor.name!r} cannot be read: {error}") from error
