@@ -25,7 +25,7 @@ elif host_machine.system() == 'windows' and x86
       cpp.get_id(), cpp.version() + '. Install a wheel, or put that Clang on the PATH and set CC=clang and CXX=clang++.',
     )
   endif
-  system_dependencies = [cpp.find_library('synchronization')]
+  system_dependencies = [declare_dependency(link_args: '-lsynchronization')]
   has_run_paths = false
   mkl_runtime = 'mkl_rt.3.dll'
   add_project_arguments('-DMS_WIN64', language: 'c')  # older pyconfig.h sets it only for MSVC
