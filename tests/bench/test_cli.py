@@ -243,9 +243,9 @@ def test_a_malformed_answer_is_wrong(answer):
 
 def test_a_dead_worker_fails_one_row():
     with closing(harness.Harness(["native"], threads=[1], seconds=1e-6, rounds=1)) as bench:
-        bench.workers["native"].process.kill()
+        (killed := bench.workers["native"].process).kill()
         (lost,), (next_one,) = (bench.run(CASE, [Entrant("native")]) for _ in range(2))
-    assert lost.failure == "its process ended with status -9"
+    assert lost.failure == f"its process ended with status {killed.returncode}"
     assert next_one.failure is None
 
 

@@ -71,7 +71,7 @@ def set_up() -> None:
     compilers = {name: toolchain.compiler(name) for name in ("clang", "clang++")}
     drives = {"C": f"{WINE}/drive_c/", "Z": "/"}
     (PYTHON / "compilers.json").write_text(json.dumps(compilers | {"drives": drives}))
-    (PYTHON / "setuptools.cfg").write_text("[build]\ncompiler = mingw32\n")
+    (PYTHON / "setuptools.cfg").write_text("[build_ext]\ncompiler = mingw32\n")
     conda(ONNXRUNTIME, "linux-64", ["--no-deps", "onnxruntime-cpp"])
     with unless_done(WINE / ".ready", "win10") as needed:
         if needed:
