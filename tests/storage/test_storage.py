@@ -273,6 +273,17 @@ def test_another_user_cannot_take_a_file_over(shared_file, mode):
     assert os.listdir(shared_file.parent) == [shared_file.name]
 
 
+def test_the_longest_path_that_windows_allows(tmp_path):
+    """The file that is written first has a longer name."""
+    path = tmp_path / "m.st"
+    path = tmp_path / ("f" * (258 - len(str(path)))) / path.name
+    path.parent.mkdir()
+    for epoch in 1, 2:
+        mp.save(path, {"epoch": epoch})
+    assert mp.load(path) == {"epoch": 2}
+    assert list(path.parent.iterdir()) == [path]
+
+
 def test_bad_paths(path):
     for call in (mp.load, lambda where: mp.save(where, {})):
         with pytest.raises(FileNotFoundError, match=path.name):

@@ -16,6 +16,7 @@ IN_C = [
     r"\b(_WIN32|_WIN64|_MSC_VER|__MINGW\w+|__linux__|__unix__|__GLIBC__|__APPLE__)\b",
     r"#\s*include <(sys/\w+|linux/\w+|unistd|pthread|dlfcn|sched|fcntl|malloc|windows)\.h>",
     r"\b(sleep_for|sleep_until)\b",  # up to 16 ms on Windows: mp_pause is for that
+    r"\bsteady_clock\b",  # the time of day under MinGW: mp_now is for that
     r"(?<!long )\blong\b(?! long| double)|__builtin_(ctz|clz|popcount)l\b",  # 32 bits on Windows
 ]
 IN_PYTHON = [

@@ -123,3 +123,5 @@ def check_imports(wheel: Path) -> None:
                 needed = re.findall(r"Name: (\S+)", subprocess.check_output(command, text=True))
                 if extra := [each for each in needed if not MAY_BE_NEEDED.fullmatch(each.lower())]:
                     raise SystemExit(f"{name} needs {', '.join(extra)}, which Windows does not have")
+                if "/_engine/" in name and f"python{NO_DOT}.dll" in map(str.lower, needed):
+                    raise SystemExit(f"{name} needs Python, and must run converted files without it")

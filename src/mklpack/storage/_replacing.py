@@ -21,7 +21,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         _check_writable(path)
     elif not path.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: its folder does not exist")
-    temporary = path.with_name(f".mklpack-{secrets.token_hex(8)}.tmp")
+    temporary = system.unlimited_path(path.with_name(f".mklpack-{secrets.token_hex(8)}.tmp"))
     try:
         with temporary.open("xb") as file:
             if exists:

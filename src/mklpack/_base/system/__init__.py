@@ -33,5 +33,6 @@ openmp_functions = _own.openmp_functions
 scratch_file = _own.scratch_file
 map_scratch_file = _own.map_scratch_file
 discard_pages = _own.discard_pages
+unlimited_path = _own.unlimited_path
 copy_permissions = _own.copy_permissions
 replace_file = _own.replace_file

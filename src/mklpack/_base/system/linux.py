@@ -221,6 +221,11 @@ def discard_pages(pages: mmap.mmap) -> None:
     pages.madvise(mmap.MADV_REMOVE)
 
 
+def unlimited_path(path: Path) -> Path:
+    """A resolved path, in a form that may be longer than the system usually allows."""
+    return path
+
+
 def copy_permissions(old: Path, new: Path) -> None:
     """Lets the same people use a new file as may use the one that it will replace."""
     import shutil

@@ -28,7 +28,7 @@ _THIS_PROCESS, _THIS_THREAD = -1, -2  # as handles
 _RELATION_PROCESSOR_CORE = 0
 _DACL_SECURITY_INFORMATION = 4
 _MEM_RESET, _PAGE_READWRITE = 0x80000, 4
-_LONGEST_PATH = 32768
+_MAX_PATH, _LONGEST_PATH = 260, 32768  # in UTF-16, with the final zero
 # Virus scanners and indexers open a new file for a moment. These are the seconds between tries to replace it.
 _REPLACE_PAUSES = 0.001, 0.01, 0.05, 0.1, 0.3, 0.5
 
@@ -243,6 +243,13 @@ def discard_pages(pages: mmap.mmap) -> None:
     address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
     _allocate(address, len(pages), _MEM_RESET, _PAGE_READWRITE)
     _unlock(address, len(pages))  # takes pages that were never locked out of the working set
+
+
+def unlimited_path(path: Path) -> Path:
+    text, prefix = str(path), "\\\\?\\"
+    if len(text.encode("utf-16-le", "surrogatepass")) < 2 * _MAX_PATH or text.startswith(prefix):
+        return path
+    return Path(prefix + ("UNC" + text[1:] if text.startswith("\\\\") else text))
 
 
 def copy_permissions(old: Path, new: Path) -> None:

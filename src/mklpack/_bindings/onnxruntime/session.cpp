@@ -1,6 +1,5 @@
 #include "_bindings/onnxruntime/session.h"
 
-#include <chrono>
 #include <thread>
 
 #include "_bindings/onnxruntime/checksum.h"
@@ -26,18 +25,17 @@ public:
     }
 
 private:
-    using Clock = std::chrono::steady_clock;
-    static constexpr std::chrono::microseconds patience{400};  // a few times what waking a thread takes
+    static constexpr int64_t patience_nanoseconds = 400'000;  // a few times what waking a thread takes
 
     explicit RollCall(int most) : most_(most) {}
 
     void answer() {
         if (closed_) return;
         const int place = ++present_;
-        const Clock::time_point deadline = Clock::now() + patience;
+        const int64_t deadline = mp_now() + patience_nanoseconds;
         while (!closed_) {
             const bool is_last = present_ == place;
-            if (is_last && (place == most_ || Clock::now() > deadline)) closed_ = true;
+            if (is_last && (place == most_ || mp_now() > deadline)) closed_ = true;
             else std::this_thread::yield();
         }
     }

@@ -43,8 +43,8 @@ int Crew::wait() {
             relax();
             if (spins <= patience || spins % 32) continue;
             spins = patience;
-            if (!start) start = now();
-            const std::chrono::nanoseconds waited(now() - start);
+            if (!start) start = mp_now();
+            const std::chrono::nanoseconds waited(mp_now() - start);
             if (waited > spin_alone && stopped()) return -1;
             if (waited > spin_limit) mp_pause(std::min<std::chrono::nanoseconds>(waited / 8, spin_limit).count());
             else if (waited > spin_alone) std::this_thread::yield();

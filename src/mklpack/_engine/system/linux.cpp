@@ -142,6 +142,12 @@ void sleep_on(void* word, int64_t nanoseconds) {
 
 void wake_sleeper(void* word) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, 1); }
 
+int64_t mp_now() {
+    timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * second + time.tv_nsec;
+}
+
 int64_t roughly_now() {
     timespec time;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &time);

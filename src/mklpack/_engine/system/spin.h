@@ -2,12 +2,9 @@
 #pragma once
 
 #include <chrono>
-#include <cstdint>
 
 // The longer limit covers the Python between two calls, and is short enough that busy neighbours lose little.
 constexpr std::chrono::microseconds spin_alone{5}, spin_limit{200};
-
-inline int64_t now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
 inline void relax() {
 #ifdef __x86_64__

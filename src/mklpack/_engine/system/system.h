@@ -30,6 +30,9 @@ void mp_keep_loaded(const void* address);
 /* A function of the OpenMP runtime that MKL uses, or NULL. */
 void* mp_openmp_function(const char* name);
 
+/* In nanoseconds. It never jumps, which MinGW's steady_clock does whenever the time of day is set. */
+int64_t mp_now(void);
+
 SystemThread mp_this_thread(void);
 /* Leaves the core to others for a fraction of a millisecond. */
 void mp_pause(int64_t nanoseconds);

@@ -37,15 +37,15 @@ public:
         for (int64_t start = 0;;) {
             for (int i = 0; i < 32; ++i, relax())
                 if (ready()) return true;
-            if (!start) start = now();
-            const std::chrono::nanoseconds waited(now() - start);
+            if (!start) start = mp_now();
+            const std::chrono::nanoseconds waited(mp_now() - start);
             if (waited > spin_limit) break;
             if (waited > spin_alone) std::this_thread::yield();
         }
-        const int64_t until = now() + std::chrono::nanoseconds(patience).count();
+        const int64_t until = mp_now() + std::chrono::nanoseconds(patience).count();
         // asleep_ is set again after each wake-up: one that came too late to find work has cleared it.
         for (asleep_ = true; !ready(); asleep_ = true) {
-            const int64_t left = until - now();
+            const int64_t left = until - mp_now();
             if (left <= 0) break;
             sleep_on(&asleep_, left);
         }
@@ -192,7 +192,7 @@ struct Loan {
         Loan& loan = *static_cast<Loan*>(argument);
         const int thread = int(index);
         const uint64_t theirs = float_mode();
-        const int64_t start = mp_this_thread() == loan.caller ? now() : 0;
+        const int64_t start = mp_this_thread() == loan.caller ? mp_now() : 0;
         set_float_mode(loan.mode);
         for (int other = 0; other < loan.threads; ++other) {
             const int owner = (thread + other) % loan.threads;
@@ -203,7 +203,7 @@ struct Loan {
                 loan.task(loan.context, i, thread);
         }
         set_float_mode(theirs);
-        if (start) loan.worked += now() - start;
+        if (start) loan.worked += mp_now() - start;
     }
 };
 
@@ -213,9 +213,9 @@ __attribute__((noinline)) void run_borrowed(Team* team, Task task, void* context
     loan.mode = float_mode(), loan.caller = mp_this_thread(), loan.worked = 0;
     for (int t = 0; t < size; ++t) loan.shares[t].taken.store(0, std::memory_order_relaxed);
     set_float_mode(team->callers_mode);  // a thread that the lender starts now would inherit ours
-    const int64_t start = now();
+    const int64_t start = mp_now();
     team->lender->run(team->lender->context, size, Loan::work, &loan);
-    const int64_t end = now(), delay = end - start - 2 * loan.worked;
+    const int64_t end = mp_now(), delay = end - start - 2 * loan.worked;
     if (delay > late_nanoseconds && loan.worked) {
         const bool again = start < lenders_rest_until + soon_nanoseconds;
         lenders_rest_until = end + (again ? std::min(rest_per_delay * delay, longest_rest_nanoseconds) : 0);
@@ -243,7 +243,7 @@ void mp_team_begin(Team* team, const Threads* threads, int wanted, int flush) {
 }
 
 int mp_lenders_rest(double work) {
-    return work <= short_work && now() < lenders_rest_until.load(std::memory_order_relaxed);
+    return work <= short_work && mp_now() < lenders_rest_until.load(std::memory_order_relaxed);
 }
 
 void mp_team_run(Team* team, Task task, void* context, ptrdiff_t count) {

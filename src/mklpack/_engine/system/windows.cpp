@@ -5,12 +5,11 @@
 
 #include <vector>
 
-#include "_engine/system/spin.h"
 #include "_engine/system/system.h"
 
 namespace {
 
-constexpr int64_t millisecond = 1000000;
+constexpr int64_t millisecond = 1000000, second = 1000 * millisecond;
 constexpr size_t stack_bytes = 8 << 20;  // as on Linux; the default is the program's, and often 1 MB
 
 ptrdiff_t read_cache_bytes() {
@@ -85,7 +84,7 @@ int start_thread(SystemThread* thread, void* (*run)(void*), void* argument) {
 
 // The shortest sleep may last 16 ms.
 void mp_pause(int64_t nanoseconds) {
-    for (const int64_t end = now() + nanoseconds; now() < end;) SwitchToThread();
+    for (const int64_t end = mp_now() + nanoseconds; mp_now() < end;) SwitchToThread();
 }
 
 void sleep_on(void* word, int64_t nanoseconds) {
@@ -94,6 +93,13 @@ void sleep_on(void* word, int64_t nanoseconds) {
 }
 
 void wake_sleeper(void* word) { WakeByAddressSingle(word); }
+
+int64_t mp_now() {
+    LARGE_INTEGER ticks, rate;
+    QueryPerformanceCounter(&ticks);
+    QueryPerformanceFrequency(&rate);
+    return ticks.QuadPart / rate.QuadPart * second + ticks.QuadPart % rate.QuadPart * second / rate.QuadPart;
+}
 
 int64_t roughly_now() { return int64_t(GetTickCount64()) * millisecond; }
 

@@ -4,7 +4,6 @@
 #include <mkl_service.h>
 
 #include <atomic>
-#include <chrono>
 #include <cstdlib>
 
 #include "_engine/system/openmp.h"
@@ -43,10 +42,10 @@ void pause_briefly() { mp_pause(50'000); }
 
 // Not for ever: a call that loads a library may need a lock that this fork holds.
 void before_fork() {
-    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(5);
+    const int64_t deadline = mp_now() + 5'000'000'000;  // 5 s
     ++forks_waiting;
     for (const CallCount& count : in_mkl)
-        while (count.calls > 0 && std::chrono::steady_clock::now() < deadline) pause_briefly();
+        while (count.calls > 0 && mp_now() < deadline) pause_briefly();
 }
 
 void in_forked_child() {
