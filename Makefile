@@ -27,6 +27,7 @@ lint: .venv-test/ready
 	.venv-test/bin/ruff format --check
 	PATH="$$PWD/.venv-test/bin:$$PATH" cython-lint $$(git ls-files '*.pyx' '*.pxd' '*.pxi')
 	.venv-test/bin/mypy
+	$(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Werror -Isrc/mklpack tools/processors/operators.cpp
 
 # The manual and the reference, in build/site. A broken link or anchor fails the build.
 docs: .venv-docs/ready

@@ -54,7 +54,9 @@ void convolution(Trial& t) {
             const Size sequence = d.channels * length * item;
             const Signal input = turn % 3 ? Signal{x.data, sequence, length * item, item}
                                           : Signal{x.data, sequence, item, d.channels * item};
-            ConvolutionWeights weights{d, MP_NATIVE, item, values.data, live ? gains.data : nullptr, nullptr};
+            const Size kept_bytes = turn % 2 ? 0 : 4096;  // of the transformed weights: all, or a few
+            ConvolutionWeights weights{d, MP_NATIVE, item, values.data, live ? gains.data : nullptr,
+                                       kept_bytes, nullptr};
             if (!live) succeed(mp_convolution_pack(&weights, t.precision, threads));
             const ConvolutionCall call{count, length, outputs, before, padding, input, like_y(y), like_y(addend),
                                        bias.data, turn % 5 ? identity : leaky, turn % 7 ? identity : silu};
