@@ -54,7 +54,7 @@ void convolution(Trial& t) {
             const Size sequence = d.channels * length * item;
             const Signal input = turn % 3 ? Signal{x.data, sequence, length * item, item}
                                           : Signal{x.data, sequence, item, d.channels * item};
-            const Size kept_bytes = turn % 2 ? 0 : 4096;  // of the transformed weights: all, or a few
+            const Size kept_bytes = turn / 2 % 3 ? 4096 : 0;  // of the transformed weights: a few, or all
             ConvolutionWeights weights{d, MP_NATIVE, item, values.data, live ? gains.data : nullptr,
                                        kept_bytes, nullptr};
             if (!live) succeed(mp_convolution_pack(&weights, t.precision, threads));
