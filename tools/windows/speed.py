@@ -6,7 +6,7 @@ import sys
 import wine
 from places import HERE
 
-ROUNDS = 11
+ROUNDS = 21
 # Intel's OpenMP would spin through the other process's turn.
 BRIEF_SPINS = {"KMP_BLOCKTIME": "1"}
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
