@@ -4,6 +4,7 @@ It needs PyTorch, the packages of examples/requirements-data.txt, and Debian's p
 """
 
 import argparse
+import hashlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,8 @@ import detect_speech
 import pronounce
 from datafiles import data_file
 from detect_speech import Floats
+
+RESEMBLYZER_SHA256 = "39373b86598fa3da9fcddee6142382efe09777e8d37dc9c0561f41f0070f134e"
 
 # Column title -> precision and input_precision
 SETTINGS = {
@@ -97,7 +100,11 @@ def speech_detector() -> Trained:
 
 def speaker_encoder() -> Trained:
     """Resemblyzer's three-layer LSTM, which takes 1.6 s of mel spectra with no logarithm."""
-    saved = torch.load(data_file("resemblyzer", "resemblyzer/pretrained.pt"), "cpu", weights_only=True)
+    # PyTorch 2.16 reads so old a format only as a pickle, which could run code. So no other file will do.
+    path = data_file("resemblyzer", "resemblyzer/pretrained.pt")
+    if hashlib.sha256(path.read_bytes()).hexdigest() != RESEMBLYZER_SHA256:
+        raise ValueError(f"{path} is not the file that Resemblyzer published")
+    saved = torch.load(path, "cpu", weights_only=False)
     layer = mp.LSTM(40, 256, num_layers=3)
     layer.load_state_dict(saved["model_state"], prefix="lstm.")
     mels = [power_spectra(frames) @ mel_filters(40) for frames in recordings()]

@@ -292,7 +292,8 @@ def test_files_from_pytorch(op, export, tmp_path):
     torch.manual_seed(0)
     module, x = getattr(torch.nn, op)(3, 5, 2, bidirectional=True).eval(), torch.randn(4, 2, 3)
     torch.onnx.export(module, (x,), tmp_path / "model.onnx", verbose=False, **export)
-    if op == "GRU" and b"linear_before_reset" not in (tmp_path / "model.onnx").read_bytes():
+    attributes = [each for node in onnx.load(tmp_path / "model.onnx").graph.node for each in node.attribute]
+    if op == "GRU" and not any(each.name == "linear_before_reset" and each.i for each in attributes):
         pytest.skip("an older onnxscript writes another GRU than PyTorch's")
     y = x.numpy()
     for layer in load_layers(tmp_path / "model.onnx").values():

@@ -162,9 +162,9 @@ def test_gradients_do_not_depend_on_who_has_the_pool(native, on_threads):
 @pytest.mark.skipif(SANITIZED or platform.machine() == "aarch64", reason="threads need larger stacks there")
 def test_a_stream_runs_on_the_smallest_stack():
     script = """
-import threading, numpy as np, mklpack as mp
+import sys, threading, numpy as np, mklpack as mp
 stream, x = mp.LSTM(8, 16, backend="native").stream(2), np.ones((2, 8), np.float32)
-threading.stack_size(32768)
+threading.stack_size(32768 if sys.version_info < (3, 14) else 53248)  # the least that Python allows
 threading.Thread(target=lambda: print(stream.step(x).shape)).start()
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "(2, 16)\n"
