@@ -51,7 +51,7 @@ int main(int argc, char** argv) {
     if (axes < 0 || axes > MOST_AXES) fail("usage: run_converted LIBRARY MODEL INPUT OUTPUT LENGTH...");
     setlocale(LC_CTYPE, "");
     ort = OrtGetApiBase()->GetApi(23);  // that of ONNX Runtime 1.23, which every later release has too
-    if (!ort) fail("ONNX Runtime is older than its header");
+    if (!ort) fail("this needs ONNX Runtime 1.23 or later");
 
     OrtEnv* env;
     OrtSessionOptions* options;
