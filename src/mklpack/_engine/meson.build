@@ -24,8 +24,7 @@ engine = shared_library(
   'mklpack', engine_sources,
   include_directories: source_root,
   link_whole: kernel_libraries + system_library,
-  # Copying pairs of sizes as vectors makes their loads wait for the stores, and that shows in a short call.
-  cpp_args: '-fno-tree-slp-vectorize',
+  cpp_args: '-fno-tree-slp-vectorize',  # as for Cython's code
   gnu_symbol_visibility: 'hidden',
   override_options: ['unity=on', 'unity_size=100'],  # quicker to compile, and a step's small functions are inlined
   install: true,

@@ -188,10 +188,25 @@ struct Tiles {
     }
 };
 
+// As tile_row, for one row. In a stream's step, calls through the table would cost a tenth of the time.
+template <class Scheme, int panels>
+MKLPACK_INLINE void tile_one_row(const Span& span, const char* a, const char* b, char* c, const char* add,
+                                 Size columns) {
+    constexpr Size each = panel_columns<typename Scheme::Out>;
+    for (; columns > (panels - 1) * each; columns -= panels * each) {
+        tile<Scheme, 1, panels>(span, a, b, c, add, columns);
+        b += panels * span.panel_stride;
+        c += panels * line_bytes;
+        if (add) add += panels * line_bytes;
+    }
+    if constexpr (panels > 1) tile_one_row<Scheme, panels / 2>(span, a, b, c, add, columns);
+}
+
 // Covers `columns` with tiles of one height, narrower ones at the end.
 template <class Scheme, int widest = panels_for<Scheme>(1)>
 MKLPACK_INLINE void tile_row(Size rows, const Span& span, const char* a, const char* b, char* c, const char* add,
                              Size columns) {
+    if (rows == 1) return tile_one_row<Scheme, lesser(widest, panels_for<Scheme>(1))>(span, a, b, c, add, columns);
     static constexpr Tiles<Scheme, widest> tiles;
     constexpr Size each = panel_columns<typename Scheme::Out>;
     // With a short sum, looking up the commonest tile would cost a few per cent.
