@@ -4,6 +4,7 @@ benchmarks/stress.py measures how soon.
 """
 
 import contextlib
+import gc
 import itertools
 import sys
 import time
@@ -31,6 +32,14 @@ def slowest_kernels():
     core.set_instruction_set(isa)
     mp.set_backend(backend)
     mp.set_num_threads(count)
+
+
+@pytest.fixture(autouse=True)
+def no_garbage_collection():
+    """Its callbacks would swallow an interrupt, and its pause would pass for a long call."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def when_held_up(action):
